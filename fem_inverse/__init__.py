@@ -1,0 +1,1 @@
+"""PDE inverse problems on FEniCSx."""

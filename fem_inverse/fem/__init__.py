@@ -1,0 +1,1 @@
+"""Finite elements: everything that needs DOLFINx, UFL or PETSc."""

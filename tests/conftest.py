@@ -1,0 +1,47 @@
+import os
+import sys
+from pathlib import Path
+
+import matplotlib
+import pytest
+from hypothesis import HealthCheck, settings
+from mpi4py import MPI
+
+matplotlib.use("Agg")
+# Every rank must draw the same examples, so nothing may depend on a clock or a database.
+settings.register_profile(
+    "seeded",
+    derandomize=True,
+    database=None,
+    deadline=None,
+    max_examples=20,
+    suppress_health_check=list(HealthCheck),
+)
+settings.load_profile("seeded")
+
+
+def pytest_collection_modifyitems(config, items):
+    if MPI.COMM_WORLD.size > 1:
+        items[:] = [item for item in items if not item.get_closest_marker("serial")]
+
+
+def pytest_runtest_logreport(report):
+    """A failure on one rank would leave the others waiting."""
+    if report.failed and MPI.COMM_WORLD.size > 1:
+        message = f"\nrank {MPI.COMM_WORLD.rank}: {report.nodeid}\n{report.longreprtext}"
+        print(message, file=sys.stderr, flush=True)
+        MPI.COMM_WORLD.Abort(1)
+
+
+@pytest.fixture(scope="session")
+def reference_data():
+    if "FEM_INVERSE_REFERENCE_DATA" not in os.environ:
+        pytest.skip("FEM_INVERSE_REFERENCE_DATA does not name the folder of reference data")
+    return Path(os.environ["FEM_INVERSE_REFERENCE_DATA"])
+
+
+@pytest.fixture
+def folder(tmp_path):
+    """A temporary folder that is the same on every rank."""
+    yield MPI.COMM_WORLD.bcast(tmp_path)
+    MPI.COMM_WORLD.barrier()
