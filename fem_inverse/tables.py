@@ -6,6 +6,7 @@ Nothing here is collective: each rank reads the file for itself, and so meets th
 import csv
 import io
 import re
+import unicodedata
 from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, replace
 from itertools import repeat
@@ -314,8 +315,8 @@ def _convert(cells: "pd.Series", text: bool, mark: str, grouped: bool) -> np.nda
         return cells.to_numpy(float)
     codes, distinct = cells.factorize()  # empty cells get the code -1, which picks the last entry
     words = [*(" ".join(str(cell).split()) for cell in distinct.tolist()), ""]
-    if text:
-        return np.array(words)[codes]
+    if text:  # labels that look alike must be equal
+        return np.array([unicodedata.normalize("NFC", word) for word in words])[codes]
     return np.array([_number(word, mark, grouped) for word in words])[codes]
 
 

@@ -68,8 +68,8 @@ def test_rows_without_a_value_are_skipped_and_counted(read):
 
 
 def test_labels_stay_text_and_components_are_integers(read):
-    table = read("experiment,component,value\n01,0,1\nNA,1.0,2\n#3,2,3\na\u00a0b ,0,4")
-    assert table.columns["experiment"].tolist() == ["01", "NA", "#3", "a b"]
+    table = read("experiment,component,value\n01,0,1\nNA,1.0,2\n#3,2,3\na\u0308\u00a0b ,0,4")
+    assert table.columns["experiment"].tolist() == ["01", "NA", "#3", "ä b"]
     assert table.columns["component"].dtype.kind == "i"
 
 
