@@ -1,1 +1,63 @@
-"""PDE inverse problems on FEniCSx."""
+"""PDE inverse problems on FEniCSx: write the weak form once, and get exact derivatives and fits."""
+
+from . import errors, models
+from .counters import count
+from .ensemble import Ensemble
+from .errors import SolveError
+from .fem.boundary import dirichlet
+from .fem.fields import Field
+from .fem.meshes import read_mesh
+from .fem.model import Steady, Transient
+from .fem.output import write_paraview
+from .fem.penalties import H1, L2, BiLaplacian, Matern
+from .fem.series import time_series
+from .measurements import Measurements, read_measurements, simulate
+from .observations import Functional, Patches, Points, WholeField
+from .optimize.fit import ConvergenceWarning, Fit, minimize
+from .optimize.multistart import multistart
+from .parameters import Scalar
+from .priors import Normal
+from .problem import Problem
+from .report import Report
+from .stepping.memory import Budget
+from .tables import Column, read_table
+from .verify import check_derivatives
+
+__all__ = [
+    "H1",
+    "L2",
+    "BiLaplacian",
+    "Budget",
+    "Column",
+    "ConvergenceWarning",
+    "Ensemble",
+    "Field",
+    "Fit",
+    "Functional",
+    "Matern",
+    "Measurements",
+    "Normal",
+    "Patches",
+    "Points",
+    "Problem",
+    "Report",
+    "Scalar",
+    "SolveError",
+    "Steady",
+    "Transient",
+    "WholeField",
+    "check_derivatives",
+    "count",
+    "dirichlet",
+    "minimize",
+    "models",
+    "multistart",
+    "read_measurements",
+    "read_mesh",
+    "read_table",
+    "simulate",
+    "time_series",
+    "write_paraview",
+]
+
+errors.abort_on_uncaught_exceptions()

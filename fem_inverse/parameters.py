@@ -1,9 +1,11 @@
 """Named unknowns. Fields, which need a function space, are in `fem_inverse.fem.fields`."""
 
-from collections.abc import Iterator, Mapping
+import math
+from collections.abc import Iterable, Iterator, Mapping
 from typing import Any, Protocol
 
 import numpy as np
+from mpi4py import MPI
 from numpy.typing import ArrayLike
 
 from .spaces import Array, Block
@@ -15,6 +17,8 @@ class Parameter(Protocol):
     block: Block
     """Layout and bounds of the variable that methods work on: the logarithm if `log` is set."""
     initial: Array
+    limits: tuple[Array, Array]
+    """The bounds on the natural scale."""
     log: bool
 
     def flatten(self, value: Any) -> Array:
@@ -22,6 +26,9 @@ class Parameter(Protocol):
 
     def wrap(self, entries: Array, name: str) -> Any:
         """The value as the user wants it: a float, an array or a Function. Collective."""
+
+    def pictures(self, entries: Array, name: str) -> dict[str, Any]:
+        """What there is to draw, by title; the pictures are on rank 0. Collective."""
 
 
 def variable_bounds(initial: Array, lower: Array, upper: Array, log: bool) -> tuple[Array, Array]:
@@ -76,12 +83,39 @@ class Scalar:
         self.block = Block(self.initial.size, lower=lower, upper=upper, weights=scales**-2.0)
 
     def flatten(self, value: Any) -> Array:
+        if np.shape(value) == (math.prod(self.shape),):
+            return np.array(value, dtype=float)
         if np.shape(value) not in ((), self.shape):
             raise ValueError(f"Expected a value of shape {self.shape}, got {np.shape(value)}.")
         return np.array(np.broadcast_to(value, self.shape), dtype=float).ravel()
 
     def wrap(self, entries: Array, name: str) -> Any:
         return entries.reshape(self.shape).copy() if self.shape else float(entries[0])
+
+    def pictures(self, entries: Array, name: str) -> dict[str, Any]:
+        return {}
+
+
+def check_names(names: Iterable[str], known: Iterable[str]) -> None:
+    for name in names:
+        if name not in known:
+            raise ValueError(f"There is no parameter {name!r}. Choose from {list(known)}.")
+
+
+def merge(groups: Iterable[Mapping[str, Parameter]], comm: MPI.Comm) -> dict[str, Parameter]:
+    """Unknowns that have one name are one unknown. Collective."""
+    merged: dict[str, Parameter] = {}
+    for name, new in (item for group in groups for item in group.items()):
+        old = merged.setdefault(name, new)
+        if old is not new:
+            same = (old.log, getattr(old, "space", None)) == (new.log, getattr(new, "space", None))
+            pairs = zip((old.initial, *old.limits), (new.initial, *new.limits), strict=True)
+            if not comm.allreduce(same and all(np.array_equal(*pair) for pair in pairs), MPI.LAND):
+                raise ValueError(
+                    f"The parameter {name!r} is declared twice, in different ways. Use one "
+                    "declaration for both, or give each its own name."
+                )
+    return merged
 
 
 class Named(Mapping[str, Any]):

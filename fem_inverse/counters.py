@@ -1,0 +1,36 @@
+"""How much work was done. Counts show a loss of speed without a clock."""
+
+from collections.abc import Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass, fields
+
+
+@dataclass(slots=True)
+class Counts:
+    """Work on this rank. A solve with k right-hand sides counts k times."""
+
+    compilations: int = 0
+    matrix_assemblies: int = 0
+    vector_assemblies: int = 0
+    factorizations: int = 0
+    solves: int = 0
+    krylov_iterations: int = 0
+    steps: int = 0
+    linearizations: int = 0
+    assembly_seconds: float = 0.0
+    solver_seconds: float = 0.0
+
+
+TOTAL = Counts()
+
+
+@contextmanager
+def count() -> Iterator[Counts]:
+    """Count the work in a `with` block. The counts are filled in when it ends."""
+    before = {field.name: getattr(TOTAL, field.name) for field in fields(TOTAL)}
+    counts = Counts()
+    try:
+        yield counts
+    finally:
+        for name, start in before.items():
+            setattr(counts, name, getattr(TOTAL, name) - start)

@@ -1,0 +1,82 @@
+"""Independent tasks, spread over groups of ranks."""
+
+from collections.abc import Callable, Iterable
+from typing import Any, TypeVar
+
+from mpi4py import MPI
+
+from .errors import collectively
+from .spaces import Array, allsum
+
+Task = TypeVar("Task")
+Outcome = TypeVar("Outcome")
+
+
+class Ensemble:
+    """A split of a communicator into equal groups. Collective.
+
+    Each group builds its own copy of the mesh on `ensemble.comm`, and the groups then share out
+    experiments, starts and other tasks.
+
+    Args:
+        comm: The ranks to split.
+        groups: The number of groups; by default one for each rank.
+
+    Attributes:
+        comm: The ranks of this group.
+        across: The ranks of all groups that hold the same part of the mesh as this one.
+        group: This group's number.
+    """
+
+    def __init__(self, comm: MPI.Intracomm, groups: int | None = None) -> None:
+        self.groups = comm.size if groups is None else groups
+        if self.groups < 1 or comm.size % self.groups:
+            raise ValueError(
+                f"{comm.size} ranks cannot form {self.groups} equal groups. "
+                "Choose a number of groups that divides the number of ranks."
+            )
+        self.everyone = comm
+        self.group, member = divmod(comm.rank, comm.size // self.groups)
+        self.comm = comm if self.groups == 1 else comm.Split(self.group)
+        self.across = MPI.COMM_SELF if self.groups == 1 else comm.Split(member)
+
+    def check(self, comm: MPI.Comm, layout: Any = None) -> None:
+        """Refuse a model that is not on this group's ranks, or whose `layout` differs by group."""
+        if MPI.Comm.Compare(comm, self.comm) not in (MPI.IDENT, MPI.CONGRUENT):
+            raise ValueError("The model is not on this group's ranks. Build it on ensemble.comm.")
+        differs = any(other != layout for other in self.across.allgather(layout))
+        if self.comm.allreduce(differs, MPI.LOR):
+            raise ValueError(
+                "The groups hold different unknowns or partitions of the mesh. "
+                "Build the same mesh and problem in every group."
+            )
+
+    def share(
+        self, function: Callable[[Task], Outcome], tasks: Iterable[Task]
+    ) -> dict[int, Outcome]:
+        """Do this group's tasks, and give their outcomes by task number. Collective.
+
+        What one group raises is raised in all.
+        """
+        mine = list(enumerate(tasks))[self.group :: self.groups]
+        if self.groups == 1:
+            return {index: function(task) for index, task in mine}
+        with collectively(self.across):
+            return {index: function(task) for index, task in mine}
+
+    def gather(self, outcomes: dict[int, Outcome]) -> list[Outcome]:
+        """The outcomes of all groups, in task order. Collective."""
+        if self.groups > 1:
+            outcomes = {k: v for part in self.across.allgather(outcomes) for k, v in part.items()}
+        return [outcomes[index] for index in sorted(outcomes)]
+
+    def map(self, function: Callable[[Task], Outcome], tasks: Iterable[Task]) -> list[Outcome]:
+        """`[function(task) for task in tasks]` on every rank, each done by one group. Collective.
+
+        Outcomes travel between groups, so they must be plain data such as numbers and arrays.
+        """
+        return self.gather(self.share(function, tasks))
+
+    def sum(self, local: Any) -> Array:
+        """The sum of a number or array over the groups. Collective."""
+        return allsum(self.across, local)

@@ -1,0 +1,87 @@
+"""Dirichlet conditions, whose values may depend on parameters and on time."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from dolfinx import fem, mesh
+from mpi4py import MPI
+
+from ..spaces import Array, Indices
+from .halo import unroll
+from .interpolation import as_expression, interpolation, is_nodal
+from .operators import FormOperator, Symbols
+
+
+@dataclass(frozen=True, eq=False)
+class Dirichlet:
+    """A value for some local entries of the state; made by `dirichlet`."""
+
+    space: fem.FunctionSpace
+    value: Any
+    dofs: Indices
+
+
+def dirichlet(
+    V: fem.FunctionSpace, value: Any, where: Callable[[Array], Any] | Indices | None = None
+) -> Dirichlet:
+    """Prescribe the state on part of the boundary. Collective.
+
+    Where conditions overlap, the later one in `bcs` holds.
+
+    Args:
+        V: The state's space, or a subspace such as `V.sub(0)`.
+        value: A number, array, Function or UFL expression, or a function of `(p)` or `(p, t)` that
+            gives one.
+        where: A function of the coordinates `x` that marks boundary points, as for DOLFINx's
+            `locate_entities_boundary`, or facets such as `facet_tags.find(1)`. By default the
+            whole boundary.
+    """
+    topology = V.mesh.topology
+    topology.create_connectivity(topology.dim - 1, topology.dim)
+    if where is None:
+        facets = mesh.exterior_facet_indices(topology)
+    elif callable(where):
+        facets = mesh.locate_entities_boundary(V.mesh, topology.dim - 1, where)
+    elif np.ndim(where) == 1:
+        facets = np.asarray(where, dtype=np.int32)
+    else:
+        raise TypeError(f"where={where!r} marks no facets. For a tag, give facet_tags.find(tag).")
+    dofs = unroll(fem.locate_dofs_topological(V, topology.dim - 1, facets), V.dofmap.bs)
+    if not V.mesh.comm.allreduce(len(dofs) > 0, MPI.LOR):
+        raise ValueError(
+            "A Dirichlet condition applies to no degree of freedom. Check `where`; on a "
+            "discontinuous space, impose it weakly in the form."
+        )
+    return Dirichlet(V, value, dofs)
+
+
+def prescribe(
+    symbols: Symbols, bcs: Sequence[Dirichlet]
+) -> tuple[Indices, tuple[FormOperator, ...]]:
+    """The fixed entries, and operators that add up to their values. Collective."""
+    V = symbols.workspace.V
+    halo = symbols.workspace.halo(V)
+    taken, operators = np.zeros(halo.size, bool), []
+    for bc in reversed(bcs):
+        if not isinstance(bc, Dirichlet):
+            raise TypeError(f"bcs holds {bc!r}. Make each with fem_inverse.dirichlet(V, value).")
+        if not V._cpp_object.contains(bc.space._cpp_object):
+            raise ValueError("A Dirichlet condition is on another space. Use V or V.sub(i).")
+        marks = np.zeros(halo.size)
+        marks[bc.dofs] = 1.0
+        marked = halo.spread(halo.collect(marks)) > 0
+        dofs, path = np.flatnonzero(marked & ~taken), bc.space.component()
+        taken |= marked
+        value = symbols.call(bc.value, "a Dirichlet value", "p", "p, t")
+        if isinstance(value, int | float) and value == 0:
+            continue
+        if not is_nodal(V, path):
+            raise ValueError(
+                "Only zero can be prescribed for an element whose dofs are not point values. "
+                "Impose other values weakly in the form."
+            )
+        value = as_expression(value, V.mesh, tuple(bc.space.value_shape), "a Dirichlet value")
+        operators.append(interpolation(symbols, value, V, path=path, dofs=dofs))
+    return np.flatnonzero(taken), tuple(operators)

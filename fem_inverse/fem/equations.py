@@ -1,0 +1,103 @@
+"""The equations that models are made of: a PDE with its conditions, and an initial state."""
+
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+import ufl
+
+from ..spaces import Array
+from ..stepping.memory import Budget
+from ..stepping.steps import Equation
+from .boundary import Dirichlet, prescribe
+from .engines import Options
+from .fields import mass_matrix
+from .interpolation import as_expression, interpolation, is_nodal
+from .operators import FormOperator, Symbols
+from .solvers import Identity, Pool
+from .symbolic import Expr, Form
+from .systems import NullSpace
+
+NONE = np.zeros(0, dtype=np.int64)
+MANY_SOLVES = 15
+"""From this many steps on one factorisation, the time to apply it matters more than to make it."""
+
+
+def _state(symbols: Symbols, value: Any, what: str) -> Expr:
+    return as_expression(value, symbols.workspace.mesh, symbols.u.ufl_shape, what)
+
+
+def _nodal(symbols: Symbols, value: Any, what: str) -> FormOperator:
+    if not is_nodal(symbols.workspace.V):
+        raise ValueError(f"{what} needs an element whose dofs are point values, such as Lagrange.")
+    return interpolation(symbols, _state(symbols, value, what), symbols.workspace.V)
+
+
+def _null_space(symbols: Symbols, vectors: Sequence[Any]) -> NullSpace:
+    V = symbols.workspace.V
+    halo = symbols.workspace.halo(V)
+
+    def entries(vector: Any) -> Array:
+        if getattr(vector, "function_space", None) == V:
+            return vector.x.array[: halo.owned].copy()
+        bound = _nodal(symbols, vector, "nullspace").bind({})
+        return halo.collect(bound.on(np.zeros(1), NONE.__getitem__, False).value())[0, 0]
+
+    basis = np.array([entries(vector) for vector in vectors])
+    return NullSpace(halo, basis, halo.collect(mass_matrix(V).apply(halo.spread(basis))))
+
+
+def pde(
+    symbols: Symbols,
+    form: Form,
+    bcs: Sequence[Dirichlet],
+    *,
+    implicit: Sequence[int],
+    reuse: float,
+    guess: Any,
+    nullspace: Sequence[Any],
+    options: Options | None,
+    budget: Budget,
+) -> Equation:
+    """The equation `form = 0`. Collective.
+
+    Args:
+        implicit: The slots that hold the new state.
+        reuse: How many solves one Jacobian would serve if it were constant.
+    """
+    workspace = symbols.workspace
+    arguments = form.arguments() if isinstance(form, ufl.Form) else ()
+    if len(arguments) != 1 or arguments[0].ufl_function_space() != workspace.V:
+        raise TypeError(
+            "The form must be a residual: a sum of integrals that are each linear in v. For "
+            "a(u, v) = L(v), return a(u, v) - L(v)."
+        )
+    residual = FormOperator(symbols, form)
+    fixed, boundary = prescribe(symbols, bcs)
+    many = reuse >= MANY_SOLVES and residual.has_constant_slopes(implicit)
+    if len(nullspace):
+        pool = Pool(workspace, fixed, options, budget, many, _null_space(symbols, nullspace))
+    else:
+        pool = Pool.shared(workspace, fixed, residual.facets, options, budget, many)
+    start = None
+    if guess is not None:
+        start = _nodal(symbols, symbols.call(guess, "guess", "p"), "guess")
+    return Equation(residual, pool, fixed, boundary, start)
+
+
+def assignment(symbols: Symbols, value: Any, budget: Budget) -> Equation:
+    """The equation `u_t = value(u, p)`, for a step that puts its new state in the slot `u_t`.
+
+    It interpolates, or projects in L² where the dofs are not point values. Collective.
+    """
+    workspace = symbols.workspace
+    identity = Identity(workspace.halo(workspace.V))
+    value = symbols.call(value, "the initial state", "p", "u, p")
+    if value is None or (isinstance(value, int | float) and value == 0):
+        return Equation(FormOperator(symbols, None), identity, NONE)
+    value = _state(symbols, value, "the initial state")
+    if is_nodal(workspace.V):
+        return Equation(interpolation(symbols, symbols.u_t - value, workspace.V), identity, NONE)
+    form = ufl.inner(symbols.u_t - value, ufl.TestFunction(workspace.V)) * ufl.dx
+    pool = Pool.shared(workspace, NONE, False, None, budget, False)
+    return Equation(FormOperator(symbols, form), pool, NONE)

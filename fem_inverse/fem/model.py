@@ -1,0 +1,303 @@
+"""PDE models from weak forms."""
+
+import copy
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import pairwise
+from pathlib import Path
+from typing import Any
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from dolfinx import fem
+from numpy.typing import ArrayLike
+
+from ..observations import Observation
+from ..parameters import Parameter, Scalar, check_names, merge
+from ..spaces import Array, Indices, Space
+from ..stepping.memory import Budget
+from ..stepping.plan import Plan, Readout, Stage
+from ..stepping.schemes import bracket, covers, march, time_grid
+from ..stepping.steps import RATE, STATE, Layout, Step
+from ..stepping.sweeps import SteppedMap
+from .boundary import Dirichlet
+from .engines import Options
+from .equations import MANY_SOLVES, assignment, pde
+from .fields import Field, entries_of, function_of
+from .halo import Shared
+from .operators import Symbols
+from .output import write_paraview, write_paraview_series
+from .probes import build_probe
+from .workspace import Workspace
+
+
+@dataclass(frozen=True, eq=False)
+class Phase:
+    """One Steady or Transient in a sequence.
+
+    Attributes:
+        start: The step that sets the initial state.
+        continues: Whether it starts from the state before it, where there is one.
+    """
+
+    stage: Stage
+    grid: Array | None = None
+    start: Stage | None = None
+    continues: bool = False
+
+
+class Model:
+    """A PDE model: one stage, or several in sequence. Immutable; its methods are collective.
+
+    Attributes:
+        parameters: The unknowns by name, without those that are fixed.
+    """
+
+    def __init__(self, V: fem.FunctionSpace, parameters: Mapping[str, Any], budget: Budget | None):
+        for name, parameter in parameters.items():
+            if not isinstance(parameter, Scalar | Field):
+                raise TypeError(
+                    f"The parameter {name!r} is {parameter!r}. Declare it as a Scalar or a Field."
+                )
+        self.V, self.workspace, self.budget = V, Workspace.of(V), budget or Budget()
+        self.comm, self.declared = V.mesh.comm, dict(parameters)
+        self.fixed: dict[str, Array] = {}
+        self.phases: list[Phase] = []
+        homes = {n: p.space if isinstance(p, Field) else p.shape for n, p in parameters.items()}
+        self.symbols = Symbols(self.workspace, homes)
+        self._probes: WeakKeyDictionary = WeakKeyDictionary()
+
+    @property
+    def parameters(self) -> dict[str, Parameter]:
+        return {name: p for name, p in self.declared.items() if name not in self.fixed}
+
+    def fix(self, **values: Any) -> "Model":
+        """The model with known values for some parameters, such as an experiment's conditions."""
+        check_names(values, self.declared)
+        self._layout  # noqa: B018 (built here so that all copies share it)
+        model = copy.copy(self)
+        model.fixed = self.fixed | {n: self.declared[n].flatten(v) for n, v in values.items()}
+        return model
+
+    def then(self, later: "Model") -> "Model":
+        """This model followed by another, which starts from this one's final state."""
+        if later.V is not self.V:
+            raise ValueError("The stages of a sequence must share one function space object.")
+        model = Model(self.V, merge([self.declared, later.declared], self.comm), self.budget)
+        for name in self.declared.keys() & later.declared.keys():
+            same = np.array_equal(self.fixed.get(name, []), later.fixed.get(name, []))
+            if self.comm.allreduce(not same):
+                raise ValueError(f"The stages fix {name!r} differently. Fix it on the sequence.")
+        model.phases, model.fixed = self.phases + later.phases, self.fixed | later.fixed
+        return model
+
+    @cached_property
+    def _layout(self) -> tuple[Plan, list[Indices]]:
+        """The plan, and for each phase the levels of its time grid."""
+        stages: list[Stage] = []
+        levels = []
+        for phase in self.phases:
+            if phase.start and not (phase.continues and stages):
+                stages.append(phase.start)
+            first = sum(len(steps) for _, steps in stages)
+            own = [first + i for i, step in enumerate(phase.stage[1]) if step.observable]
+            levels.append(np.array(own if phase.grid is None else [first - 1, *own]))
+            stages.append(phase.stage)
+        return Plan(stages, self.workspace.halo(self.V), self.budget), levels
+
+    def _clock(self, observation: Observation) -> tuple[Indices, Array]:
+        """For each time of an observation, the levels around it and their weights."""
+        clocks = list(zip(self.phases, self._layout[1], strict=True))
+        if observation.stage is not None:
+            if not -len(clocks) <= observation.stage < len(clocks):
+                raise ValueError(f"There is no stage {observation.stage} among {len(clocks)}.")
+            clocks = [clocks[observation.stage]]
+        times = observation.times
+        if times is None:
+            return np.full((1, 2), clocks[-1][1][-1]), np.array([[1.0, 0.0]])
+        timed = [(phase.grid, levels) for phase, levels in clocks if phase.grid is not None]
+        if not timed:
+            raise ValueError("The readings have times, but the model is steady. Leave them out.")
+        for (before, _), (after, _) in pairwise(timed):
+            if before[-1] - after[0] > 1e-9 * (after[-1] - after[0]):
+                raise ValueError("The stages overlap in time. Say which is read with stage=.")
+        # At a time where one stage ends and the next begins, the next is read.
+        owner = np.zeros(len(times), int)
+        for number, (grid, _) in enumerate(timed):
+            owner[covers(grid, times) | (times > grid[-1])] = number
+        around, weights = np.zeros((len(times), 2), int), np.zeros((len(times), 2))
+        for number, (grid, levels) in enumerate(timed):
+            earlier, later, share = bracket(grid, times[owner == number], "the simulation")
+            around[owner == number] = np.column_stack([levels[earlier], levels[later]])
+            weights[owner == number] = np.column_stack([1 - share, share])
+        return around, weights
+
+    def observe(
+        self, observations: Mapping[str, Observation], losses: Sequence[str] = ()
+    ) -> SteppedMap:
+        """The Map from the unknowns, on their natural scale, to one block for each observation.
+
+        Args:
+            losses: The observations that are costs; Gauss-Newton keeps their curvature.
+        """
+        probes, blocks = [], {}
+        for name, observation in observations.items():
+            if observation not in self._probes:
+                self._probes[observation] = build_probe(observation, self.symbols, self._clock)
+            probe, blocks[name] = self._probes[observation]
+            probes.append(replace(probe, loss=name in losses))
+        layouts: dict[str, Layout] = {
+            name: self.workspace.halo(p.space)
+            if isinstance(p, Field)
+            else Shared(self.comm, p.block.size)
+            for name, p in self.declared.items()
+        }
+        domain = Space(self.comm, {name: p.block for name, p in self.parameters.items()})
+        readout = Readout(self._layout[0], probes, Space(self.comm, blocks))
+        return SteppedMap(readout, domain, layouts, self.fixed)
+
+    def _evaluate(self, observations: Mapping[str, Observation], values: Mapping[str, Any]) -> Any:
+        starts = {name: parameter.initial for name, parameter in self.parameters.items()}
+        return self.fix(**(starts | dict(values))).observe(observations).at(np.zeros(0))
+
+    def predict(self, observation: Observation, /, **values: Any) -> Array:
+        """The readings without noise. Parameters that are not given keep their starting values."""
+        return self._evaluate({"readings": observation}, values).value
+
+    def solve(self, /, **values: Any) -> "Solution":
+        """The state. Parameters that are not given keep their starting values."""
+        return Solution(self, self._evaluate({}, values))
+
+    write = staticmethod(write_paraview)
+
+    def flatten(self, states: Any) -> Array:
+        """This rank's entries of one state or of a list of them, as `WholeField` reads them."""
+        states = states if isinstance(states, list | tuple) else [states]
+        return np.concatenate([entries_of(self.V, state) for state in states])
+
+
+class Solution:
+    """The states of a model. Its methods are collective, and give new Functions."""
+
+    def __init__(self, model: Model, trajectory: Any) -> None:
+        self._model, self._trajectory = model, trajectory
+
+    def at(self, time: float | None = None, stage: int | None = None) -> fem.Function:
+        """The state at a time, or at the end."""
+        (levels,), (weights,) = self._model._clock(Observation(time, stage))
+        wanted = zip(range(levels.max() + 1), self._trajectory.states(), strict=False)
+        entries = sum(weights[levels == n].sum() * u for n, u in wanted if n in levels)
+        return function_of(self._model.V, np.asarray(entries), "u")
+
+    @property
+    def final(self) -> fem.Function:
+        """The state at the end."""
+        return self.at()
+
+    def __iter__(self) -> Iterator[tuple[float, fem.Function]]:
+        """Each time of the last stage with its state, in one Function that is refilled."""
+        grid, levels = self._model.phases[-1].grid, self._model._layout[1][-1]
+        times = dict(zip(levels, [0.0] if grid is None else grid, strict=True))
+        u, halo = fem.Function(self._model.V, name="u"), self._model.workspace.halo(self._model.V)
+        for level, entries in enumerate(self._trajectory.states()):
+            if level in times:
+                u.x.array[:] = halo.spread(entries)
+                yield float(times[level]), u
+
+    def write(self, path: str | Path) -> None:
+        """Write the states of the last stage for ParaView."""
+        write_paraview_series(path, ((time, {"u": u}) for time, u in self))
+
+
+class Steady(Model):
+    """The problem `form(u, v, p) = 0` for all test functions `v`. Collective.
+
+    Args:
+        form: Gives the residual as a UFL form; it may be nonlinear. `p.name` is a parameter.
+        V: The state's function space.
+        parameters: The unknowns by name, each a `Scalar` or a `Field`.
+        bcs: Conditions made by `dirichlet`.
+        guess: Where Newton's method starts: a number, Function or UFL expression, or a function
+            of `(p)` that gives one. By default zero, or the state of the stage before.
+        nullspace: States that the operator does not see, such as `[1.0]` for a pure Neumann
+            problem. The solution is made orthogonal to them in L².
+        petsc_options: Replace the default linear solver, for all derived problems too.
+        budget: Limits what is stored for derivatives.
+    """
+
+    def __init__(
+        self,
+        form: Callable[..., Any],
+        V: fem.FunctionSpace,
+        parameters: Mapping[str, Scalar | Field] | None = None,
+        *,
+        bcs: Sequence[Dirichlet] = (),
+        guess: Any = None,
+        nullspace: Sequence[Any] = (),
+        petsc_options: Options | None = None,
+        budget: Budget | None = None,
+    ) -> None:
+        super().__init__(V, parameters or {}, budget)
+        residual = self.symbols.call(form, "a steady form", "u, v, p")
+        # Fitting a field takes many Hessian actions at each point, all with one Jacobian.
+        fields = any(isinstance(parameter, Field) for parameter in self.declared.values())
+        equation = pde(
+            self.symbols,
+            residual,
+            bcs,
+            implicit=[STATE],
+            reuse=2 * MANY_SOLVES if fields else 1,
+            guess=guess,
+            nullspace=nullspace,
+            options=petsc_options,
+            budget=self.budget,
+        )
+        self.phases = [Phase((equation, [Step(0.0)]))]
+
+
+class Transient(Model):
+    """The problem `form(u, u_t, v, p, t) = 0` for all test functions `v`. Collective.
+
+    Args:
+        times: The time grid, starting with the initial time. It need not be even.
+        initial: A number, Function or UFL expression, or a function of `(p)` that gives one. In a
+            sequence it may be a function of `(u, p)`, where `u` is the state before. By default
+            that state, or zero.
+        scheme: "backward_euler"; "sdirk2", second order and L-stable, at two solves a step; or
+            "ssprk2", second order and explicit.
+
+    The other arguments are those of `Steady`.
+    """
+
+    def __init__(
+        self,
+        form: Callable[..., Any],
+        V: fem.FunctionSpace,
+        parameters: Mapping[str, Scalar | Field] | None = None,
+        *,
+        times: ArrayLike,
+        initial: Any = None,
+        bcs: Sequence[Dirichlet] = (),
+        scheme: str = "backward_euler",
+        nullspace: Sequence[Any] = (),
+        petsc_options: Options | None = None,
+        budget: Budget | None = None,
+    ) -> None:
+        super().__init__(V, parameters or {}, budget)
+        grid = time_grid(times)
+        steps = march(scheme, grid)
+        equation = pde(
+            self.symbols,
+            self.symbols.call(form, "a transient form", "u, u_t, v, p, t"),
+            bcs,
+            implicit=[STATE, RATE] if steps[0].state[0] else [RATE],
+            reuse=len(steps) / len({step.rate[0] for step in steps}),
+            guess=None,
+            nullspace=nullspace,
+            options=petsc_options,
+            budget=self.budget,
+        )
+        first = Step(float(grid[0]), state=(0.0, 1.0), rate=(1.0,), reached=float(grid[0]))
+        start = (assignment(self.symbols, initial, self.budget), [first])
+        self.phases = [Phase((equation, steps), grid, start, continues=initial is None)]

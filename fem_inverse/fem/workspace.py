@@ -1,0 +1,160 @@
+"""What all models on one function space share: symbols, compiled forms and solvers.
+
+Forms are written in the workspace's symbols, so two models that have a term in common get the
+same kernel, and then the same matrix and the same factorisation.
+"""
+
+import gc
+import itertools
+from collections.abc import Callable, Hashable
+from typing import Any, TypeVar
+
+import basix.ufl
+import numpy as np
+import ufl
+from dolfinx import fem
+from mpi4py import MPI
+
+from .assembly import Kernel, Matrix, Pattern
+from .compiler import compile_form
+from .halo import Halo
+from .symbolic import Expr, Form, form_of, inputs
+
+T = TypeVar("T")
+Home = Any
+"""Where a symbol lives: a function space, or the shape of a constant."""
+_created = itertools.count(1)
+
+
+class Workspace:
+    """Get one with `Workspace.of(V)`. It lives as long as `V`, and its methods are collective."""
+
+    def __init__(self, V: fem.FunctionSpace) -> None:
+        self.V, self.mesh, self.comm = V, V.mesh, V.mesh.comm
+        self.factorizations = 0
+        self._kept: dict[Hashable, Any] = {}
+        self._roles: dict[Expr, tuple[Hashable, Home]] = {}
+
+    @classmethod
+    def of(cls, V: fem.FunctionSpace) -> "Workspace":
+        if not isinstance(V, fem.FunctionSpace) or len(V.component()):
+            raise TypeError(
+                f"Expected a DOLFINx function space, got {V!r}. "
+                "Make one with fem.functionspace(mesh, element), and collapse a subspace."
+            )
+        if not hasattr(V, "_fem_inverse"):
+            # Dropped workspaces hold communicators until their reference cycles are collected.
+            if V.mesh.comm.size > 1 and next(_created) % 4 == 0:
+                gc.collect()
+            V._fem_inverse = cls(V)
+        return V._fem_inverse
+
+    def keep(self, key: Hashable, make: Callable[[], T]) -> T:
+        """Make something on first use only."""
+        if key not in self._kept:
+            self._kept[key] = make()
+        return self._kept[key]
+
+    def halo(self, V: fem.FunctionSpace) -> Halo:
+        return self.keep(("halo", id(V)), lambda: (Halo(V), V))[0]
+
+    def space(self, element: Any) -> fem.FunctionSpace:
+        return self.keep(("space", element), lambda: fem.functionspace(self.mesh, element))
+
+    def symbol(self, role: Hashable, home: Home) -> Expr:
+        """The Function or Constant that stands for `role`."""
+
+        def make() -> Expr:
+            if isinstance(home, tuple):
+                symbol = fem.Constant(self.mesh, np.zeros(home))
+            elif home.mesh is not self.mesh:
+                raise ValueError(
+                    "A field is on another mesh than the state. Build all spaces on one mesh."
+                )
+            else:
+                symbol = fem.Function(home, name=str(role))
+            self._roles[symbol] = (role, home)
+            return symbol
+
+        return self.keep(("symbol", role, home if isinstance(home, tuple) else id(home)), make)
+
+    def owns(self, symbol: Expr) -> bool:
+        return symbol in self._roles
+
+    def twin(self, symbol: Expr, tag: Hashable) -> Expr:
+        """Another symbol of the same kind, such as the direction in which `symbol` changes."""
+        role, home = self._roles[symbol]
+        return self.symbol((tag, role), home)
+
+    def argument(self, symbol: Expr, number: int) -> ufl.Argument:
+        """The test (0) or trial (1) function that belongs to a symbol."""
+        home = self._roles[symbol][1]
+        if isinstance(home, tuple):
+            home = self.space(basix.ufl.real_element(self.mesh.basix_cell(), home))
+        return ufl.Argument(home, number)
+
+    def kernel(self, form: Form, facets: bool = False) -> Kernel:
+        """Compile a form once. With `facets` its matrix has room for neighbouring cells."""
+        spaces = [argument.ufl_function_space() for argument in form.arguments()]
+        regions = [id(integral.subdomain_data()) for integral in form.integrals()]
+        key = (form.signature(), *map(id, [*inputs(form), *spaces]), *regions, facets)
+
+        def make() -> Kernel:
+            compiled = compile_form(form, self.comm)
+            coupled = facets or bool(form.integrals_by_type("interior_facet"))
+            pattern = self.pattern(*spaces, coupled) if len(spaces) == 2 else None
+            dofs = spaces[0].dofmap.index_map
+            return Kernel(form, compiled, pattern, dofs.size_local + dofs.num_ghosts)
+
+        return self.keep(key, make)
+
+    def pattern(self, rows: fem.FunctionSpace, columns: fem.FunctionSpace, facets: bool) -> Pattern:
+        """One pattern serves all matrices between two spaces, so that they add up as arrays."""
+
+        def make() -> Pattern:
+            v, u = (first_component(ufl.Argument(V, i)) for i, V in enumerate((rows, columns)))
+            form = u * v * ufl.dx(self.mesh, degree=0)
+            if facets:
+                form += ufl.avg(u) * ufl.avg(v) * ufl.dS(self.mesh, degree=0)
+            return Pattern(
+                compile_form(form, self.comm), self.halo(rows), self.halo(columns), facets
+            )
+
+        return self.keep(("pattern", id(rows), id(columns), facets), make)
+
+    def matrix(self, form: Form, facets: bool = False) -> Matrix:
+        """The matrix of a bilinear form without Functions or Constants."""
+        return self.kernel(form, facets).matrix({}, ())
+
+    def check_measures(self, form: Form) -> Form:
+        """Give all integrals of one kind the same tags, and refuse those that would be empty."""
+        integrals = []
+        for integral in form.integrals():
+            kind, wanted = integral.integral_type(), integral.subdomain_id()
+            same_kind = [other.subdomain_data() for other in form.integrals_by_type(kind)]
+            given = {id(tags): tags for tags in same_kind if tags is not None}
+            if integral.ufl_domain() != self.mesh.ufl_domain():
+                raise ValueError("An integral is over another mesh than the state's. Use one mesh.")
+            if len(given) > 1:
+                raise ValueError(
+                    f"The {kind} integrals of a form use different tags. Use one measure for all."
+                )
+            tags = next(iter(given.values()), None)
+            for tag in () if wanted == "everywhere" else np.ravel(wanted):
+                if not self.comm.allreduce(_has_tag(tags, tag), MPI.LOR):
+                    raise ValueError(
+                        f"No {kind} has the tag {tag}. Check the number, and that the measure "
+                        "has its tags: ufl.Measure(..., subdomain_data=tags)."
+                    )
+            integrals.append(integral.reconstruct(subdomain_data=tags))
+        return form_of(integrals)
+
+
+def _has_tag(tags: Any, tag: int) -> bool:
+    if isinstance(tags, list):
+        return any(number == tag for number, _ in tags)
+    return tags is not None and len(tags.find(tag)) > 0
+
+
+def first_component(expression: Expr) -> Expr:
+    return expression[(0,) * len(expression.ufl_shape)] if expression.ufl_shape else expression

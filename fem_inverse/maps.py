@@ -1,0 +1,279 @@
+"""Twice differentiable maps, and the ways to combine them.
+
+There is no tape and no current point: `f.at(x)` gives a linearisation that never changes.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from .ensemble import Ensemble
+from .spaces import Array, Block, Space
+
+Back = Callable[[Array], Array]
+
+
+@dataclass(frozen=True, eq=False)
+class Pullback:
+    """The derivatives of `w · f(x)` for a fixed `w`.
+
+    Attributes:
+        gradient: `f'(x)ᵀ w`.
+        sweep: `sweep(dx, exact)` takes a block of directions and gives `(dy, back)`, where
+            `dy = f'(x) dx` and `back(dw) = f'(x)ᵀ dw + w · f''(x) dx`. The two phases let a
+            composition go out through all of its maps and back again in one pass. With `exact`
+            false, only losses keep their curvature, which gives Gauss-Newton.
+    """
+
+    gradient: Array
+    sweep: Callable[[Array, bool], tuple[Array, Back]]
+
+
+class Linearization(ABC):
+    """A map's value and derivatives at one point. All methods are collective.
+
+    A subclass sets `value`, and implements `push` and `pull` on blocks. If it is not linear it
+    also gives `curvature`, or its own `pullback`.
+    """
+
+    value: Array
+
+    @abstractmethod
+    def push(self, dx: Array) -> Array:
+        """The Jacobian applied to each row."""
+
+    @abstractmethod
+    def pull(self, w: Array) -> Array:
+        """The transposed Jacobian applied to each row."""
+
+    def curvature(self, w: Array, dx: Array, exact: bool) -> Array | float:
+        """`w · f''(x) dx` for each row of `dx`, or what Gauss-Newton keeps of it."""
+        return 0.0
+
+    def pullback(self, w: Array) -> Pullback:
+        """Prepare second-order sweeps with the multiplier `w`."""
+        w = w.copy()
+
+        def sweep(dx: Array, exact: bool) -> tuple[Array, Back]:
+            return self.push(dx), lambda dw: self.pull(dw) + self.curvature(w, dx, exact)
+
+        return Pullback(self.adjoint(w), sweep)
+
+    def tangent(self, dx: Array) -> Array:
+        """The Jacobian action on one direction, or on each row of a block."""
+        return on_rows(self.push, dx)
+
+    def adjoint(self, w: Array) -> Array:
+        """The transposed Jacobian action on one dual vector, or on each row of a block."""
+        return on_rows(self.pull, w)
+
+
+class Map(ABC):
+    """A twice differentiable function from one Space to another."""
+
+    domain: Space
+    codomain: Space
+
+    @abstractmethod
+    def at(self, x: Array) -> Linearization:
+        """Evaluate at `x`. Collective."""
+
+    def __matmul__(self, inner: "Map") -> "Map":
+        return Composition(self, inner)
+
+
+def on_rows(function: Callable[[Array], Array], x: Array) -> Array:
+    """Apply a function of blocks to a block or to a single vector."""
+    x = np.asarray(x, dtype=float)
+    return function(x) if x.ndim == 2 else function(x[None])[0]
+
+
+def real_line(like: Space) -> Space:
+    """The codomain of a loss."""
+    return Space(like.comm, {"value": Block(1)})
+
+
+class Linear(Map):
+    """A linear map, from its action and that of its transpose on blocks."""
+
+    def __init__(self, domain: Space, codomain: Space, push: Back, pull: Back) -> None:
+        self.domain, self.codomain, self.push, self.pull = domain, codomain, push, pull
+
+    def at(self, x: Array) -> Linearization:
+        return Explicit(on_rows(self.push, x), self.push, self.pull)
+
+
+class Explicit(Linearization):
+    """A linearisation from its value and functions for its derivatives."""
+
+    def __init__(
+        self,
+        value: Array,
+        push: Back,
+        pull: Back,
+        curvature: Callable[[Array, Array, bool], Array | float] = lambda w, dx, exact: 0.0,
+    ) -> None:
+        self.value, self._push, self._pull, self._curvature = value, push, pull, curvature
+
+    def push(self, dx: Array) -> Array:
+        return self._push(dx)
+
+    def pull(self, w: Array) -> Array:
+        return self._pull(w)
+
+    def curvature(self, w: Array, dx: Array, exact: bool) -> Array | float:
+        return self._curvature(w, dx, exact)
+
+
+def loss_at(value: float, gradient: Array, space: Space, hessian: Callable) -> Linearization:
+    """The linearisation of a loss, from its gradient and its `hessian(dx, exact)`."""
+    return Explicit(
+        np.array([value]),
+        lambda dx: space.pair(dx, gradient[None]),
+        lambda w: w * gradient,
+        lambda w, dx, exact: w[0] * hessian(dx, exact),
+    )
+
+
+def select(space: Space, names: Iterable[str]) -> Map:
+    """The map that keeps the named blocks."""
+    part = Space(space.comm, {name: space.blocks[name] for name in names})
+
+    def move(source: Space, target: Space) -> Back:
+        return lambda x: target.join({n: x[:, source.slices[n]] for n in part.blocks}, len(x))
+
+    return Linear(space, part, move(space, part), move(part, space))
+
+
+def total(space: Space) -> Map:
+    """The map that adds up all entries."""
+    ones = np.ones((1, space.size))
+    return Linear(space, real_line(space), lambda x: space.pair(x, ones), lambda w: w * ones)
+
+
+class Exponential(Map):
+    """Take the named blocks from logarithms to natural values, and leave the others."""
+
+    def __init__(self, space: Space, names: Iterable[str]) -> None:
+        self.domain = self.codomain = space
+        self.logs = space.join(dict.fromkeys(names, 1.0)) > 0
+
+    def at(self, x: Array) -> Linearization:
+        with np.errstate(over="ignore"):  # the model reports what is not finite
+            value = np.exp(x, out=x.copy(), where=self.logs)
+        slope = np.where(self.logs, value, 1.0)
+        return Explicit(
+            value,
+            lambda dx: slope * dx,
+            lambda w: slope * w,
+            lambda w, dx, exact: (self.logs * slope * w) * dx if exact else 0.0,
+        )
+
+
+class Composition(Map):
+    """`outer(inner(x))`, also written `outer @ inner`."""
+
+    def __init__(self, outer: Map, inner: Map) -> None:
+        self.outer, self.inner = outer, inner
+        self.domain, self.codomain = inner.domain, outer.codomain
+
+    def at(self, x: Array) -> "Chain":
+        inner = self.inner.at(x)
+        return Chain(self.outer.at(inner.value), inner)
+
+
+class Chain(Linearization):
+    """The chain rule."""
+
+    def __init__(self, outer: Linearization, inner: Linearization) -> None:
+        self.outer, self.inner, self.value = outer, inner, outer.value
+
+    def push(self, dx: Array) -> Array:
+        return self.outer.push(self.inner.push(dx))
+
+    def pull(self, w: Array) -> Array:
+        return self.inner.pull(self.outer.pull(w))
+
+    def pullback(self, w: Array) -> Pullback:
+        outer = self.outer.pullback(w)
+        inner = self.inner.pullback(outer.gradient)
+
+        def sweep(dx: Array, exact: bool) -> tuple[Array, Back]:
+            dy, inner_back = inner.sweep(dx, exact)
+            dz, outer_back = outer.sweep(dy, exact)
+            return dz, lambda dw: inner_back(outer_back(dw))
+
+        return Pullback(inner.gradient, sweep)
+
+
+class Stack(Map):
+    """The values of several maps side by side. Their blocks must have distinct names.
+
+    With an ensemble each group evaluates its share of the maps.
+    """
+
+    def __init__(self, maps: Sequence[Map], ensemble: Ensemble | None = None) -> None:
+        self.maps, self.domain = list(maps), maps[0].domain
+        self.ensemble = ensemble or Ensemble(self.domain.comm, 1)
+        self.codomain, self.places = self._layout()
+
+    def _layout(self) -> tuple[Space, list[slice]]:
+        blocks = {name: block for f in self.maps for name, block in f.codomain.blocks.items()}
+        if len(blocks) < sum(len(f.codomain.blocks) for f in self.maps):
+            raise ValueError("Stacked maps share the name of an output. Give each its own.")
+        ends = np.cumsum([0, *(f.codomain.size for f in self.maps)])
+        return Space(self.domain.comm, blocks), list(map(slice, ends[:-1], ends[1:]))
+
+    def at(self, x: Array) -> "Stacked":
+        return Stacked(self, self.ensemble.share(lambda f: f.at(x), self.maps))
+
+
+class Sum(Stack):
+    """The sum of maps that have the same codomain: a stack in which all share one place."""
+
+    def _layout(self) -> tuple[Space, list[slice]]:
+        return self.maps[0].codomain, [slice(None)] * len(self.maps)
+
+
+class Stacked(Linearization):
+    """The linearisation of a Stack or Sum; `parts` has those of this group's maps."""
+
+    def __init__(self, stack: Stack, parts: dict[int, Linearization]) -> None:
+        self.stack, self.parts = stack, parts
+        self.value = self._outputs({i: part.value for i, part in parts.items()}, ())
+
+    def _each(self, function: Callable) -> dict:
+        return self.stack.ensemble.share(function, range(len(self.stack.maps)))
+
+    def _outputs(self, values: dict[int, Array], rows: tuple[int, ...]) -> Array:
+        y = np.zeros((*rows, self.stack.codomain.size))
+        for index, value in values.items():
+            y[..., self.stack.places[index]] += value
+        return self.stack.ensemble.sum(y)
+
+    def _inputs(self, duals: Iterable[Array], rows: tuple[int, ...]) -> Array:
+        return self.stack.ensemble.sum(sum(duals, np.zeros((*rows, self.stack.domain.size))))
+
+    def push(self, dx: Array) -> Array:
+        return self._outputs(self._each(lambda i: self.parts[i].push(dx)), (len(dx),))
+
+    def pull(self, w: Array) -> Array:
+        duals = self._each(lambda i: self.parts[i].pull(w[:, self.stack.places[i]]))
+        return self._inputs(duals.values(), (len(w),))
+
+    def pullback(self, w: Array) -> Pullback:
+        places = self.stack.places
+        pullbacks = self._each(lambda i: self.parts[i].pullback(w[places[i]]))
+
+        def sweep(dx: Array, exact: bool) -> tuple[Array, Back]:
+            swept = self._each(lambda i: pullbacks[i].sweep(dx, exact))
+
+            def back(dw: Array) -> Array:
+                duals = self._each(lambda i: swept[i][1](dw[:, places[i]]))
+                return self._inputs(duals.values(), (len(dx),))
+
+            return self._outputs({i: dy for i, (dy, _) in swept.items()}, (len(dx),)), back
+
+        return Pullback(self._inputs((p.gradient for p in pullbacks.values()), ()), sweep)

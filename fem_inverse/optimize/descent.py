@@ -1,0 +1,134 @@
+"""The one loop of all descent methods: direction, line search, and the tests for stopping."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from typing import NamedTuple
+
+import numpy as np
+
+from ..errors import SolveError
+from ..objective import FEW, Objective, Point
+from ..spaces import Array
+from .active_set import held
+from .newton import DenseNewton, Direction, NewtonCG
+from .quasi_newton import QuasiNewton
+
+METHODS = ("newton", "gauss_newton", "lbfgs")
+FLAT = 1e-9
+"""Relative changes of the cost below this may be the solvers' noise, so slopes judge the step."""
+
+
+class Iterate(NamedTuple):
+    """The cost, the norm of the gradient on the free entries, and the step fraction that led here."""
+
+    cost: float
+    gradient_norm: float
+    fraction: float
+
+
+@dataclass(frozen=True, eq=False)
+class Descent:
+    """Where a descent ended, and why."""
+
+    point: Point
+    converged: bool
+    reason: str
+    history: list[Iterate]
+
+
+def descend(
+    objective: Objective,
+    start: Array | Point,
+    method: str = "newton",
+    tolerance: float = 1e-8,
+    max_iterations: int | None = None,
+    callback: Callable[[Point, Iterate], None] | None = None,
+) -> Descent:
+    """Minimise an objective within the bounds of its space; see `minimize`. Collective."""
+    if method not in METHODS:
+        raise ValueError(f"There is no method {method!r}. Choose one of {METHODS}.")
+    if not 0 < tolerance < 1:
+        raise ValueError(f"tolerance must lie between 0 and 1, not {tolerance}.")
+    space = objective.space
+    newton = DenseNewton if space.replicated and space.size <= FEW else NewtonCG
+    search = QuasiNewton(objective) if method == "lbfgs" else newton(objective, method != "newton")
+    if max_iterations is None:
+        max_iterations = 2000 if method == "lbfgs" else 200
+    point = start if isinstance(start, Point) else objective.at(space.clip(start))
+    history, fraction, moved = [], 0.0, 0.0
+    while True:
+        norm = space.dual_norm(~held(space, point.x, point.gradient) * point.gradient)
+        history.append(Iterate(point.value, norm, fraction))
+        if callback is not None:
+            callback(point, history[-1])
+        fallen = norm / history[0].gradient_norm if norm else 0.0
+        if not norm or (
+            fallen <= tolerance and _settled(history, moved, space.norm(point.x), tolerance)
+        ):
+            return Descent(point, True, f"the gradient fell by a factor of {fallen:.1e}", history)
+        if len(history) > max_iterations:
+            reason = (
+                f"max_iterations={max_iterations} was reached; the gradient fell by {fallen:.1e}"
+            )
+            return Descent(point, False, reason, history)
+        forcing = min(0.5, max(np.sqrt(fallen), 0.1 * tolerance / fallen))
+        while True:
+            direction = search.direction(point, forcing)
+            # What the step promises to gain, and how far it moves, as shares of cost and of x.
+            gain = -space.pair(point.gradient, direction.step) / max(abs(point.value), 1e-300)
+            reach = space.norm(direction.step) / max(space.norm(point.x), 1e-300)
+            spent = 0 <= gain <= 1e-17 or reach <= 1e-15
+            trial, fraction, cause = (
+                (None, 0.0, "") if spent else _line_search(objective, point, direction)
+            )
+            if trial is not None:
+                break
+            if 0 <= gain <= FLAT or reach <= FLAT:
+                return Descent(
+                    point, True, "the cost is least to the accuracy of the solves", history
+                )
+            if not search.forget():
+                return Descent(point, False, f"no step lowers the cost. {cause}", history)
+        search.accept(point, trial, fraction)
+        point, moved = trial, space.norm(trial.x - point.x)
+
+
+def _settled(history: list[Iterate], moved: float, size: float, tolerance: float) -> bool:
+    """Whether the next step would change little. After a wild start a small gradient is no proof."""
+    before, now = history[-2:]
+    rate = min(1.0, now.gradient_norm / before.gradient_norm)
+    gain = rate**2 * (before.cost - now.cost)
+    return gain <= tolerance * abs(now.cost) or rate * moved <= tolerance * size
+
+
+def _line_search(
+    objective: Objective, point: Point, direction: Direction
+) -> tuple[Point | None, float, str]:
+    """Backtrack until the cost falls enough. Gives the point and fraction, or why there is none."""
+    space, fraction = objective.space, 1.0
+    cause = "Is the model smooth here? Try check_derivatives."
+    noise = FLAT * abs(point.value)
+    for _ in range(40):
+        step = direction.path(fraction)
+        x = space.clip(point.x + step)
+        # x + (bound - x) may round to just inside the bound.
+        x = np.where(step == space.lower - point.x, space.lower, x)
+        x = np.where(step == space.upper - point.x, space.upper, x)
+        slope, shrink = space.pair(point.gradient, x - point.x), 0.25
+        if slope < 0:
+            try:
+                trial = objective.at(x)
+                change = trial.value - point.value
+                if fraction == 1 and -slope <= noise and change <= noise:
+                    change = (slope + space.pair(trial.gradient, x - point.x)) / 2
+                if change <= 1e-4 * slope:
+                    trial.gradient  # noqa: B018 (an adjoint that fails rejects the step too)
+                    return trial, fraction, ""
+                shrink = float(np.clip(slope / (2 * (slope - change)), 0.1, 0.5))
+            except SolveError as error:
+                cause = str(error)
+            trial = None  # type: ignore[assignment]  # frees its factorisations for the next
+            if -slope <= 1e-16 * abs(point.value):
+                break
+        fraction *= shrink
+    return None, 0.0, cause

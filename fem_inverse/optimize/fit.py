@@ -1,0 +1,172 @@
+"""Fitting a problem, and the result."""
+
+import warnings
+from collections.abc import Callable, Mapping
+from dataclasses import dataclass
+from functools import cached_property
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from .. import plot
+from ..counters import Counts, count
+from ..objective import Point
+from ..parameters import Named
+from ..problem import Problem
+from ..progress import progress_bar
+from ..spaces import Array, allsum
+from .descent import Descent, Iterate, descend
+
+
+class ConvergenceWarning(UserWarning):
+    """A method stopped before it converged. Its result says so too."""
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Fit:
+    """The result of `minimize`. Printing is not collective; all else is.
+
+    Attributes:
+        x: Where it ended, as the problem's flat vector.
+        cost: The cost there.
+        reason: Why it stopped.
+        history: The cost, gradient norm and step fraction of each iterate, from the start.
+        predictions: The model's readings, by the name of their measurements.
+        chi2: The sum of squared residuals in units of σ.
+        counts: The work done.
+    """
+
+    problem: Problem
+    x: Array
+    cost: float
+    converged: bool
+    reason: str
+    history: list[Iterate]
+    predictions: dict[str, Array]
+    chi2: float
+    counts: Counts
+    _estimates: list[str]
+
+    @classmethod
+    def of(cls, problem: Problem, descent: Descent, counts: Counts) -> "Fit":
+        point, predictions = descent.point, problem.predictions(descent.point)
+        levels = problem.noise_levels(point.x)
+        chi2 = sum(
+            n.sum_of_squares(predictions[k]) / levels[k] ** 2 for k, n in problem.noise.items()
+        )
+        outcome = (point.x, point.value, descent.converged, descent.reason, descent.history)
+        return cls(problem, *outcome, predictions, chi2, counts, _describe(problem, point.x))
+
+    @property
+    def iterations(self) -> int:
+        return len(self.history) - 1
+
+    @cached_property
+    def values(self) -> Named:
+        """The estimates by name: numbers, arrays and DOLFINx Functions."""
+        return self.problem.unpack(self.x)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.values[name]
+
+    def solve(self, experiment: str | None = None) -> Any:
+        """The state of the fitted model, as `model.solve` gives it."""
+        model: Any = self.problem.model(experiment)
+        entries = self.problem.entries(self.x)
+        return model.solve(**{name: entries[name] for name in model.parameters})
+
+    def __repr__(self) -> str:
+        verdict = "Converged" if self.converged else "NOT CONVERGED"
+        lines = [f"{verdict} after {self.iterations} iterations: {self.reason}"]
+        lines += [f"  cost  {self.cost:.10g}", *self._estimates]
+        if noise := self.problem.noise.values():
+            readings, missing = sum(n.count for n in noise), sum(n.missing for n in noise)
+            ratio = np.sqrt(self.chi2 / max(readings, 1))
+            misfit = f"  misfit  χ² = {self.chi2:.6g} for {readings} readings: {ratio:.3g} times the noise"
+            misfit += " (σ is estimated)" if any(n.unknown for n in noise) else ""
+            lines.append(misfit + (f"; {missing} without a value skipped" if missing else ""))
+            if self.chi2 > readings + 5 * np.sqrt(2 * readings):
+                lines.append("  The model misses the data by more than their noise explains.")
+        return "\n".join(lines)
+
+    def plot(self, path: str | Path | None = None) -> Any:
+        """Draw the fields, the fit to the data and the convergence. The Figure is on rank 0."""
+        return plot.fit(self, path)
+
+    def write(self, path: str | Path) -> Path:
+        """Write the estimated fields and the final states into one file for ParaView."""
+        fields = {n: v for n, v in self.values.items() if hasattr(v, "function_space")}
+        for experiment in self.problem.models:
+            fields[f"state {experiment}".strip()] = self.solve(experiment).final
+        model: Any = next(iter(self.problem.models.values()))
+        if not self.converged:
+            fields = {f"{name} (not converged)": field for name, field in fields.items()}
+        ensemble = self.problem.ensemble
+        if ensemble is None:
+            return model.write(path, fields)
+        return ensemble.map(lambda _: model.write(path, fields), [None])[0]
+
+
+def _describe(problem: Problem, x: Array) -> list[str]:
+    """One line for each unknown."""
+    lines, comm = [], problem.comm
+    for name, entries in problem.entries(x).items():
+        block, variable = problem.space.blocks[name], x[problem.space.slices[name]]
+        bound = np.count_nonzero((variable <= block.lower) | (variable >= block.upper))
+        if block.distributed is None:
+            text = np.array2string(entries, threshold=12, formatter={"all": "{:.6g}".format})
+            text = text.strip("[]") if block.size == 1 else text
+        else:
+            bound = int(allsum(comm, bound))
+            ends = np.array(
+                comm.allgather([entries.min(initial=np.inf), entries.max(initial=-np.inf)])
+            )
+            text = f"field of {block.dimension} values from {ends[:, 0].min():.4g} to {ends[:, 1].max():.4g}"
+        note = (
+            ""
+            if not bound
+            else " (at a bound)"
+            if block.dimension == 1
+            else f" ({bound} at a bound)"
+        )
+        lines.append(f"  {name}  {text}{note}")
+    return lines
+
+
+def minimize(
+    problem: Problem,
+    start: Mapping[str, Any] | Array | None = None,
+    *,
+    method: str = "newton",
+    tolerance: float = 1e-8,
+    max_iterations: int | None = None,
+    callback: Callable[[Point, Iterate], None] | None = None,
+    progress: bool = True,
+) -> Fit:
+    """Find the least cost within the bounds. Collective.
+
+    Args:
+        start: Values by name, or a flat vector; by default those of the declarations.
+        method: "newton" starts as Gauss-Newton and goes over to the full Hessian when that slows
+            down; "gauss_newton" never does; "lbfgs" needs gradients only.
+        tolerance: Stop when the gradient has fallen by this factor and the next step would change
+            the cost, or `x`, by less than this share.
+        max_iterations: By default 200, or 2000 for "lbfgs".
+        callback: Called on every rank with each accepted point and its record.
+        progress: Show progress once the fit has taken a few seconds.
+    """
+    if not problem.parameters:
+        raise ValueError("The problem has no unknowns. Declare a Scalar or a Field in the model.")
+    with count() as counts, progress_bar(problem.everyone, "fit", progress) as bar:
+
+        def report(point: Point, iterate: Iterate) -> None:
+            bar.set_postfix(cost=iterate.cost, gradient=iterate.gradient_norm, refresh=False)
+            bar.update()
+            if callback is not None:
+                callback(point, iterate)
+
+        descent = descend(problem, problem.vector(start), method, tolerance, max_iterations, report)
+    if not descent.converged:
+        warnings.warn(f"The fit did not converge: {descent.reason}", ConvergenceWarning, 2)
+    return Fit.of(problem, descent, counts)

@@ -1,0 +1,95 @@
+"""Priors and penalties. Those for fields are in `fem_inverse.fem.penalties`.
+
+They act on the variable that methods work on, which is the logarithm where `log=True`.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from .maps import Linearization, Map, loss_at, real_line
+from .parameters import Parameter
+from .spaces import Array, Mask, Space
+
+Action = Callable[[Array], Array]
+
+
+class Penalty(ABC):
+    """A cost on one unknown: its negative log prior, up to a constant. Methods are collective."""
+
+    @abstractmethod
+    def check(self, name: str, parameter: Parameter) -> None:
+        """Refuse an unknown that this penalty was not made for."""
+
+    @abstractmethod
+    def at(self, x: Array, space: Space) -> Linearization:
+        """The penalty as a loss on `space`, which has the unknown's block alone."""
+
+    @abstractmethod
+    def preconditioner(self, x: Array, free: Mask | None) -> Action:
+        """An approximate inverse of its Hessian on the free entries, for blocks of dual vectors."""
+
+
+class Quadratic(Penalty):
+    """`(x - mean)ᵀ R (x - mean) / 2`, with the precision R."""
+
+    mean: Array
+
+    @abstractmethod
+    def precision(self, x: Array) -> Array:
+        """R times each row."""
+
+    def at(self, x: Array, space: Space) -> Linearization:
+        offset = x - self.mean
+        gradient = self.precision(offset[None])[0]
+        value = space.pair(gradient, offset) / 2
+        return loss_at(value, gradient, space, lambda dx, exact: self.precision(dx))
+
+
+class Normal(Quadratic):
+    """Independent normal entries for a `Scalar`. With `log=True` that is a log-normal prior."""
+
+    def __init__(self, mean: ArrayLike, std: ArrayLike) -> None:
+        self.mean, self.std = (np.array(value, dtype=float).ravel() for value in (mean, std))
+        if not (
+            np.isfinite(self.mean).all() and (self.std > 0).all() and np.isfinite(self.std).all()
+        ):
+            raise ValueError(
+                f"Normal needs a finite mean and a positive std, not {mean} and {std}."
+            )
+
+    def check(self, name: str, parameter: Parameter) -> None:
+        block = parameter.block
+        if block.distributed is not None or not {len(self.mean), len(self.std)} <= {1, block.size}:
+            raise ValueError(
+                f"This Normal prior does not fit {name!r}. It is for a Scalar, with one mean and "
+                "std or one for each entry; a Field takes Matern, H1 or L2."
+            )
+
+    def precision(self, x: Array) -> Array:
+        return x / self.std**2
+
+    def preconditioner(self, x: Array, free: Mask | None) -> Action:
+        return lambda dual: dual * self.std**2
+
+
+class Penalties(Map):
+    """The sum of the penalties on the blocks of a space."""
+
+    def __init__(self, space: Space, penalties: Mapping[str, Penalty]) -> None:
+        self.domain, self.codomain, self.penalties = space, real_line(space), dict(penalties)
+        self._spaces = {name: Space(space.comm, {name: space.blocks[name]}) for name in penalties}
+
+    def at(self, x: Array) -> Linearization:
+        space, one = self.domain, np.ones(1)
+        blocks = space.split(x)
+        parts = {n: penalty.at(blocks[n], self._spaces[n]) for n, penalty in self.penalties.items()}
+
+        def hessian(dx: Array, exact: bool) -> Array:
+            actions = {n: p.curvature(one, dx[:, space.slices[n]], exact) for n, p in parts.items()}
+            return space.join(actions, len(dx))
+
+        gradient = space.join({name: part.adjoint(one) for name, part in parts.items()})
+        return loss_at(sum(part.value[0] for part in parts.values()), gradient, space, hessian)

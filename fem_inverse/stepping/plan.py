@@ -1,0 +1,170 @@
+"""A model's steps, cut into windows within which work is batched."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+
+import numpy as np
+from mpi4py import MPI
+from scipy.sparse import csr_array
+
+from ..spaces import Array, Indices, Space, allsum
+from .memory import Budget
+from .steps import SLOTS, Equation, Layout, Probe, Step, Weights
+
+Stage = tuple[Equation, Sequence[Step]]
+Terms = list[tuple[int, float]]
+BATCH = 8
+"""Windows hold a multiple of this many steps, which operators can sum in one pass."""
+
+
+class Window:
+    """Consecutive steps of one equation.
+
+    Its arrays of states start with the `depth` states before it, its front; step i is then in row
+    `depth + i`.
+    """
+
+    def __init__(
+        self, equation: Equation, steps: Sequence[Step], first: int, depth: int, lone: bool
+    ) -> None:
+        self.equation, self.steps, self.first, self.depth = equation, steps, first, depth
+        self.lone = lone
+        self.times = np.array([step.time for step in steps])
+        self.new: list[Weights] = [(step.state[0], step.rate[0]) for step in steps]
+        self.implicit = [slot for slot in SLOTS if any(weights[slot] for weights in self.new)]
+
+    def _terms(self, level: int, weights: Sequence[float]) -> Terms:
+        """Rows and weights of earlier states. Before the first step all states are zero."""
+        row, available = self.depth + level - 1, self.first + level
+        return [(row - back, w) for back, w in enumerate(weights[:available]) if w]
+
+    @cached_property
+    def earlier(self) -> list[tuple[Terms, Terms]]:
+        """For each level and slot, the part that earlier states make up."""
+        return [
+            (self._terms(level, step.state[1:]), self._terms(level, step.rate[1:]))
+            for level, step in enumerate(self.steps)
+        ]
+
+    def predictor(self, level: int) -> Terms:
+        return self._terms(level, self.steps[level].predictor)
+
+    @cached_property
+    def _matrices(self) -> list[csr_array | None]:
+        """For each slot, the matrix from states to levels; None if it picks the new states."""
+        matrices: list[csr_array | None] = []
+        for slot in SLOTS:
+            entries = [
+                (level, row, weight)
+                for level, new in enumerate(self.new)
+                for row, weight in [(self.depth + level, new[slot]), *self.earlier[level][slot]]
+            ]
+            levels, rows, weights = zip(*entries, strict=True)
+            shape = (len(self.steps), self.depth + len(self.steps))
+            plain = len(entries) == len(self.steps) and set(weights) == {1.0}
+            matrices.append(None if plain else csr_array((weights, (levels, rows)), shape=shape))
+        return matrices
+
+    def gather(self, slot: int, states: Array) -> Array:
+        """The contents of a slot at every level."""
+        matrix = self._matrices[slot]
+        if matrix is None:
+            return states[self.depth :]
+        return (matrix @ states.reshape(len(states), -1)).reshape(
+            len(self.steps), *states.shape[1:]
+        )
+
+    def scatter(self, slot: int, duals: Array, loads: Array) -> None:
+        """Add the transpose of `gather` to `loads`."""
+        matrix, shape = self._matrices[slot], (len(self.steps), *loads.shape[1:])
+        if matrix is None:
+            loads[self.depth :] += duals
+        else:
+            flat = np.broadcast_to(duals, shape).reshape(len(self.steps), -1)
+            loads += (matrix.T @ flat).reshape(loads.shape)
+
+
+@dataclass(frozen=True, eq=False)
+class Sample:
+    """What one probe reads in one window: `readings[rows] += matrix @ outputs.ravel()`."""
+
+    probe: int
+    levels: Indices
+    rows: Indices
+    matrix: csr_array
+
+    def read(self, outputs: Array, count: int) -> Array:
+        outputs = np.broadcast_to(outputs, (len(self.levels), count, outputs.shape[-1]))
+        return (self.matrix @ outputs.transpose(0, 2, 1).reshape(-1, count)).T
+
+    def load(self, w: Array) -> Array:
+        """The transpose of `read`."""
+        duals = self._transposed @ w[:, self.rows].T
+        entries = self.matrix.shape[1] // len(self.levels)
+        return duals.reshape(len(self.levels), entries, len(w)).transpose(0, 2, 1)
+
+    @cached_property
+    def _transposed(self) -> csr_array:
+        return self.matrix.T
+
+
+class Plan:
+    """The windows of a model, and how many states it may keep. Collective."""
+
+    def __init__(self, stages: Sequence[Stage], layout: Layout, budget: Budget) -> None:
+        self.layout = layout
+        steps = [step for _, run in stages for step in run]
+        self.count = len(steps)
+        self.times = np.array([s.time if s.reached is None else s.reached for s in steps])
+        reach = max(max(len(s.state) - 1, len(s.rate) - 1, len(s.predictor)) for s in steps)
+        self.depth = min(reach, self.count - 1)
+        size = max(1, layout.comm.allreduce(layout.size, MPI.MAX))
+        self.capacity = int(min(budget.half(layout.comm) / (8 * size), budget.states or np.inf))
+        # A Hessian action keeps a state, an adjoint and a tangent for each step.
+        self.stores = 3 * self.count <= self.capacity or self.count == 1
+        # Long windows save calls on small problems; short ones stay in the cache on large ones.
+        length = BATCH * int(np.clip(2**14 // size, 1, 32))
+        if not self.stores:
+            length = int(np.clip(self.capacity // 6, 1, length))
+        self.windows: list[Window] = []
+        first = 0
+        for equation, run in stages:
+            for start in range(0, len(run), length):
+                part = run[start : start + length]
+                self.windows.append(Window(equation, part, first, self.depth, len(run) == 1))
+                first += len(part)
+
+
+class Readout:
+    """A plan with probes, one for each block of `codomain`, and what they read in each window."""
+
+    def __init__(self, plan: Plan, probes: Sequence[Probe], codomain: Space) -> None:
+        self.plan, self.probes, self.codomain = plan, probes, codomain
+        self.places = list(codomain.slices.values())
+        self.samples: list[list[Sample]] = [[] for _ in plan.windows]
+        starts = [window.first for window in plan.windows]
+        for number, probe in enumerate(probes):
+            order = np.argsort(probe.levels, kind="stable")
+            groups = np.split(order, np.searchsorted(probe.levels[order], starts[1:]))
+            for found, start, entries in zip(self.samples, starts, groups, strict=True):
+                if len(entries):
+                    found.append(_sample(number, probe, entries, start))
+
+    def finish(self, readings: Array) -> Array:
+        """Add up the ranks' parts of the readings that all of them hold."""
+        for place, block in zip(self.places, self.codomain.blocks.values(), strict=True):
+            if block.distributed is None:
+                readings[:, place] = allsum(self.codomain.comm, readings[:, place])
+        return readings
+
+
+def _sample(number: int, probe: Probe, entries: Indices, start: int) -> Sample:
+    levels, level_of = np.unique(probe.levels[entries] - start, return_inverse=True)
+    rows, row_of = np.unique(probe.rows[entries], return_inverse=True)
+    read = probe.matrix[probe.sensors[entries]].tocoo()
+    width = probe.matrix.shape[1]
+    where = (row_of[read.row], level_of[read.row] * width + read.col)
+    values = read.data * probe.weights[entries][read.row]
+    matrix = csr_array((values, where), shape=(len(rows), len(levels) * width))
+    return Sample(number, levels, rows, matrix)

@@ -1,0 +1,201 @@
+"""The recursions over the steps of one window: forward, tangent and adjoint."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cache, partial
+
+import numpy as np
+
+from ..counters import TOTAL
+from ..errors import SolveError
+from ..spaces import Array, allsum
+from .newton import newton
+from .plan import Terms, Window
+from .steps import SLOTS, Equation, Evaluation, Factorization, Layout, Variable, Weights
+
+
+class BoundEquation:
+    """An equation at given parameters, with the factorisations that serve many steps."""
+
+    def __init__(self, equation: Equation, parameters: Mapping[str, Array]) -> None:
+        self.solver = equation.solver
+        self.residual = equation.residual.bind(parameters)
+        self.boundary = [operator.bind(parameters) for operator in equation.boundary]
+        self.guess = equation.guess and equation.guess.bind(parameters)
+        self.shared: dict[Weights, Factorization] = {}
+
+    def factorize(self, at: Evaluation, level: int, weights: Weights) -> Factorization:
+        key, assemble = at.jacobian(level, weights)
+        factorization = self.solver.factorize(key, assemble)
+        if key is not None:
+            self.shared[weights] = factorization
+        return factorization
+
+
+def combine(terms: Terms, states: Array) -> Array | None:
+    """A weighted sum of states; None for an empty one."""
+    total = None
+    for row, weight in terms:
+        total = weight * states[row] if total is None else total + weight * states[row]
+    return total
+
+
+def add(*terms: Array | None) -> Array | None:
+    """A sum in which None stands for zero."""
+    present = [term for term in terms if term is not None]
+    return sum(present[1:], present[0]) if present else None
+
+
+class Segment:
+    """A window linearised at `states`, which need not solve its equations."""
+
+    def __init__(self, window: Window, bound: BoundEquation, layout: Layout, states: Array) -> None:
+        self.window, self.bound, self.layout, self.states = window, bound, layout, states
+        self.fixed = window.equation.fixed
+        slots = cache(partial(window.gather, states=states))
+        self.residual = bound.residual.on(window.times, slots, window.lone)
+        self.boundary = [g.on(window.times, slots, window.lone) for g in bound.boundary]
+        self.factorizations: dict[int, Factorization] = {}
+
+    def _failure(self, kind: str, level: int, cause: object) -> SolveError:
+        step = self.window.steps[level]
+        time = "" if step.reached is None else f" (t = {step.reached:g})"
+        number = self.window.first + level
+        return SolveError(f"The {kind} solve of step {number}{time} failed. {cause}")
+
+    def _check(self, kind: str, values: Array, pick: Callable = min) -> None:
+        """Explicit steps and direct solves let an overflow pass, so look once a window."""
+        totals = allsum(self.layout.comm, values.sum(axis=(1, 2)))
+        if not np.isfinite(totals).all():
+            cause = (
+                "Its result is not finite. Check the form at these parameters, and the time step."
+            )
+            raise self._failure(kind, pick(np.flatnonzero(~np.isfinite(totals))), cause)
+
+    def _consistent(self, dual: Array) -> Array:
+        return self.layout.spread(self.layout.collect(dual))
+
+    def _prescribe(self, parts: Sequence[Array | None], states: Array) -> bool:
+        """Put boundary values into the new states, and say whether there are any."""
+        g = add(*parts)
+        if g is None:
+            return False
+        states[self.window.depth :, :, self.fixed] = self._consistent(g)[..., self.fixed]
+        return True
+
+    def _solve(self, kind: str, level: int, rhs: Array, transpose: bool = False) -> Array:
+        weights = self.window.new[level]
+        try:
+            factorization = self.bound.shared.get(weights) or self.factorizations.get(level)
+            if factorization is None:
+                factorization = self.bound.factorize(self.residual, level, weights)
+                self.factorizations[level] = factorization
+            return factorization.solve(rhs, transpose)
+        except SolveError as error:
+            raise self._failure(kind, level, error) from None
+
+    def forward(self, jacobian: Factorization | None) -> Factorization | None:
+        """Fill in the new states, which are zero. Takes and gives a Jacobian to start Newton."""
+        window, states = self.window, self.states
+        linear = window.equation.residual.is_linear(window.implicit)
+        lifted = self._prescribe([g.value() for g in self.boundary], states)
+        for level in range(len(window.steps)):
+            try:
+                jacobian = self._step(level, linear, lifted, jacobian)
+            except SolveError as error:
+                raise self._failure("forward", level, error) from None
+        TOTAL.steps += len(window.steps)
+        self._check("forward", states[window.depth :])
+        return jacobian
+
+    def _step(
+        self, level: int, linear: bool, lifted: bool, jacobian: Factorization | None
+    ) -> Factorization | None:
+        window, bound, layout = self.window, self.bound, self.layout
+        new, weights = self.states[window.depth + level], window.new[level]
+        known = [combine(terms, self.states) for terms in window.earlier[level]]
+        time = window.times[level : level + 1]
+
+        def slots(u: Array | None) -> list[Array | None]:
+            if u is None:
+                return known
+            return [add(part, w * u) if w else part for part, w in zip(known, weights, strict=True)]
+
+        def factorize(u: Array) -> Factorization:
+            values = [(0 * u if part is None else part)[None] for part in slots(u)]
+            return bound.factorize(bound.residual.on(time, values.__getitem__, False), 0, weights)
+
+        if linear:
+            exact = bound.shared.get(weights) or factorize(new)
+            self.factorizations[level] = exact
+            new -= exact.solve(self.residual.residual(level, *slots(new if lifted else None)))
+            return None
+
+        def norm(u: Array) -> float:
+            owned = u[0, : layout.owned]
+            return float(np.sqrt(allsum(layout.comm, owned @ owned)))
+
+        start = combine(window.predictor(level), self.states)
+        if bound.guess is not None:
+            guess = bound.guess.on(time, lambda slot: new[None], False).value()
+            start = None if guess is None else self._consistent(guess[0])
+        start = np.zeros_like(new) if start is None else bound.solver.admissible(start)
+        start[:, self.fixed] = new[:, self.fixed]
+        with np.errstate(all="ignore"):  # a trial may overflow; it is then rejected
+            new[:], jacobian = newton(
+                lambda u: self.residual.residual(level, *slots(u)), factorize, norm, start, jacobian
+            )
+        return jacobian
+
+    def defects(self) -> Array:
+        """The residuals of the steps: F on the free entries, and `u - g` on the fixed ones."""
+        new = self.states[self.window.depth :]
+        g = np.zeros_like(self.states)
+        self._prescribe([operator.value() for operator in self.boundary], g)
+        residual = add(np.zeros_like(new), self.residual.value())
+        assert residual is not None
+        defects = self._consistent(residual)
+        defects[..., self.fixed] = (new - g[self.window.depth :])[..., self.fixed]
+        return defects[..., : self.layout.owned]
+
+    def tangent(self, front: Array, dp: Mapping[Variable, Array], forcing: Array | None) -> Array:
+        """The changes of state that change the residuals by `-forcing` (by zero if None)."""
+        window = self.window
+        count, shape = len(window.steps), front.shape[1:]
+        tangents = np.concatenate([front, np.zeros((count, *shape))])
+        sources = self.residual.tangent(dp)
+        prescribed = [g.tangent(dp) for g in self.boundary]
+        if forcing is not None:
+            forcing = np.pad(forcing, [(0, 0), (0, 0), (0, self.layout.size - self.layout.owned)])
+            sources, prescribed = add(sources, forcing), [*prescribed, -forcing]
+        lifted = self._prescribe(prescribed, tangents)
+        sources = np.broadcast_to(0.0 if sources is None else sources, (count, *shape))
+        partials = [self.residual.partial(slot) for slot in SLOTS]
+        for level, source in enumerate(sources):
+            for slot, derivative in enumerate(partials):
+                terms = self._terms(level, slot, lifted)
+                if terms and derivative:
+                    source = source + derivative(level, combine(terms, tangents))  # type: ignore[arg-type]
+            tangents[window.depth + level] -= self._solve("tangent", level, source)
+        self._check("tangent", tangents[window.depth :])
+        return tangents
+
+    def _terms(self, level: int, slot: int, own: bool) -> Terms:
+        terms, weight = self.window.earlier[level][slot], self.window.new[level][slot]
+        return [*terms, (self.window.depth + level, weight)] if own and weight else terms
+
+    def adjoint(self, kind: str, loads: Array, lifted: bool) -> tuple[Array, Array | None]:
+        """The multipliers of F and, if `lifted`, of g. Passes `loads` on to the front."""
+        window = self.window
+        z = np.empty_like(loads[window.depth :])
+        partials = [self.residual.partial(slot, transpose=True) for slot in SLOTS]
+        for level in reversed(range(len(z))):
+            np.negative(self._solve(kind, level, loads[window.depth + level], True), out=z[level])
+            for slot, derivative in enumerate(partials):
+                terms = self._terms(level, slot, lifted)
+                if terms and derivative:
+                    dual = derivative(level, z[level])
+                    for row, weight in terms:
+                        loads[row] += weight * dual
+        self._check(kind, z, max)
+        # What the solves leave of the loads on the fixed entries is the reaction there.
+        return z, self._consistent(loads[window.depth :]) if lifted else None

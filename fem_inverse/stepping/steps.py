@@ -1,0 +1,155 @@
+"""What a model is made of: steps, the equations that they repeat, and probes.
+
+Step n solves `F(u, u_t, p, t) = 0` for the state `u_n`, where `u` and `u_t` are weighted sums of
+`u_n` and earlier states. The weights are the time scheme, so a new scheme compiles nothing.
+
+Arrays of states have the axes (level, direction, entry); the first two broadcast. They are local:
+a primal vector holds current values in its ghost entries, and a dual vector holds this rank's
+contributions, not yet summed. So only solvers and `Layout` communicate.
+"""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from dataclasses import dataclass
+from typing import Protocol
+
+from mpi4py import MPI
+from scipy.sparse import csr_array
+
+from ..spaces import Array, Indices
+
+STATE, RATE = 0, 1
+SLOTS = (STATE, RATE)
+Variable = int | str
+"""A slot, or the name of a parameter."""
+Weights = tuple[float, float]
+"""How much of the new state is in `u` and in `u_t`."""
+Curvature = Callable[[Mapping[Variable, Array], Iterable[Variable]], dict[Variable, Array]]
+
+
+class Layout(Protocol):
+    """How the entries of a vector are shared between ranks."""
+
+    comm: MPI.Comm
+    owned: int
+    size: int
+
+    def spread(self, owned: Array) -> Array:
+        """The local form of primal vectors. Collective."""
+
+    def collect(self, local: Array) -> Array:
+        """The owned entries of dual vectors, summed over the ranks. Collective."""
+
+
+class Evaluation(Protocol):
+    """An operator and its derivatives at a run of levels. None stands for zero."""
+
+    def value(self) -> Array | None: ...
+
+    def tangent(self, directions: Mapping[Variable, Array]) -> Array | None: ...
+
+    def adjoint(self, z: Array, variables: Iterable[Variable]) -> dict[Variable, Array]:
+        """The transposed partial derivatives. Those for parameters are summed over the levels."""
+
+    def curvature(self, z: Array) -> Curvature:
+        """The Hessian action of `z · F`, as a function of directions and wanted variables."""
+
+    def partial(self, slot: int, transpose: bool = False) -> Callable[[int, Array], Array] | None:
+        """The derivative in one slot, as a function of a level and a block of vectors."""
+
+    def residual(self, level: int, u: Array | None, u_t: Array | None) -> Array:
+        """The value at one level's time, with other contents in the slots."""
+
+    def jacobian(self, level: int, weights: Weights) -> tuple[Hashable | None, Callable]:
+        """A key that equal Jacobians share (None if unique), and a function that assembles it."""
+
+
+class BoundOperator(Protocol):
+    """An operator at given parameters."""
+
+    def on(self, times: Array, slots: Callable[[int], Array], lone: bool) -> Evaluation:
+        """Evaluate at levels; `lone` says that the one level is the stage's only one."""
+
+
+class Operator(Protocol):
+    """A function `F(u, u_t, p, t)`."""
+
+    variables: set[Variable]
+
+    def bind(self, parameters: Mapping[str, Array]) -> BoundOperator:
+        """Fix the parameters, given in local form. Collective."""
+
+    def is_linear(self, slots: Iterable[int]) -> bool:
+        """Whether it is affine in these slots together."""
+
+
+class Factorization(Protocol):
+    def solve(self, rhs: Array, transpose: bool = False) -> Array:
+        """Solve for each row on the free entries; the fixed ones come out zero. Collective."""
+
+
+class Solver(Protocol):
+    def factorize(self, key: Hashable | None, assemble: Callable) -> Factorization:
+        """A factorisation, shared with all who give the same key. Collective."""
+
+    def admissible(self, u: Array) -> Array:
+        """The nearest state that meets the constraints which remove a null space. Collective."""
+
+
+@dataclass(frozen=True, eq=False)
+class Equation:
+    """`F = 0` on the free entries, and `u_n = g(p, t)` on the fixed ones.
+
+    Attributes:
+        residual: F.
+        solver: Solves with its Jacobians.
+        fixed: The local entries that are prescribed.
+        boundary: Operators that add up to g.
+        guess: Where Newton's method starts, as a function of the parameters.
+    """
+
+    residual: Operator
+    solver: Solver
+    fixed: Indices
+    boundary: tuple[Operator, ...] = ()
+    guess: Operator | None = None
+
+
+@dataclass(frozen=True, slots=True)
+class Step:
+    """One solve of an equation.
+
+    Attributes:
+        time: The value of t in the equation.
+        state, rate: The weights of `u_n, u_{n-1}, ...` in `u` and in `u_t`.
+        predictor: The weights of `u_{n-1}, u_{n-2}, ...` in the start for Newton's method.
+        reached: The time at which `u_n` approximates the solution.
+        observable: False for the inner stages of a scheme, which are less accurate.
+    """
+
+    time: float
+    state: tuple[float, ...] = (1.0,)
+    rate: tuple[float, ...] = (0.0,)
+    predictor: tuple[float, ...] = (1.0,)
+    reached: float | None = None
+    observable: bool = True
+
+
+@dataclass(frozen=True, eq=False)
+class Probe:
+    """Readings as weighted sums of what sensors read at some levels.
+
+    Entry j adds `weights[j]` times the reading of `sensors[j]` at `levels[j]` to `rows[j]`.
+
+    Attributes:
+        operator: What is read; None for the state itself.
+        matrix: Takes the operator's output to this rank's part of each sensor's reading.
+        loss: Whether the readings are costs, whose curvature Gauss-Newton keeps.
+    """
+
+    operator: Operator | None
+    matrix: csr_array
+    rows: Indices
+    sensors: Indices
+    levels: Indices
+    weights: Array
+    loss: bool = False

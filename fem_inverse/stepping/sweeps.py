@@ -1,0 +1,208 @@
+"""A stepped model as a Map: its trajectory, and the sweeps over the windows."""
+
+from collections.abc import Iterator, Mapping
+
+import numpy as np
+
+from ..maps import Back, Linearization, Map, Pullback
+from ..spaces import Array, Space
+from .adjoint import AdjointSweep, Duals, Multipliers, Piece
+from .memory import reverse
+from .plan import Readout, Sample
+from .segment import BoundEquation, Segment
+from .steps import STATE, Evaluation, Factorization, Layout
+
+Front = tuple[Array, Factorization | None]
+
+
+class SteppedMap(Map):
+    """From parameters to readings. `known` holds the parameters that are not in the domain."""
+
+    def __init__(
+        self,
+        readout: Readout,
+        domain: Space,
+        layouts: Mapping[str, Layout],
+        known: Mapping[str, Array],
+    ) -> None:
+        self.readout, self.plan, self.layouts, self.known = readout, readout.plan, layouts, known
+        self.domain, self.codomain = domain, readout.codomain
+
+    def at(self, x: Array, states: Array | None = None) -> "Trajectory":
+        """Solve the model, or linearise it at `states`: one row of owned entries for each step."""
+        return Trajectory(self, x, states)
+
+    def spread(self, x: Array) -> dict:
+        return {
+            name: self.layouts[name].spread(part) for name, part in self.domain.split(x).items()
+        }
+
+    def collect(self, sweep: AdjointSweep) -> Array:
+        found = [name for name in self.domain.blocks if name in sweep.duals]
+        parts = {name: self.layouts[name].collect(sweep.duals[name]) for name in found}
+        return self.domain.join(parts, len(sweep.w))
+
+
+class Trajectory(Linearization):
+    """The states of a model at one point, stored or recomputed as the budget allows.
+
+    The arguments `states`, `forcing` and `loads` serve all-at-once methods. They
+    have one row of owned entries for each step, behind an axis of directions where there is one.
+    """
+
+    def __init__(self, model: SteppedMap, x: Array, states: Array | None) -> None:
+        self.model, self.plan, self.readout = model, model.plan, model.readout
+        self.layout = self.plan.layout
+        known = {name: model.layouts[name].spread(value) for name, value in model.known.items()}
+        parameters = known | model.spread(np.array(x, dtype=float))
+        equations = dict.fromkeys(window.equation for window in self.plan.windows)
+        self.bound = {equation: BoundEquation(equation, parameters) for equation in equations}
+        self.probes = [p.operator and p.operator.bind(parameters) for p in self.readout.probes]
+        self.given = None if states is None else self.layout.spread(np.array(states))[:, None]
+        self.pieces: list[Piece] = []
+        readings, pieces = np.zeros((1, model.codomain.size)), []
+        for piece in self._forward():
+            new = piece.segment.states[self.plan.depth :]
+            for sample, probe in piece.samples:
+                self._read(sample, new[sample.levels] if probe is None else probe.value(), readings)
+            if self.plan.stores:
+                pieces.append(piece)
+        self.pieces = pieces
+        self.value = self.readout.finish(readings)[0]
+
+    def _start(self, count: int = 1) -> Array:
+        return np.zeros((self.plan.depth, count, self.layout.size))
+
+    def _end(self, states: Array) -> Array:
+        return states[len(states) - self.plan.depth :].copy()
+
+    def _advance(self, index: int, front: Front) -> tuple[Front, Piece]:
+        if self.pieces:
+            return front, self.pieces[index]
+        window, (before, jacobian) = self.plan.windows[index], front
+        states = np.concatenate([before, np.zeros((len(window.steps), 1, self.layout.size))])
+        segment = Segment(window, self.bound[window.equation], self.layout, states)
+        if self.given is not None:
+            states[window.depth :] = self.given[window.first : window.first + len(window.steps)]
+        else:
+            same = index > 0 and self.plan.windows[index - 1].equation is window.equation
+            jacobian = segment.forward(jacobian if same else None)
+        samples: list[tuple[Sample, Evaluation | None]] = []
+        for sample in self.readout.samples[index]:
+            probe, rows = self.probes[sample.probe], window.depth + sample.levels
+            times = self.plan.times[window.first + sample.levels]
+            evaluation = probe and probe.on(times, lambda _, rows=rows: states[rows], window.lone)  # type: ignore[misc]
+            samples.append((sample, evaluation))
+        return (self._end(states), jacobian), Piece(index, segment, samples)
+
+    def _forward(self) -> Iterator[Piece]:
+        front: Front = (self._start(), None)
+        for index in range(len(self.plan.windows)):
+            front, piece = self._advance(index, front)
+            yield piece
+
+    def _slots(self, vectors: int) -> int:
+        return self.plan.capacity // max(1, vectors * self.plan.depth)
+
+    def _backward(self) -> Iterator[Piece]:
+        if self.pieces:
+            return reversed(self.pieces)
+        start: Front = (self._start(), None)
+        return reverse(self._advance, start, len(self.plan.windows), self._slots(1))
+
+    def _read(self, sample: Sample, outputs: Array | None, readings: Array) -> None:
+        if outputs is not None:
+            block = readings[:, self.readout.places[sample.probe]]
+            block[:, sample.rows] += sample.read(outputs, len(readings))
+
+    def states(self) -> Iterator[Array]:
+        """The owned entries of the state after each step."""
+        for piece in self._forward():
+            yield from piece.segment.states[self.plan.depth :, 0, : self.layout.owned].copy()
+
+    def defects(self) -> Array:
+        """The residual of each step."""
+        return np.concatenate([piece.segment.defects()[:, 0] for piece in self._forward()])
+
+    def _tangent(self, piece: Piece, front: Array, dp: Duals, forcing: Array | None) -> Array:
+        return piece.segment.tangent(front, dp, piece.share(forcing))
+
+    def _tangents(
+        self, dx: Array, forcing: Array | None, readings: Array
+    ) -> Iterator[tuple[Piece, Array]]:
+        """Sweep forward, and put the changes of the readings into `readings`."""
+        dp, front = self.model.spread(dx), self._start(len(dx))
+        for piece in self._forward():
+            tangents = self._tangent(piece, front, dp, forcing)
+            for sample, probe in piece.samples:
+                du = tangents[self.plan.depth + sample.levels]
+                self._read(sample, probe.tangent(dp | {STATE: du}) if probe else du, readings)
+            front = self._end(tangents)
+            yield piece, tangents
+        self.readout.finish(readings)
+
+    def push(self, dx: Array, forcing: Array | None = None) -> Array:
+        readings = np.zeros((len(dx), self.model.codomain.size))
+        for _ in self._tangents(dx, forcing, readings):
+            pass
+        return readings
+
+    def state_tangents(self, dx: Array, forcing: Array | None = None) -> Array:
+        """The changes of all states that change the defects by `-forcing`."""
+        sweep = self._tangents(dx, forcing, np.zeros((len(dx), self.model.codomain.size)))
+        new = [tangents[self.plan.depth :, :, : self.layout.owned] for _, tangents in sweep]
+        return np.concatenate(new).swapaxes(0, 1)
+
+    def _adjoint(self, w: Array, kind: str, loads: Array | None = None) -> AdjointSweep:
+        return AdjointSweep(self.readout, list(self.model.domain.blocks), w, kind, loads)
+
+    def pull(self, w: Array, loads: Array | None = None) -> Array:
+        """The transposed Jacobian; `loads` are further derivatives with respect to the states."""
+        sweep = self._adjoint(w, "adjoint", loads)
+        for piece in self._backward():
+            sweep.visit(piece)
+        return self.model.collect(sweep)
+
+    def pullback(self, w: Array, forcing: Array | None = None) -> Pullback:
+        """With `forcing` the sweeps follow tangents that change the defects by `-forcing`."""
+        w = w[None].copy()
+        first = self._adjoint(w, "adjoint")
+        kept: dict[int, Multipliers] = {}
+        for piece in self._backward():
+            multipliers = first.visit(piece)
+            if self.plan.stores:
+                kept[piece.index] = multipliers
+
+        def sweep(dx: Array, exact: bool) -> tuple[Array, Back]:
+            if not exact and not any(probe.loss for probe in self.readout.probes):
+                return self.push(dx, forcing), self.pull
+            dx, readings = dx.copy(), np.zeros((len(dx), self.model.codomain.size))
+            fits = self.plan.count == 1 or (2 + len(dx)) * self.plan.count <= self.plan.capacity
+            records = [record for record in self._tangents(dx, forcing, readings) if fits]
+
+            def back(dw: Array) -> Array:
+                dp = self.model.spread(dx)
+                again = self._adjoint(w, "adjoint")
+                second = self._adjoint(dw, "second-order adjoint")
+                replay = reversed(records) if fits else self._replay(dp, len(dx), forcing)
+                for piece, tangents in replay:
+                    multipliers = kept.get(piece.index) or again.visit(piece)
+                    second.visit(piece, multipliers.curvature(tangents, dp, exact))
+                return self.model.collect(second)
+
+            return readings, back
+
+        return Pullback(self.model.collect(first)[0], sweep)
+
+    def _replay(
+        self, dp: Duals, count: int, forcing: Array | None
+    ) -> Iterator[tuple[Piece, Array]]:
+        """States and tangents from last to first, recomputed from checkpoints of both."""
+
+        def advance(index: int, fronts: tuple) -> tuple[tuple, tuple[Piece, Array]]:
+            front, piece = self._advance(index, fronts[0])
+            tangents = self._tangent(piece, fronts[1], dp, forcing)
+            return (front, self._end(tangents)), (piece, tangents)
+
+        start = ((self._start(), None), self._start(count))
+        return reverse(advance, start, len(self.plan.windows), self._slots(1 + count))
