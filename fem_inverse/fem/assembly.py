@@ -3,10 +3,12 @@
 from collections.abc import Mapping, Sequence
 from functools import cached_property
 from time import perf_counter
+from typing import Any
 from weakref import WeakValueDictionary
 
 import numpy as np
 from dolfinx import cpp, fem, la
+from petsc4py import PETSc
 from scipy.sparse import csr_array
 
 from ..counters import TOTAL
@@ -26,6 +28,21 @@ class Pattern:
         self.kept = slice(None) if local.all() else local
         self.indices = self.target.indices[self.kept]
         self.indptr = np.concatenate([[0], np.cumsum(local)])[self.target.indptr].astype(np.int32)
+
+    def assemble(self, form: Any, constants: Array, coefficients: dict) -> Array:
+        """The entries of a compiled bilinear form."""
+        if self.rows.width == self.columns.width:
+            self.target.data[:] = 0.0
+            cpp.fem.assemble_matrix(self.target._cpp_object, form, constants, coefficients, [])
+            return self.target.data[self.kept].copy()
+        # DOLFINx's own matrix is faster, but cannot take blocks that are not square.
+        data, shape = np.zeros(len(self.indices)), (self.rows.size, self.columns.size)
+        arrays = (self.indptr.astype(PETSc.IntType), self.indices.astype(PETSc.IntType), data)
+        target = PETSc.Mat().createAIJWithArrays(shape, arrays, comm=PETSc.COMM_SELF)
+        numbers = [np.arange(size, dtype=PETSc.IntType) for size in shape]
+        target.setLGMap(*(PETSc.LGMap().create(n, comm=PETSc.COMM_SELF) for n in numbers))
+        cpp.fem.petsc.assemble_matrix(target, form, constants, coefficients, [], True)
+        return data
 
     def row_indices(self) -> Indices:
         """The row of each entry."""
@@ -112,10 +129,7 @@ class Kernel:
         matrix = None if key is None else self._matrices.get(key)
         if matrix is None:
             start = perf_counter()
-            target = self.pattern.target
-            target.data[:] = 0.0
-            cpp.fem.assemble_matrix(target._cpp_object, self.compiled, *self._pack(values), [])
-            matrix = Matrix(self.pattern, target.data[self.pattern.kept].copy())
+            matrix = Matrix(self.pattern, self.pattern.assemble(self.compiled, *self._pack(values)))
             TOTAL.matrix_assemblies += 1
             TOTAL.assembly_seconds += perf_counter() - start
         if key is not None:

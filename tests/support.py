@@ -1,0 +1,103 @@
+"""What the tests share: meshes, the contract of a problem, and jobs of their own."""
+
+import os
+import subprocess
+import sys
+import textwrap
+from functools import cache
+from pathlib import Path
+
+import numpy as np
+import ufl
+from dolfinx import fem, mesh
+from mpi4py import MPI
+
+import fem_inverse as fi
+
+ROOT = Path(__file__).parent.parent
+COMM = MPI.COMM_WORLD
+
+
+@cache
+def unit(dimension, n, comm_name="world"):
+    """A unit interval, square or cube. Tests share them, as MPI has few communicators."""
+    comm = COMM if comm_name == "world" else MPI.COMM_SELF
+    make = (mesh.create_unit_interval, mesh.create_unit_square, mesh.create_unit_cube)
+    return make[dimension - 1](comm, *[n] * dimension)
+
+
+def space(dimension, n, element=("P", 1), comm_name="world"):
+    return fem.functionspace(unit(dimension, n, comm_name), element)
+
+
+def on(axis, *values):
+    return lambda x: np.any([np.isclose(x[axis], value) for value in values], axis=0)
+
+
+def integrate(form):
+    compiled = fem.form(form)
+    return compiled.mesh.comm.allreduce(fem.assemble_scalar(compiled))
+
+
+def l2_distance(u, exact):
+    return np.sqrt(integrate(ufl.inner(u - exact, u - exact) * ufl.dx(degree=8)))
+
+
+def close(a, b, tolerance=1e-10):
+    """Whether two arrays agree on all ranks, relative to the largest entry of the second."""
+    error, size = (COMM.allreduce(np.abs(x).max(initial=0), MPI.MAX) for x in (a - b, b))
+    return error <= tolerance * size
+
+
+def noisy(model, observation, sigma=0.05):
+    """Measurements that the starting values do not fit, so that every curvature counts."""
+    data = fi.simulate(model, observation, sigma=sigma, seed=1)
+    return data.with_values(1.3 * data.values + 0.1)
+
+
+def check_contract(problem):
+    """Taylor orders, transposes, symmetry, blocks, Gauss-Newton and the lack of hidden state."""
+    space = problem.space
+    x = space.clip(problem.initial + 0.03 * space.normal(2))
+    check = fi.check_derivatives(problem, x, show=False)
+    assert check.passed, check
+    directions = space.normal(3, 3)
+    mine = x.copy()
+    point = problem.at(mine)
+    mine += 1.0
+    other = problem.at(space.clip(x + 0.05 * directions[0]))
+    other.hessian(directions[1])
+    fresh = problem.at(x)
+    assert point.value == fresh.value
+    assert close(point.gradient, fresh.gradient, 1e-12)
+    for exact in (True, False):
+        one_by_one = np.array([fresh.hessian(d, exact) for d in directions])
+        assert close(point.hessian(directions, exact), one_by_one)
+    forward = problem.forward.at(x)
+    tangents = forward.tangent(directions)
+    assert close(tangents[1], forward.tangent(directions[1]))
+    loads = problem.forward.codomain.normal(4, 3)
+    assert close(forward.adjoint(loads)[2], forward.adjoint(loads[2]))
+    noise = problem.noise
+    if len(noise) == len(problem.experiments) and not any(n.unknown for n in noise.values()):
+        weights = problem.forward.codomain.join({name: n.weights for name, n in noise.items()})
+        prior = problem.penalty.at(x).curvature(np.ones(1), directions, True)
+        assert close(point.gauss_newton(directions), forward.adjoint(weights**2 * tangents) + prior)
+
+
+def launch(arguments, ranks=1, timeout=300, cwd=ROOT, **variables):
+    """Run Python in a job of its own, and give the finished process."""
+    # What this process's MPI has put in the environment would make the job join it.
+    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PMI", "HYDRA"))}
+    launcher = ["mpirun", "-n", str(ranks)] if ranks > 1 else []
+    return subprocess.run(
+        ["timeout", str(timeout), *launcher, sys.executable, *map(str, arguments)],
+        capture_output=True,
+        text=True,
+        cwd=cwd,
+        env=inherited | variables,
+    )
+
+
+def script(code, ranks=1, **options):
+    return launch(["-c", textwrap.dedent(code)], ranks, **options)

@@ -1,0 +1,243 @@
+"""One contract for every kind of model, unknown and observation."""
+
+import basix.ufl
+import numpy as np
+import pytest
+import ufl
+from dolfinx import fem, mesh
+from support import check_contract, noisy, on, space, unit
+from ufl import avg, div, dot, dS, ds, dx, exp, grad, inner, jump, sin
+
+import fem_inverse as fi
+
+LINE = np.array([0.13, 0.5, 0.97])
+PLANE = np.array([[0.1, 0.2], [0.5, 0.5], [0.8, 0.35], [0.3, 0.95]])
+UNEVEN = [0.0, 0.05, 0.08, 0.2, 0.21, 0.4]
+
+
+def halves(domain):
+    dimension = domain.topology.dim
+    cells = np.arange(sum(getattr(domain.topology.index_map(dimension), n) for n in ("size_local", "num_ghosts")), dtype=np.int32)
+    right = mesh.compute_midpoints(domain, dimension, cells)[:, 0] > 0.5
+    return mesh.meshtags(domain, dimension, cells, 1 + right.astype(np.int32))
+
+
+def steady_coefficient_field():
+    V, M = space(2, 4, ("P", 2)), space(2, 4)
+    pde = fi.models.heat_conduction(V, fi.Field(M), source=1.0, bcs=[fi.dirichlet(V, 0.0)])
+    return fi.Problem(pde, noisy(pde, fi.Points(PLANE)), prior={"m": fi.Matern(M, 1.0, 0.5)})
+
+
+def steady_nonlinear_robin_with_estimated_noise():
+    V = space(1, 8, ("P", 2))
+
+    def form(u, v, p):
+        return (p.k * (1 + u**2) * u.dx(0) * v.dx(0) - p.f * v) * dx + p.h * (u - p.far) * v * ds
+
+    unknowns = {"k": fi.Scalar(0.7, log=True), "f": fi.Field(V, 2.0, log=True)}
+    unknowns |= {"h": fi.Scalar(2.0, bounds=(0, 5)), "far": fi.Scalar(0.3)}
+    pde = fi.Steady(form, V, unknowns, guess=lambda p: p.far)
+    data = noisy(pde, fi.Points(LINE))
+    data = data.with_values(data.values, fi.Scalar(0.2, log=True))
+    return fi.Problem(pde, data, prior={"f": fi.H1(V, 0.1), "k": fi.Normal(0.0, 2.0)})
+
+
+def elasticity_in_3d_by_subdomain():
+    V = space(3, 2, ("P", 1, (3,)))
+    tags = halves(V.mesh)
+    part = ufl.Measure("dx", V.mesh, subdomain_data=tags)
+
+    def form(u, v, p):
+        energy = inner(ufl.sym(grad(u)), grad(v)) + div(u) * div(v)
+        return p.E[0] * energy * part(1) + p.E[1] * energy * part(2) - v[2] * dx
+
+    bcs = [fi.dirichlet(V, (0.0, 0.0, 0.0), on(0, 0)), fi.dirichlet(V.sub(0), lambda p: p.pull, on(0, 1))]
+    pde = fi.Steady(form, V, {"E": fi.Scalar([1.0, 3.0], log=True), "pull": fi.Scalar(0.1)}, bcs=bcs)
+    points = fi.Points([[0.4, 0.5, 0.5], [0.9, 0.1, 0.2]], component=[0, 2])
+    return fi.Problem(pde, [noisy(pde, points), noisy(pde, fi.Patches(tags, of=lambda u, p: u[2] ** 2))])
+
+
+def navier_stokes_with_null_space():
+    domain = unit(2, 3)
+    parts = [basix.ufl.element("P", "triangle", 2, shape=(2,)), basix.ufl.element("P", "triangle", 1)]
+    W = fem.functionspace(domain, basix.ufl.mixed_element(parts))
+    x = ufl.SpatialCoordinate(domain)
+
+    def form(w, test, p):
+        (u, pressure), (v, q) = ufl.split(w), ufl.split(test)
+        return (p.nu * inner(grad(u), grad(v)) + dot(grad(u) * u, v) - pressure * div(v) - q * div(u)) * dx
+
+    bcs = [fi.dirichlet(W.sub(0), 0.0)]
+    bcs += [fi.dirichlet(W.sub(0), lambda p: (p.lid**2 * x[0] * (1 - x[0]), 0), on(1, 1))]
+    unknowns = {"nu": fi.Scalar(0.2, log=True), "lid": fi.Scalar(2.0)}
+    pde = fi.Steady(form, W, unknowns, bcs=bcs, nullspace=[(0.0, 0.0, 1.0)])
+    return fi.Problem(pde, noisy(pde, fi.Points(PLANE, component=[0, 1, 2, 2])))
+
+
+def discontinuous_galerkin_transport():
+    V, M = space(2, 3, ("DG", 1)), space(2, 3, ("DG", 0))
+    n = ufl.FacetNormal(V.mesh)
+
+    def form(u, u_t, v, p, t):
+        wind = p.speed * ufl.as_vector([1.0, 0.37])
+        out = ufl.max_value(dot(wind, n), 0)
+        return (
+            (u_t * v - u * dot(wind, grad(v)) + exp(p.m) * u * v) * dx
+            + jump(out * u) * jump(v) * dS
+            + p.speed * avg(p.m) ** 2 * jump(u) * jump(v) * dS
+            + out * u * v * ds
+        )
+
+    unknowns = {"speed": fi.Scalar(1.0), "m": fi.Field(M, 0.3), "u0": fi.Field(V, 1.0)}
+    pde = fi.Transient(form, V, unknowns, times=np.linspace(0, 0.3, 4), initial=lambda p: p.u0)
+    data = noisy(pde, fi.WholeField([0.1, 0.25]))
+    return fi.Problem(pde, data, prior={"m": fi.H1(M, 0.1), "u0": fi.L2(V, 0.1)})
+
+
+def darcy_with_raviart_thomas_and_projected_start():
+    domain = unit(2, 3)
+    parts = [basix.ufl.element("RT", "triangle", 1), basix.ufl.element("DG", "triangle", 0)]
+    W = fem.functionspace(domain, basix.ufl.mixed_element(parts))
+
+    def form(w, w_t, test, p, t):
+        (flux, h), (v, q) = ufl.split(w), ufl.split(test)
+        return (dot(flux, v) / p.k - h * div(v) + (w_t[2] + div(flux)) * q) * dx
+
+    unknowns = {"k": fi.Scalar(0.5), "h0": fi.Scalar(1.0)}
+    bcs = [fi.dirichlet(W.sub(0), 0, on(0, 0))]
+    pde = fi.Transient(form, W, unknowns, times=[0, 0.1, 0.2], bcs=bcs, initial=lambda p: (0, 0, p.h0**2))
+    return fi.Problem(pde, noisy(pde, fi.Points(PLANE, component=[0, 1, 2, 2])))
+
+
+def transient_linear_over_many_steps():
+    V = space(2, 3)
+    x = ufl.SpatialCoordinate(V.mesh)
+
+    def form(u, u_t, v, p, t):
+        return (p.c * u_t * v + exp(p.m) * inner(grad(u), grad(v)) - p.f * sin(9 * t) * v) * dx
+
+    unknowns = {"m": fi.Field(V, -1.0), "f": fi.Field(V, 3.0), "c": fi.Scalar(1.5, log=True)}
+    unknowns["gain"] = fi.Scalar(2.0)
+    bcs = [fi.dirichlet(V, 0.0, on(0, 0))]
+    pde = fi.Transient(form, V, unknowns, times=np.linspace(0, 0.5, 12), initial=x[0], bcs=bcs)
+    sensors = fi.Points(PLANE, [0.0, 0.21, 0.5], of=lambda u, p: p.gain * u**2)
+    energy = fi.Functional(lambda u, p, t: (1 + t) * exp(p.m) * u**2 * dx, [0.1, 0.5])
+    return fi.Problem(pde, noisy(pde, sensors), cost=energy)
+
+
+def nonlinear_line(scheme, **options):
+    V = space(1, 6)
+    x = ufl.SpatialCoordinate(V.mesh)[0]
+    inflow = fi.time_series(V.mesh, [0, 0.1, 1], [1.0, 2.0, 0.0])
+
+    def form(u, u_t, v, p, t):
+        diffusion = 0.01 * exp(p.m) * (1 + t) * u.dx(0) * v.dx(0)
+        return ((1 + u**2) * u_t * v + diffusion + p.r * u**3 * v - p.q * inflow * v) * dx
+
+    unknowns = {"m": fi.Field(V), "r": fi.Scalar(1.0, log=True), "g": fi.Scalar(0.8), "q": fi.Scalar(1.0)}
+    bcs = [fi.dirichlet(V, lambda p, t: p.g**2 * (1 + t), on(0, 0))]
+    start = lambda p: p.g**2 * exp(-p.r * x)  # noqa: E731
+    options = {"times": UNEVEN} | options
+    return fi.Transient(form, V, unknowns, initial=start, bcs=bcs, scheme=scheme, **options)
+
+
+def transient_nonlinear(scheme, **options):
+    pde = nonlinear_line(scheme, **options)
+    flux = fi.Functional(lambda u, p: [exp(p.m) * u.dx(0) * ds, u * dx], [0.1, 0.4])
+    return fi.Problem(pde, [noisy(pde, fi.Points(LINE, [0.06, 0.3])), noisy(pde, flux)])
+
+
+def backward_euler():
+    return transient_nonlinear("backward_euler")
+
+
+def second_order_implicit():
+    return transient_nonlinear("sdirk2")
+
+
+def second_order_explicit():
+    return transient_nonlinear("ssprk2")
+
+
+def recomputed_from_checkpoints():
+    budget = fi.Budget(states=8, factorizations=2)
+    return transient_nonlinear("sdirk2", budget=budget, times=np.linspace(0, 0.4, 8))
+
+
+def pitfall_05_two_nonlinear_experiments():
+    pde = nonlinear_line("backward_euler", times=[0, 0.1, 0.2, 0.3])
+    models = {"weak": pde.fix(q=0.5), "strong": pde.fix(q=3.0)}
+    sensors = fi.Points(LINE, width=0.04)
+    return fi.Problem(models, {name: noisy(model, sensors) for name, model in models.items()})
+
+
+def steady_then_bleach_then_recover():
+    V = space(1, 8)
+    x = ufl.SpatialCoordinate(V.mesh)[0]
+
+    def steady(u, v, p):
+        return (p.D * u.dx(0) * v.dx(0) + p.a * u**2 * v - exp(-x / p.w) * v) * dx
+
+    unknowns = {"D": fi.Scalar(0.1, log=True), "a": fi.Scalar(1.0), "w": fi.Scalar(0.3)}
+    recovery = fi.Transient(
+        lambda u, u_t, v, p, t: u_t * v * dx + steady(u, v, p),
+        V,
+        unknowns | {"left": fi.Scalar(0.2)},
+        times=[0, 0.2, 0.5],
+        initial=lambda u, p: ufl.conditional(x < 0.3, p.left * u**2, u),
+    )
+    pde = fi.Steady(steady, V, unknowns, guess=1.0).then(recovery)
+    before, after = fi.Points(LINE, stage=0), fi.Patches(halves(V.mesh), times=[0, 0.3])
+    return fi.Problem(pde, [noisy(pde, before), noisy(pde, after)])
+
+
+def parabolic_source():
+    V = space(2, 3)
+    pde = fi.models.parabolic_source(V, fi.Field(V, 1.0), np.linspace(0, 1, 5), g=lambda t: 1 + t)
+    return fi.Problem(pde, noisy(pde, fi.Points(PLANE)), prior={"f": fi.L2(V, 1e-2)})
+
+
+@pytest.mark.parametrize(
+    "build",
+    [
+        steady_coefficient_field,
+        steady_nonlinear_robin_with_estimated_noise,
+        elasticity_in_3d_by_subdomain,
+        navier_stokes_with_null_space,
+        discontinuous_galerkin_transport,
+        darcy_with_raviart_thomas_and_projected_start,
+        transient_linear_over_many_steps,
+        backward_euler,
+        second_order_implicit,
+        second_order_explicit,
+        recomputed_from_checkpoints,
+        pitfall_05_two_nonlinear_experiments,
+        steady_then_bleach_then_recover,
+        parabolic_source,
+    ],
+)
+def test_contract(build):
+    check_contract(build())
+
+
+def test_the_check_finds_a_wrong_gradient_and_a_wrong_hessian():
+    from fem_inverse.maps import Explicit, Map
+    from fem_inverse.spaces import Block, Space
+
+    class Cube(Map):
+        domain = codomain = Space(unit(1, 6).comm, {"x": Block(2)})
+
+        def __init__(self, first, second):
+            self.first, self.second = first, second
+
+        def at(self, x):
+            slope = lambda d: self.first * x**2 * d  # noqa: E731
+            return Explicit(x**3, slope, slope, lambda w, d, exact: self.second * w * x * d)
+
+    def check(*factors):
+        return fi.check_derivatives(Cube(*factors), np.array([1.0, 2.0]), show=False)
+
+    assert check(3, 6).passed
+    assert check(3.01, 6).gradient_order == pytest.approx(1, abs=0.1)
+    assert check(3, 6.1).hessian_order == pytest.approx(2, abs=0.1)
+    assert "DO NOT AGREE" in str(check(3, 6.01))
