@@ -91,5 +91,6 @@ if __name__ == "__main__":
         allen_cahn=partial(derivatives, CG),
         elasticity=partial(derivatives, CG),
         advection=partial(derivatives, BICGSTAB),
+        burgers=partial(derivatives, BICGSTAB),
         rod=partial(derivatives, LU),
     )

@@ -188,6 +188,7 @@ if __name__ == "__main__":
         allen_cahn=partial(derivatives, cg, cg),
         elasticity=partial(derivatives, cg, cholmod),
         advection=partial(derivatives, bicgstab, bicgstab),
+        burgers=partial(derivatives, bicgstab, bicgstab),
         rod=partial(derivatives, lu, lu),
         conductivity=partial(conductivity, cholmod),
     )

@@ -104,6 +104,17 @@ rod = Problem(
     dt=0.001,
     observed=range(100, 1001, 100),
 )
+burgers = Problem(
+    dimension=2,
+    integrand=lambda u, m, v, x, t: diffusion(u, m, v) + u * (u.dx(0) + u.dx(1)) * v,
+    fixed=lambda x: on_sides(x, 0, 1),
+    point=lambda x: -3 + wave(x),
+    initial=lambda x: np.sin(np.pi * x[0]) * np.sin(2 * np.pi * x[1]),
+    linear=False,
+    steps=40,
+    dt=0.01,
+    observed=range(10, 41, 10),
+)
 
 
 class conductivity:

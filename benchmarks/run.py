@@ -38,6 +38,7 @@ WORKLOADS = [
     ("conductivity", ("fit",), (64, 128), 8, ("hippylib",)),
     ("elasticity", DERIVATIVES, (16,), 2, BOTH),
     ("advection", DERIVATIVES, (64,), 4, BOTH),
+    ("burgers", DERIVATIVES, (48,), 4, BOTH),
     ("rod", DERIVATIVES, (200,), 4, BOTH),
 ]
 # The peers' answers at the warm-up point, so that a run without them is checked too.

@@ -17,7 +17,10 @@ UNEVEN = [0.0, 0.05, 0.08, 0.2, 0.21, 0.4]
 
 def halves(domain):
     dimension = domain.topology.dim
-    cells = np.arange(sum(getattr(domain.topology.index_map(dimension), n) for n in ("size_local", "num_ghosts")), dtype=np.int32)
+    cells = np.arange(
+        sum(getattr(domain.topology.index_map(dimension), n) for n in ("size_local", "num_ghosts")),
+        dtype=np.int32,
+    )
     right = mesh.compute_midpoints(domain, dimension, cells)[:, 0] > 0.5
     return mesh.meshtags(domain, dimension, cells, 1 + right.astype(np.int32))
 
@@ -51,21 +54,33 @@ def elasticity_in_3d_by_subdomain():
         energy = inner(ufl.sym(grad(u)), grad(v)) + div(u) * div(v)
         return p.E[0] * energy * part(1) + p.E[1] * energy * part(2) - v[2] * dx
 
-    bcs = [fi.dirichlet(V, (0.0, 0.0, 0.0), on(0, 0)), fi.dirichlet(V.sub(0), lambda p: p.pull, on(0, 1))]
-    pde = fi.Steady(form, V, {"E": fi.Scalar([1.0, 3.0], log=True), "pull": fi.Scalar(0.1)}, bcs=bcs)
+    bcs = [
+        fi.dirichlet(V, (0.0, 0.0, 0.0), on(0, 0)),
+        fi.dirichlet(V.sub(0), lambda p: p.pull, on(0, 1)),
+    ]
+    pde = fi.Steady(
+        form, V, {"E": fi.Scalar([1.0, 3.0], log=True), "pull": fi.Scalar(0.1)}, bcs=bcs
+    )
     points = fi.Points([[0.4, 0.5, 0.5], [0.9, 0.1, 0.2]], component=[0, 2])
-    return fi.Problem(pde, [noisy(pde, points), noisy(pde, fi.Patches(tags, of=lambda u, p: u[2] ** 2))])
+    return fi.Problem(
+        pde, [noisy(pde, points), noisy(pde, fi.Patches(tags, of=lambda u, p: u[2] ** 2))]
+    )
 
 
 def navier_stokes_with_null_space():
     domain = unit(2, 3)
-    parts = [basix.ufl.element("P", "triangle", 2, shape=(2,)), basix.ufl.element("P", "triangle", 1)]
+    parts = [
+        basix.ufl.element("P", "triangle", 2, shape=(2,)),
+        basix.ufl.element("P", "triangle", 1),
+    ]
     W = fem.functionspace(domain, basix.ufl.mixed_element(parts))
     x = ufl.SpatialCoordinate(domain)
 
     def form(w, test, p):
         (u, pressure), (v, q) = ufl.split(w), ufl.split(test)
-        return (p.nu * inner(grad(u), grad(v)) + dot(grad(u) * u, v) - pressure * div(v) - q * div(u)) * dx
+        return (
+            p.nu * inner(grad(u), grad(v)) + dot(grad(u) * u, v) - pressure * div(v) - q * div(u)
+        ) * dx
 
     bcs = [fi.dirichlet(W.sub(0), 0.0)]
     bcs += [fi.dirichlet(W.sub(0), lambda p: (p.lid**2 * x[0] * (1 - x[0]), 0), on(1, 1))]
@@ -89,7 +104,7 @@ def discontinuous_galerkin_transport():
         )
 
     unknowns = {"speed": fi.Scalar(1.0), "m": fi.Field(M, 0.3), "u0": fi.Field(V, 1.0)}
-    pde = fi.Transient(form, V, unknowns, times=np.linspace(0, 0.3, 4), initial=lambda p: p.u0)
+    pde = fi.Transient(form, V, unknowns, times=np.linspace(0, 0.3, 9), initial=lambda p: p.u0)
     data = noisy(pde, fi.WholeField([0.1, 0.25]))
     return fi.Problem(pde, data, prior={"m": fi.H1(M, 0.1), "u0": fi.L2(V, 0.1)})
 
@@ -105,7 +120,9 @@ def darcy_with_raviart_thomas_and_projected_start():
 
     unknowns = {"k": fi.Scalar(0.5), "h0": fi.Scalar(1.0)}
     bcs = [fi.dirichlet(W.sub(0), 0, on(0, 0))]
-    pde = fi.Transient(form, W, unknowns, times=[0, 0.1, 0.2], bcs=bcs, initial=lambda p: (0, 0, p.h0**2))
+    pde = fi.Transient(
+        form, W, unknowns, times=[0, 0.1, 0.2], bcs=bcs, initial=lambda p: (0, 0, p.h0**2)
+    )
     return fi.Problem(pde, noisy(pde, fi.Points(PLANE, component=[0, 1, 2, 2])))
 
 
@@ -134,7 +151,12 @@ def nonlinear_line(scheme, **options):
         diffusion = 0.01 * exp(p.m) * (1 + t) * u.dx(0) * v.dx(0)
         return ((1 + u**2) * u_t * v + diffusion + p.r * u**3 * v - p.q * inflow * v) * dx
 
-    unknowns = {"m": fi.Field(V), "r": fi.Scalar(1.0, log=True), "g": fi.Scalar(0.8), "q": fi.Scalar(1.0)}
+    unknowns = {
+        "m": fi.Field(V),
+        "r": fi.Scalar(1.0, log=True),
+        "g": fi.Scalar(0.8),
+        "q": fi.Scalar(1.0),
+    }
     bcs = [fi.dirichlet(V, lambda p, t: p.g**2 * (1 + t), on(0, 0))]
     start = lambda p: p.g**2 * exp(-p.r * x)  # noqa: E731
     options = {"times": UNEVEN} | options

@@ -6,16 +6,20 @@ from collections.abc import Iterator
 from contextlib import contextmanager, suppress
 from pathlib import Path
 
+import numpy as np
 from dolfinx import fem, jit
 from mpi4py import MPI
 
 from ..counters import TOTAL
 from .symbolic import Form, multiply_out_powers
 
-# These let the compiler reorder and vectorise sums. Unlike -ffast-math they keep NaN and infinity,
-# and unlike -march=native they suit a cache that different nodes share.
+# These let the compiler reorder and vectorise sums. Unlike -ffast-math they keep NaN and infinity.
 FLAGS = ["-O3", "-g0", "-fno-math-errno", "-fno-trapping-math", "-fno-signed-zeros"]
 FLAGS += ["-fassociative-math", "-freciprocal-math"]
+# Unlike -march=native these become part of the cache's key, so unlike nodes can share a cache.
+AVX2 = ["-mavx2", "-mfma"]
+_SIMD = np.show_config(mode="dicts")["SIMD Extensions"]
+HAS_AVX2 = not {"AVX2", "X86_V3"}.isdisjoint([*_SIMD.get("baseline", ()), *_SIMD.get("found", ())])
 
 
 def compile_form(form: Form, comm: MPI.Comm) -> fem.Form:
@@ -23,7 +27,8 @@ def compile_form(form: Form, comm: MPI.Comm) -> fem.Form:
     form = multiply_out_powers(form)
     name = comm.bcast(hashlib.sha256(form.signature().encode()).hexdigest()[:24])
     folder = jit.get_options()["cache_dir"] / "fem_inverse" / name
-    options = {"cache_dir": folder, "cffi_extra_compile_args": FLAGS, "timeout": 3600}
+    flags = FLAGS + AVX2 * comm.allreduce(HAS_AVX2, MPI.LAND)
+    options = {"cache_dir": folder, "cffi_extra_compile_args": flags, "timeout": 3600}
     TOTAL.compilations += 1
     with _exclusive(folder, comm.rank == 0):
         return fem.form(form, jit_options=options)

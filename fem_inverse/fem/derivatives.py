@@ -2,24 +2,23 @@
 
 Values have the axes (level, direction, entry), and the first two broadcast. From their shapes
 follows what stays the same, and so whether to assemble a matrix once, a matrix for each direction
-or level, or one vector for a whole batch of levels.
+or level, or to sum over the levels before assembling.
 """
 
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from functools import cached_property
 
 import numpy as np
 from dolfinx import fem
 
 from ..spaces import Array
-from ..stepping.plan import BATCH
-from .assembly import Kernel, Matrix
-from .symbolic import Expr, Form, differentiate, inputs, size, substitute, total
+from .assembly import Kernel, Matrix, Pack
+from .symbolic import Expr, Form, differentiate, inputs
 from .workspace import Workspace
 
 Values = Callable[[Expr], Array]
+NARROW = 16  # up to this many scalars, a derivative is kept as a dense matrix
 WORTH_A_MATRIX = 3  # a matrix costs about as much to assemble as this many vectors
-BATCHED_NODES = 400  # larger forms would take too long to compile several times over
 
 
 def entries(symbol: Expr) -> int:
@@ -51,10 +50,6 @@ class Vector:
             self._kernels[key] = self.workspace.kernel(form())
         return self._kernels[key]
 
-    @cached_property
-    def _small(self) -> bool:
-        return size(self.form) <= BATCHED_NODES
-
     def __call__(self, lookup: Values, summed: int = 0) -> Array:
         """Assemble for every level and direction, or for every direction over `summed` levels."""
         values = {symbol: lookup(symbol) for symbol in self.inputs}
@@ -68,7 +63,7 @@ class Vector:
         if summed and lone is not None:
             return self._each(values | {lone: values[lone].sum(axis=0, keepdims=True)}, 1, count)
         if summed:
-            return self._summed(values, varying, levels, count)
+            return self._summed(values, levels, count)
         sparse = isinstance(lone, fem.Function) and isinstance(self.output, fem.Function)
         if sparse and levels >= WORTH_A_MATRIX:
             return self._by_matrices(values, lone, levels, count)
@@ -76,7 +71,9 @@ class Vector:
 
     def _needed(self, values: Mapping[Expr, Array], count: int) -> list[int]:
         """The directions that are not zero. In a block of unit vectors most are."""
-        blocks = [values[s] for s in self.linear if values[s].shape[:2] == (1, count)]
+        # Only scalars are looked at: all ranks must agree, as a first assembly compiles.
+        scalars = [values[s] for s in self.linear if isinstance(s, fem.Constant)]
+        blocks = [block for block in scalars if block.shape[:2] == (1, count)]
         return [k for k in range(count) if all(block[0, k].any() for block in blocks)]
 
     def _each(self, values: Mapping[Expr, Array], levels: int, count: int) -> Array:
@@ -84,7 +81,7 @@ class Vector:
         result = np.zeros((levels, count, self.size))
         for k in self._needed(values, count):
             for level in range(levels):
-                kernel.add_to(result[level, k], pick(values, level, k))
+                kernel.add_to(result[level, k], kernel.pack(pick(values, level, k)))
         return result
 
     def _by_matrices(self, values: dict, symbol: Expr, levels: int, count: int) -> Array:
@@ -96,30 +93,31 @@ class Vector:
             result[:, k] = kernel.matrix(pick(values, 0, k)).apply(vectors)
         return result
 
-    def _summed(self, values: dict, varying: list[Expr], levels: int, count: int) -> Array:
-        """One pass over the mesh takes a batch of levels, which then share its geometry."""
-        result = np.zeros((1, count, self.size))
-        linear = [symbol for symbol in varying if symbol in set(self.linear)]
-        if not (self._small and linear and levels >= BATCH):
-            kernel = self._kernel((), lambda: self.form)
-            for k in self._needed(values, count):
-                for level in range(levels):
-                    kernel.add_to(result[0, k], pick(values, level, k))
-            return result
-        twins = [{s: self.workspace.twin(s, member) for s in varying} for member in range(BATCH)]
-        key = ("batch", *map(id, varying))
-        kernel = self._kernel(key, lambda: total(substitute(self.form, twin) for twin in twins))
+    def packs(self, kernel: Kernel, values: Mapping, levels: int, k: int) -> Iterator[Pack]:
+        """The inputs of assemblies that add up all levels."""
+        varying = [symbol for symbol, value in values.items() if len(value) > 1]
+        fields = [s for s in varying if s in set(self.linear) and isinstance(s, fem.Function)]
+        if len(varying) == len(fields) == 2 and kernel.can_correlate(fields, levels):
+            histories = {s: values[s][:, k % values[s].shape[1]] for s in fields}
+            return kernel.correlate(pick(values, 0, k), histories)
+        return (kernel.pack(pick(values, level, k)) for level in range(levels))
+
+    def _summed(self, values: Mapping, levels: int, count: int) -> Array:
+        result, kernel = np.zeros((1, count, self.size)), self._kernel((), lambda: self.form)
         for k in self._needed(values, count):
-            for start in range(0, levels, BATCH):
-                batch = pick(values, 0, k)
-                for level, twin in enumerate(twins, start):
-                    batch |= {
-                        twin[s]: values[s][level % levels, k % values[s].shape[1]] for s in twin
-                    }
-                    if level >= levels:  # the last batch is filled up with terms that vanish
-                        batch[twin[linear[0]]] = 0 * batch[twin[linear[0]]]
-                kernel.add_to(result[0, k], batch)
+            for pack in self.packs(kernel, values, levels, k):
+                kernel.add_to(result[0, k], pack)
         return result
+
+
+class Dense:
+    """Like a Matrix, where one side is a few scalars."""
+
+    def __init__(self, array: Array) -> None:
+        self.array = array
+
+    def apply(self, x: Array, transpose: bool = False) -> Array:
+        return x @ (self.array if transpose else self.array.T)
 
 
 class Mixed:
@@ -137,6 +135,9 @@ class Mixed:
         self.workspace, self.functional, self.linear = workspace, functional, linear
         self.row, self.column, self.facets = row, column, facets
         self.sparse = isinstance(row, fem.Function) and isinstance(column, fem.Function)
+        self.narrow = any(
+            isinstance(s, fem.Constant) and entries(s) <= NARROW for s in (row, column)
+        )
         self._actions: dict[bool, Vector] = {}
         form = self._form(row, column, workspace.twin(column, "d"))
         self.vanishes = form is None
@@ -149,11 +150,29 @@ class Mixed:
 
     @cached_property
     def kernel(self) -> Kernel:
-        form = self._form(self.row, self.column, self.workspace.argument(self.column, 1))
-        return self.workspace.kernel(form, self.facets)
+        return self.workspace.kernel(self._bilinear.form, self.facets)
 
     def matrix(self, lookup: Values, level: int = 0, key: tuple | None = None) -> Matrix:
         return self.kernel.matrix(pick({s: lookup(s) for s in self.kernel.inputs}, level, 0), key)
+
+    def dense(self, lookup: Values) -> "Dense":
+        """The matrix of a derivative in a few scalars, from one action for each."""
+        wide = isinstance(self.row, fem.Constant) and entries(self.row) <= NARROW
+        units = np.eye(entries(self.row if wide else self.column))[None]
+        images = self.action(lookup, units, wide, 0)[0]
+        return Dense(images if wide else images.T)
+
+    def summed_matrix(self, lookup: Values, levels: int) -> Matrix:
+        if levels == 1:
+            return self.matrix(lookup)
+        values = {symbol: lookup(symbol) for symbol in self.inputs}
+        packs = self._bilinear.packs(self.kernel, values, levels, 0)
+        return Matrix(self.kernel.pattern, sum(map(self.kernel.entries, packs)))
+
+    @cached_property
+    def _bilinear(self) -> Vector:
+        form = self._form(self.row, self.column, self.workspace.argument(self.column, 1))
+        return Vector(self.workspace, form, self.row, self.linear)
 
     def action(self, lookup: Values, x: Array, transpose: bool, summed: int) -> Array:
         """Apply it to `x`, for levels that each have another matrix or where that is dense."""

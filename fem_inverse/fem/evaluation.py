@@ -10,7 +10,7 @@ from ..spaces import Array
 from ..stepping.segment import add
 from ..stepping.steps import SLOTS, Curvature, Variable, Weights
 from .assembly import Matrix
-from .derivatives import WORTH_A_MATRIX, Mixed, Values
+from .derivatives import NARROW, WORTH_A_MATRIX, Dense, Mixed, Values
 from .symbolic import Expr
 
 if TYPE_CHECKING:
@@ -33,11 +33,13 @@ class BoundForm:
     def on(self, times: Array, slots: Callable[[int], Array], lone: bool) -> "FormEvaluation":
         return FormEvaluation(self, times, slots, lone)
 
+    def is_constant(self, mixed: Mixed) -> bool:
+        """Whether a derivative is the same for all levels."""
+        return all(s in self.values and s not in self.operator.clocked for s in mixed.inputs)
+
     def key(self, mixed: Mixed) -> tuple | None:
         """What identifies the values of a matrix, if it is the same for all levels."""
-        if mixed.sparse and all(
-            s in self.values and s not in self.operator.clocked for s in mixed.inputs
-        ):
+        if mixed.sparse and self.is_constant(mixed):
             return tuple(self.prints[symbol] for symbol in mixed.kernel.inputs)
         return None
 
@@ -67,7 +69,7 @@ class FormEvaluation:
     ) -> None:
         self.bound, self.operator, self.times, self.lone = bound, bound.operator, times, lone
         self.slots, self.variables = slots, self.operator.symbols.variables
-        self.matrices: dict[Mixed, Matrix] = {}
+        self.matrices: dict[Mixed, Matrix | Dense] = {}
 
     def _lookup(self, symbol: Expr) -> Array:
         if symbol in self.operator.clocked:
@@ -93,13 +95,24 @@ class FormEvaluation:
         return x if scale is None or x is None else scale * x
 
     def _apply(
-        self, mixed: Mixed, transpose: bool, x: Array, lookup: Values, kept: dict, summed: bool
+        self,
+        mixed: Mixed,
+        transpose: bool,
+        x: Array,
+        lookup: Values,
+        kept: dict | None,
+        summed: bool,
     ) -> Array:
-        """Apply one second derivative. `kept` holds the matrices of a stage's only level."""
+        """Apply one second derivative. `kept` holds the matrices that serve every direction."""
         levels = len(self.times) if summed else 0
-        matrix = self.bound.matrix(mixed)
-        if matrix is None and self.lone and mixed.sparse:
-            matrix = kept[mixed] if mixed in kept else kept.setdefault(mixed, mixed.matrix(lookup))
+        matrix: Matrix | Dense | None = self.bound.matrix(mixed)
+        if matrix is None and kept is not None:
+            if mixed.sparse and (self.lone or (levels and len(x) == 1)):
+                if mixed not in kept:  # the one level's matrix, or the sum of all levels' matrices
+                    kept[mixed] = mixed.summed_matrix(lookup, len(self.times))
+                return kept[mixed].apply(x, transpose)
+            if mixed.narrow and (self.lone or self.bound.is_constant(mixed)):
+                matrix = kept[mixed] = kept.get(mixed) or mixed.dense(lookup)
         if matrix is None:
             return mixed.action(lookup, x, transpose, levels)
         if levels > 1:
@@ -111,7 +124,7 @@ class FormEvaluation:
         output: Variable | None,
         directions: Mapping[Variable | None, Array],
         lookup: Values,
-        kept: dict,
+        kept: dict | None,
     ) -> Array | None:
         """The sum of second derivatives of `z · F`. The variable None is z."""
         symbol = self.operator.z if output is None else self.variables[output]
@@ -126,7 +139,7 @@ class FormEvaluation:
         return result
 
     def _derivatives(
-        self, outputs: Iterable[Variable], directions: Mapping, lookup: Values, kept: dict
+        self, outputs: Iterable[Variable], directions: Mapping, lookup: Values, kept: dict | None
     ) -> dict[Variable, Array]:
         present = [name for name in outputs if name in self.operator.variables]
         found = {name: self._derivative(name, directions, lookup, kept) for name in present}
@@ -145,7 +158,8 @@ class FormEvaluation:
             value = operator.source(lookup)
         for slot, mixed in self._products:
             if (x := slots(slot)) is not None:
-                value = add(value, self._apply(mixed, False, x, lookup, self.matrices, False))
+                kept = self.matrices if len(x) > NARROW else None
+                value = add(value, self._apply(mixed, False, x, lookup, kept, False))
         return self._scaled(add(value, operator.rest and operator.rest(lookup)))
 
     def value(self) -> Array | None:
@@ -164,11 +178,12 @@ class FormEvaluation:
     def tangent(self, directions: Mapping) -> Array | None:
         return self._scaled(self._derivative(None, directions, self._lookup, self.matrices))
 
-    def adjoint(self, z: Array, variables: Iterable[Variable]) -> dict[Variable, Array]:
-        return self._derivatives(variables, {None: self._scaled(z)}, self._lookup, self.matrices)
+    def adjoint(self, z: Array, variables: Iterable[Variable], once: bool) -> dict[Variable, Array]:
+        kept = None if once else self.matrices
+        return self._derivatives(variables, {None: self._scaled(z)}, self._lookup, kept)
 
     def curvature(self, z: Array) -> Curvature:
-        kept: dict[Mixed, Matrix] = {}
+        kept: dict[Mixed, Matrix | Dense] = {}
 
         def lookup(symbol: Expr) -> Array:
             return self._scaled(z) if symbol is self.operator.z else self._lookup(symbol)  # type: ignore[return-value]

@@ -11,7 +11,7 @@ from ufl import classes
 from ufl.algorithms import estimate_total_polynomial_degree, expand_derivatives
 from ufl.algorithms.apply_restrictions import apply_restrictions
 from ufl.algorithms.compute_form_data import preprocess_form
-from ufl.corealg.traversal import unique_post_traversal, unique_pre_traversal
+from ufl.corealg.traversal import unique_post_traversal
 
 Expr = Any
 Form = Any
@@ -110,11 +110,6 @@ def total(forms: Iterable[Form | None]) -> Form | None:
 def inputs(form: Form | None) -> tuple[Expr, ...]:
     """The Functions and Constants in a form."""
     return () if form is None else (*form.coefficients(), *form.constants())
-
-
-def size(form: Form) -> int:
-    """The number of nodes."""
-    return sum(1 for i in form.integrals() for _ in unique_pre_traversal(i.integrand()))
 
 
 def differentiate(form: Form | None, symbol: Expr, direction: Expr) -> Form | None:

@@ -71,7 +71,8 @@ def descend(
                 f"max_iterations={max_iterations} was reached; the gradient fell by {fallen:.1e}"
             )
             return Descent(point, False, reason, history)
-        forcing = min(0.5, max(np.sqrt(fallen), 0.1 * tolerance / fallen))
+        # Loose solves would waste Newton steps, as each must find the large eigenvalues again.
+        forcing = min(0.03, max(np.sqrt(fallen), 0.1 * tolerance / fallen))
         while True:
             direction = search.direction(point, forcing)
             # What the step promises to gain, and how far it moves, as shares of cost and of x.

@@ -11,7 +11,7 @@ from ..objective import Objective, Point
 from ..spaces import Array, Mask
 from .active_set import bounded_step, held
 
-SLOW = 0.2
+SLOW = 0.02
 """Gauss-Newton is safer and cheaper. Once a step gains less than this share, it has had its day."""
 
 

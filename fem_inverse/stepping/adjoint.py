@@ -101,6 +101,7 @@ class AdjointSweep:
         self.readout, self.names, self.w, self.kind, self.loads = readout, names, w, kind, loads
         self.carried = np.zeros((readout.plan.depth, len(w), readout.plan.layout.size))
         self.duals = Duals()
+        self.once = False
 
     def visit(self, piece: Piece, sources: tuple[Array, Duals] | None = None) -> Multipliers:
         segment, window, readout = piece.segment, piece.segment.window, self.readout
@@ -109,22 +110,22 @@ class AdjointSweep:
         loads[len(window.steps) :] += self.carried
         if self.loads is not None:
             loads[window.depth :, :, : segment.layout.owned] += piece.share(self.loads)
-        probes = []
+        probes, once = [], self.once
         for sample, probe in piece.samples:
             load = sample.load(self.w[:, readout.places[sample.probe]])
             if probe is None:
                 loads[window.depth + sample.levels] += load
                 continue
-            parts = probe.adjoint(load, [STATE, *self.names])
+            parts = probe.adjoint(load, [STATE, *self.names], once)
             loads[window.depth + sample.levels] += parts.pop(STATE, 0.0)
             _accumulate(duals, parts)
             probes.append((sample, probe, load, readout.probes[sample.probe].loss))
         lifted = any(g.variables.intersection(self.names) for g in window.equation.boundary)
         z, reaction = segment.adjoint(self.kind, loads, lifted)
-        _accumulate(duals, segment.residual.adjoint(z, self.names))
+        _accumulate(duals, segment.residual.adjoint(z, self.names, once))
         if reaction is not None:
             for g in segment.boundary:
-                _accumulate(duals, g.adjoint(reaction, self.names))
+                _accumulate(duals, g.adjoint(reaction, self.names, once))
         _accumulate(self.duals, duals)
         self.carried = loads[: window.depth].copy()
         return Multipliers(piece, z, reaction, probes)

@@ -14,8 +14,6 @@ from .steps import SLOTS, Equation, Layout, Probe, Step, Weights
 
 Stage = tuple[Equation, Sequence[Step]]
 Terms = list[tuple[int, float]]
-BATCH = 8
-"""Windows hold a multiple of this many steps, which operators can sum in one pass."""
 
 
 class Window:
@@ -123,10 +121,10 @@ class Plan:
         self.capacity = int(min(budget.half(layout.comm) / (8 * size), budget.states or np.inf))
         # A Hessian action keeps a state, an adjoint and a tangent for each step.
         self.stores = 3 * self.count <= self.capacity or self.count == 1
-        # Long windows save calls on small problems; short ones stay in the cache on large ones.
-        length = BATCH * int(np.clip(2**14 // size, 1, 32))
+        # Work is summed over a window before it is assembled, but a window must be cheap to hold.
+        length = int(np.clip(2**21 // size, 12, 512))
         if not self.stores:
-            length = int(np.clip(self.capacity // 6, 1, length))
+            length = int(np.clip(self.capacity // 5, 1, length))
         self.windows: list[Window] = []
         first = 0
         for equation, run in stages:

@@ -47,8 +47,11 @@ class Evaluation(Protocol):
 
     def tangent(self, directions: Mapping[Variable, Array]) -> Array | None: ...
 
-    def adjoint(self, z: Array, variables: Iterable[Variable]) -> dict[Variable, Array]:
-        """The transposed partial derivatives. Those for parameters are summed over the levels."""
+    def adjoint(self, z: Array, variables: Iterable[Variable], once: bool) -> dict[Variable, Array]:
+        """The transposed partial derivatives. Those for parameters are summed over the levels.
+
+        `once` says that this is a gradient, for which no matrix is worth making.
+        """
 
     def curvature(self, z: Array) -> Curvature:
         """The Hessian action of `z · F`, as a function of directions and wanted variables."""

@@ -167,6 +167,7 @@ class Trajectory(Linearization):
         """With `forcing` the sweeps follow tangents that change the defects by `-forcing`."""
         w = w[None].copy()
         first = self._adjoint(w, "adjoint")
+        first.once = True
         kept: dict[int, Multipliers] = {}
         for piece in self._backward():
             multipliers = first.visit(piece)
