@@ -11,10 +11,11 @@ dependencies:
   - scipy
   - pandas
   - matplotlib-base
-  - meshio
+  - meshio=5.3
   - h5py
   - tqdm
-  - threadpoolctl
+  - scikit-learn
+  - arviz
   - pytest
   - hypothesis
   - ruff

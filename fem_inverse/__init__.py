@@ -6,10 +6,12 @@ from .ensemble import Ensemble
 from .errors import SolveError
 from .fem.boundary import dirichlet
 from .fem.fields import Field
+from .fem.geometry import extreme_facets, random_points
 from .fem.meshes import read_mesh
 from .fem.model import Steady, Transient
 from .fem.output import write_paraview
 from .fem.penalties import H1, L2, BiLaplacian, Matern
+from .fem.points import bounding_box
 from .fem.series import time_series
 from .measurements import Measurements, read_measurements, simulate
 from .observations import Functional, Patches, Points, WholeField
@@ -20,7 +22,7 @@ from .priors import Normal
 from .problem import Problem
 from .report import Report
 from .stepping.memory import Budget
-from .tables import Column, read_table
+from .tables import Column, read_readings, read_table
 from .verify import check_derivatives
 
 __all__ = [
@@ -46,14 +48,18 @@ __all__ = [
     "Steady",
     "Transient",
     "WholeField",
+    "bounding_box",
     "check_derivatives",
     "count",
     "dirichlet",
+    "extreme_facets",
     "minimize",
     "models",
     "multistart",
+    "random_points",
     "read_measurements",
     "read_mesh",
+    "read_readings",
     "read_table",
     "simulate",
     "time_series",

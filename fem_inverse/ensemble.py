@@ -28,7 +28,7 @@ class Ensemble:
         group: This group's number.
     """
 
-    def __init__(self, comm: MPI.Intracomm, groups: int | None = None) -> None:
+    def __init__(self, comm: MPI.Comm, groups: int | None = None) -> None:
         self.groups = comm.size if groups is None else groups
         if self.groups < 1 or comm.size % self.groups:
             raise ValueError(

@@ -1,6 +1,7 @@
 """Failures, and how they reach every rank."""
 
 import sys
+import time
 from collections.abc import Iterator
 from contextlib import contextmanager
 from types import TracebackType
@@ -39,6 +40,7 @@ def abort_on_uncaught_exceptions() -> None:
         report(kind, error, trace)
         sys.stdout.flush()
         sys.stderr.flush()
+        time.sleep(0.5)  # the launcher drops what it has not yet passed on
         MPI.COMM_WORLD.Abort(1)
 
     sys.excepthook = hook

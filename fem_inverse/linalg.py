@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .spaces import Array, Space
+from .spaces import Array, Mask, Space
 
 Action = Callable[[Array], Array]
 MEMORY = 2**26
@@ -59,7 +59,7 @@ def conjugate_gradients(
     preconditioner: Action,
     tolerance: float,
     *,
-    free: Array | None = None,
+    free: Mask | None = None,
     max_iterations: int = 1000,
 ) -> Krylov:
     """Solve `operator(x) = rhs` until the preconditioned residual has fallen by `tolerance`.

@@ -136,12 +136,13 @@ def read_measurements(
         if at is None
         else np.tile(at, (len(table.lines), 1))
     )
+    points.setdefault("component", found.get("component"))
     observation = Points(
         x,
         found.get("time"),
         paired=True,
         label=lambda i: f"the sensor in line {table.lines[i]} of {path}",
-        **{"component": found.get("component")} | points,
+        **points,
     )
     noise = found.get("sigma") if sigma is None else sigma
     labels = found.get("experiment")

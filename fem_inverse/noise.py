@@ -3,6 +3,7 @@
 from collections.abc import Mapping
 
 import numpy as np
+from scipy.special import exprel
 
 from .errors import SolveError, collectively
 from .maps import Linearization, Map, loss_at, real_line
@@ -97,8 +98,11 @@ class NegativeLogLikelihood(Map):
             if unknown in parts:
                 level = space.slices[unknown]
                 gradient[level] += (noise.count - chi2) / sigma
-                fisher[level] += 2 * noise.count / sigma**2
-                excess = 3 * (chi2 - noise.count) / sigma**2
+                # The logarithmic mean of χ² and n is n at a fit, and elsewhere makes the step in
+                # log σ exact; n itself would overshoot by far.
+                mean = noise.count * exprel(np.log(max(chi2 / max(noise.count, 1), 1e-12)))
+                fisher[level] += 2 * mean / sigma**2
+                excess = (3 * chi2 - noise.count - 2 * mean) / sigma**2
                 estimated.append((noise.space, rows, level, -2 * gradient[rows] / sigma, excess))
 
         def hessian(dx: Array, exact: bool) -> Array:

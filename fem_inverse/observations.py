@@ -66,10 +66,8 @@ class Points(Observation):
             self.component = np.array(np.broadcast_to(component, len(self.x)))
         self.of, self.width, self.label = of, width, label
         self.paired = paired and self.times is not None
-        if self.paired and np.size(self.times) != len(self.x):
-            raise ValueError(
-                f"There are {len(self.x)} points but {np.size(self.times)} paired times."
-            )
+        if self.times is not None and paired and len(self.times) != len(self.x):
+            raise ValueError(f"There are {len(self.x)} points but {len(self.times)} paired times.")
 
 
 class Patches(Observation):

@@ -79,7 +79,7 @@ class Scalar:
         typical = np.where(log | (self.initial == 0), 1.0, np.abs(self.initial))
         scales = typical if scale is None else self.flatten(scale)
         if not (scales > 0).all():
-            raise ValueError(f"scale must be positive, not {scale}.")
+            raise ValueError(f"scale must be positive, not {scale!r}.")
         self.block = Block(self.initial.size, lower=lower, upper=upper, weights=scales**-2.0)
 
     def flatten(self, value: Any) -> Array:
@@ -125,6 +125,11 @@ class Named(Mapping[str, Any]):
         self._values = dict(values)
 
     def __getitem__(self, name: str) -> Any:
+        if not isinstance(name, str):
+            raise TypeError(
+                "This is p, the parameters by name, and not a position. Write what varies in space "
+                "with x = ufl.SpatialCoordinate(mesh)."
+            )
         return self._values[name]
 
     def __iter__(self) -> Iterator[str]:

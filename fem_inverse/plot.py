@@ -60,9 +60,15 @@ def field(axes: Any, picture: Any, title: str, sensors: Array | None = None, **s
         nodes = np.take_along_axis(cells, np.argsort(picture.points[cells, 0]), axis=1).ravel()
         axes.plot(picture.points[nodes, 0], picture.values[nodes])
         return
-    drawn = axes.tripcolor(
-        *picture.points.T, picture.cells, picture.values, shading="gouraud", **style
-    )
+    style = {"vmin": picture.values.min(), "vmax": picture.values.max()} | style
+    drawn = axes.tripcolor(*picture.points.T, picture.cells, picture.values, **style)
+    # Smooth shading smears slivers, which cuts through tetrahedra are full of, so they stay flat.
+    sides = np.diff(picture.points[picture.cells], axis=1)
+    plump = np.abs(np.linalg.det(sides)) > 0.1 * np.square(sides).sum(axis=2).max(axis=1)
+    if plump.any():
+        axes.tripcolor(
+            *picture.points.T, picture.cells[plump], picture.values, shading="gouraud", **style
+        )
     axes.figure.colorbar(drawn, ax=axes, shrink=0.85)
     axes.set(ylabel=picture.axes[1], aspect="equal")
     axes.margins(0)
@@ -72,7 +78,8 @@ def field(axes: Any, picture: Any, title: str, sensors: Array | None = None, **s
 
 def readings(axes: Any, name: str, observation: Any, measured: Array, predicted: Array) -> None:
     """The model over the data: against time or a single coordinate, else against each other."""
-    times, x = observation.times, getattr(observation, "x", None)
+    times = observation.times
+    x: Any = getattr(observation, "x", None)
     sensors = np.zeros(len(measured), int)
     if times is not None and not observation.paired:
         sensors = np.arange(len(measured)) % (len(measured) // len(times))

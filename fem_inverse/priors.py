@@ -57,7 +57,7 @@ class Normal(Quadratic):
             np.isfinite(self.mean).all() and (self.std > 0).all() and np.isfinite(self.std).all()
         ):
             raise ValueError(
-                f"Normal needs a finite mean and a positive std, not {mean} and {std}."
+                f"Normal needs a finite mean and a positive std, not {mean!r} and {std!r}."
             )
 
     def check(self, name: str, parameter: Parameter) -> None:

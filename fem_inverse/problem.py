@@ -58,7 +58,12 @@ class Problem(Objective):
         self.models: dict[str, Model] = dict(model) if isinstance(model, Mapping) else {"": model}
         if several and isinstance(data, Measurements):
             data = data.by_experiment()
-        self._arguments = {"model": model, "data": data, "prior": prior, "cost": cost}
+        self._arguments: dict[str, Any] = {
+            "model": model,
+            "data": data,
+            "prior": prior,
+            "cost": cost,
+        }
         self._arguments |= {"ensemble": ensemble, "_fixed": _fixed}
         self.ensemble, self._fixed = ensemble, dict(_fixed or {})
         self.data, measured = _blocks(data, "data", Measurements, self.models, several)
@@ -141,7 +146,7 @@ class Problem(Objective):
 
     def replace(self, **changes: Any) -> "Problem":
         """The problem with another `model`, `data`, `prior`, `cost` or `ensemble`."""
-        return Problem(**self._arguments | changes)  # type: ignore[arg-type]
+        return Problem(**self._arguments | changes)
 
     def with_readings(self, readings: Array) -> "Problem":
         """The problem with other measured values, laid out as `forward` gives them."""
@@ -254,8 +259,8 @@ def _blocks(
         members = list(group) if isinstance(group, list | tuple) else [group]
         if several and label not in models:
             raise ValueError(
-                f"{what}= is for the experiment {label!r}, which has no model. Give {what} by name, "
-                f"for {list(models)}."
+                f"{what}= is for the experiment {label!r}, which has no model. Give {what} "
+                f"by name, for {list(models)}."
             )
         for number, member in enumerate(members):
             if not isinstance(member, kind):

@@ -40,17 +40,17 @@ class Check:
         return orders and max(self.transpose_error, self.symmetry_error) < 1e-8
 
     def __repr__(self) -> str:
-        def order(value: float) -> str:
-            return f"{value:.2f}" if np.isfinite(value) else "exact"
-
+        orders = (self.gradient_order, self.hessian_order)
+        first, second = (f"{order:.2f}" if np.isfinite(order) else "exact" for order in orders)
         rows = zip(self.steps, *self.remainders, strict=True)
         return "\n".join(
             [
                 f"Derivatives {'agree' if self.passed else 'DO NOT AGREE'} with the values.",
                 "      step  gradient   Hessian",
-                *(f"  {h:8.1e}  {first:8.1e}  {second:8.1e}" for h, first, second in rows),
-                f"     order  {order(self.gradient_order):>8}  {order(self.hessian_order):>8}  (2 and 3 expected)",
-                f"  transpose error {self.transpose_error:.0e}, symmetry error {self.symmetry_error:.0e}",
+                *(f"  {h:8.1e}  {a:8.1e}  {b:8.1e}" for h, a, b in rows),
+                f"     order  {first:>8}  {second:>8}  (2 and 3 expected)",
+                f"  transpose error {self.transpose_error:.0e}",
+                f"  symmetry error {self.symmetry_error:.0e}",
             ]
         )
 

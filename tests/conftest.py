@@ -1,5 +1,6 @@
 import os
 import sys
+import time
 from pathlib import Path
 
 import matplotlib
@@ -30,6 +31,7 @@ def pytest_runtest_logreport(report):
     if report.failed and MPI.COMM_WORLD.size > 1:
         message = f"\nrank {MPI.COMM_WORLD.rank}: {report.nodeid}\n{report.longreprtext}"
         print(message, file=sys.stderr, flush=True)
+        time.sleep(0.5)
         MPI.COMM_WORLD.Abort(1)
 
 

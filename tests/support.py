@@ -1,5 +1,6 @@
 """What the tests share: meshes, the contract of a problem, and jobs of their own."""
 
+import json
 import os
 import subprocess
 import sys
@@ -32,6 +33,15 @@ def space(dimension, n, element=("P", 1), comm_name="world"):
 
 def on(axis, *values):
     return lambda x: np.any([np.isclose(x[axis], value) for value in values], axis=0)
+
+
+def halves(domain):
+    """Cell tags: 1 where x < 1/2, and 2 beyond."""
+    dimension = domain.topology.dim
+    owners = domain.topology.index_map(dimension)
+    cells = np.arange(owners.size_local + owners.num_ghosts, dtype=np.int32)
+    right = mesh.compute_midpoints(domain, dimension, cells)[:, 0] > 0.5
+    return mesh.meshtags(domain, dimension, cells, 1 + right.astype(np.int32))
 
 
 def integrate(form):
@@ -101,3 +111,11 @@ def launch(arguments, ranks=1, timeout=300, cwd=ROOT, **variables):
 
 def script(code, ranks=1, **options):
     return launch(["-c", textwrap.dedent(code)], ranks, **options)
+
+
+def demo(name, *arguments, out, ranks=1):
+    """Run a demo, and give its summary."""
+    job = launch([ROOT / "demos" / f"{name}.py", *arguments, "--out", out], ranks)
+    assert job.returncode == 0, job.stderr
+    assert list(out.glob("*.png"))
+    return json.loads((out / "summary.json").read_text())

@@ -4,8 +4,8 @@ import basix.ufl
 import numpy as np
 import pytest
 import ufl
-from dolfinx import fem, mesh
-from support import check_contract, noisy, on, space, unit
+from dolfinx import fem
+from support import check_contract, halves, noisy, on, space, unit
 from ufl import avg, div, dot, dS, ds, dx, exp, grad, inner, jump, sin
 
 import fem_inverse as fi
@@ -13,16 +13,6 @@ import fem_inverse as fi
 LINE = np.array([0.13, 0.5, 0.97])
 PLANE = np.array([[0.1, 0.2], [0.5, 0.5], [0.8, 0.35], [0.3, 0.95]])
 UNEVEN = [0.0, 0.05, 0.08, 0.2, 0.21, 0.4]
-
-
-def halves(domain):
-    dimension = domain.topology.dim
-    cells = np.arange(
-        sum(getattr(domain.topology.index_map(dimension), n) for n in ("size_local", "num_ghosts")),
-        dtype=np.int32,
-    )
-    right = mesh.compute_midpoints(domain, dimension, cells)[:, 0] > 0.5
-    return mesh.meshtags(domain, dimension, cells, 1 + right.astype(np.int32))
 
 
 def steady_coefficient_field():
@@ -158,7 +148,7 @@ def nonlinear_line(scheme, **options):
         "q": fi.Scalar(1.0),
     }
     bcs = [fi.dirichlet(V, lambda p, t: p.g**2 * (1 + t), on(0, 0))]
-    start = lambda p: p.g**2 * exp(-p.r * x)  # noqa: E731
+    start = lambda p: p.g**2 * exp(-p.r * x)
     options = {"times": UNEVEN} | options
     return fi.Transient(form, V, unknowns, initial=start, bcs=bcs, scheme=scheme, **options)
 
@@ -253,7 +243,7 @@ def test_the_check_finds_a_wrong_gradient_and_a_wrong_hessian():
             self.first, self.second = first, second
 
         def at(self, x):
-            slope = lambda d: self.first * x**2 * d  # noqa: E731
+            slope = lambda d: self.first * x**2 * d
             return Explicit(x**3, slope, slope, lambda w, d, exact: self.second * w * x * d)
 
     def check(*factors):

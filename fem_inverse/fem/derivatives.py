@@ -6,7 +6,7 @@ or level, or to sum over the levels before assembling.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping
-from functools import cached_property
+from functools import cached_property, reduce
 
 import numpy as np
 from dolfinx import fem
@@ -167,7 +167,7 @@ class Mixed:
             return self.matrix(lookup)
         values = {symbol: lookup(symbol) for symbol in self.inputs}
         packs = self._bilinear.packs(self.kernel, values, levels, 0)
-        return Matrix(self.kernel.pattern, sum(map(self.kernel.entries, packs)))
+        return Matrix(self.kernel.pattern, reduce(np.add, map(self.kernel.entries, packs)))
 
     @cached_property
     def _bilinear(self) -> Vector:

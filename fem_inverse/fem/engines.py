@@ -15,6 +15,8 @@ from ..spaces import Array
 Options = Mapping[str, Any]
 KRYLOV_FROM = {2: 2_000_000, 3: 50_000}
 """By dimension, the size of a scalar problem beyond which multigrid beats a factorisation."""
+REDUNDANT_UP_TO = 5000
+"""So small a system is solved faster by every rank for itself than by all together."""
 DIRECT_UP_TO = 400_000
 """Beyond this size a factorisation is no rescue for multigrid that failed: it would not fit."""
 # SuperLU_DIST is missing on purpose: asked for a transposed solve, it does a plain one.
@@ -71,6 +73,9 @@ def candidates(traits: Traits, symmetric: bool, positive: bool) -> list[Options]
         if traits.size > DIRECT_UP_TO:
             return found
     if traits.ranks > 1:
+        if positive and traits.size < REDUNDANT_UP_TO:
+            inner = {f"redundant_{key}": value for key, value in _direct(kind, "petsc").items()}
+            found.append({"ksp_type": "preonly", "pc_type": "redundant"} | inner)
         return [*found, _direct(kind, "mumps"), _direct("lu", "superlu_dist")]
     # PETSc's own factors are the quickest to apply, and the supernodal ones the quickest to make.
     own = [_direct(kind, "petsc")] if positive else []
@@ -91,7 +96,7 @@ class Engine:
         self.ksp.setOptionsPrefix(f"fem_inverse_{next(_prefixes)}_")
         self.x, self.b = matrix.createVecs()
         self.factor: PETSc.Mat | None = None
-        self.transposes = False
+        self.direct = self.transposes = False
         self._configured = False
         self._transposed: Engine | None = None
         self._current = False
@@ -117,7 +122,9 @@ class Engine:
             for key in options:
                 del database[key]
         self._configured = True
-        if self.ksp.type == "preonly" and pc.type in ("lu", "cholesky"):
+        self.direct = self.ksp.type == "preonly"
+        self.transposes = self.options.get("redundant_pc_factor_mat_solver_type") in TRANSPOSING
+        if self.direct and pc.type in ("lu", "cholesky"):
             self.factor = pc.getFactorMatrix()
             self.transposes = pc.getFactorSolverType() in TRANSPOSING
             if self.matrix.comm.tompi4py().allreduce(bool(pc.getFailedReason())):
@@ -142,7 +149,7 @@ class Engine:
         for row, b in enumerate(rhs):
             self.b.setArray(b)
             if self.factor is None:
-                self._iterate()
+                self._iterate(transpose)
             elif transpose:
                 self.factor.solveTranspose(self.b, self.x)
             else:
@@ -150,12 +157,12 @@ class Engine:
             solution[row] = self.x.getArray(True)
         return solution
 
-    def _iterate(self) -> None:
+    def _iterate(self, transpose: bool) -> None:
         if not np.isfinite(self.b.norm()):
             self.x.set(np.nan)
             return
-        self.ksp.solve(self.b, self.x)
-        TOTAL.krylov_iterations += self.ksp.its
+        (self.ksp.solveTranspose if transpose else self.ksp.solve)(self.b, self.x)
+        TOTAL.krylov_iterations += 0 if self.direct else self.ksp.its
         if self.ksp.reason < 0:
             names = vars(PETSc.KSP.ConvergedReason).items()
             reason = next(name for name, code in names if code == self.ksp.reason)

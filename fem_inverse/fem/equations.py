@@ -41,7 +41,9 @@ def _null_space(symbols: Symbols, vectors: Sequence[Any]) -> NullSpace:
         if getattr(vector, "function_space", None) == V:
             return vector.x.array[: halo.owned].copy()
         bound = _nodal(symbols, vector, "nullspace").bind({})
-        return halo.collect(bound.on(np.zeros(1), NONE.__getitem__, False).value())[0, 0]
+        value = bound.on(np.zeros(1), lambda slot: np.zeros((1, 1, halo.size)), False).value()
+        assert value is not None
+        return halo.collect(value)[0, 0]
 
     basis = np.array([entries(vector) for vector in vectors])
     return NullSpace(halo, basis, halo.collect(mass_matrix(V).apply(halo.spread(basis))))
@@ -66,7 +68,7 @@ def pde(
         reuse: How many solves one Jacobian would serve if it were constant.
     """
     workspace = symbols.workspace
-    arguments = form.arguments() if isinstance(form, ufl.Form) else ()
+    arguments = list(form.arguments()) if isinstance(form, ufl.Form) else []
     if len(arguments) != 1 or arguments[0].ufl_function_space() != workspace.V:
         raise TypeError(
             "The form must be a residual: a sum of integrals that are each linear in v. For "
@@ -94,7 +96,8 @@ def assignment(symbols: Symbols, value: Any, budget: Budget) -> Equation:
     identity = Identity(workspace.halo(workspace.V))
     value = symbols.call(value, "the initial state", "p", "u, p")
     if value is None or (isinstance(value, int | float) and value == 0):
-        return Equation(FormOperator(symbols, None), identity, NONE)
+        everything = np.arange(identity.halo.size)
+        return Equation(FormOperator(symbols, None), Identity(identity.halo, False), everything)
     value = _state(symbols, value, "the initial state")
     if is_nodal(workspace.V):
         return Equation(interpolation(symbols, symbols.u_t - value, workspace.V), identity, NONE)

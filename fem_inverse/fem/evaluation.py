@@ -160,7 +160,7 @@ class FormEvaluation:
             if (x := slots(slot)) is not None:
                 kept = self.matrices if len(x) > NARROW else None
                 value = add(value, self._apply(mixed, False, x, lookup, kept, False))
-        return self._scaled(add(value, operator.rest and operator.rest(lookup)))
+        return self._scaled(add(value, operator.rest(lookup) if operator.rest else None))
 
     def value(self) -> Array | None:
         return self._value(self.slots, self._lookup)

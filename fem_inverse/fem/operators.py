@@ -31,7 +31,8 @@ class Symbols:
         self.u, self.u_t = (workspace.symbol(role, workspace.V) for role in ("u", "u_t"))
         self.t = workspace.symbol("t", ())
         self.p = Named({name: workspace.symbol(("p", name), home) for name, home in homes.items()})
-        self.variables: dict[Variable, Expr] = {STATE: self.u, RATE: self.u_t, **self.p}
+        self.variables: dict[Variable, Expr] = {STATE: self.u, RATE: self.u_t}
+        self.variables.update(self.p.items())
 
     def call(self, function: Any, what: str, *signatures: str) -> Any:
         """Call a user's function with the signature that has its number of arguments."""

@@ -136,10 +136,10 @@ class Pool:
 
 
 class Identity:
-    """The solver of an equation whose Jacobian is the identity."""
+    """The solver of an equation whose Jacobian is the identity, with all entries free or none."""
 
-    def __init__(self, halo: Halo) -> None:
-        self.halo = halo
+    def __init__(self, halo: Halo, free: bool = True) -> None:
+        self.halo, self.free = halo, free
 
     def factorize(self, key: Hashable | None, assemble: Callable) -> "Identity":
         return self
@@ -148,7 +148,7 @@ class Identity:
         return u
 
     def solve(self, rhs: Array, transpose: bool = False) -> Array:
-        return np.array(self.halo.spread(self.halo.collect(rhs)))
+        return self.free * self.halo.spread(self.halo.collect(rhs))
 
 
 def _traits(V: fem.FunctionSpace, halo: Halo, many_solves: bool) -> Traits:

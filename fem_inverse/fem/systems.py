@@ -118,6 +118,7 @@ class System:
             self.matrix.setNearNullSpace(traits.near_null)
         self.engine: Engine | None = None
         self._probed = False
+        self._left: Any = None
 
     def fill(self, data: Array) -> None:
         """Take new entries, in the order of the pattern."""
@@ -151,7 +152,7 @@ class System:
                         self.engine = Engine(self.matrix, self._choices[0])
                     TOTAL.factorizations += 1
                     self.engine.setup()
-                    self._ready, self._checked = True, self.engine.factor is None
+                    self._ready, self._checked = True, not self.engine.direct
                 assert self.engine is not None
                 if not self._probed and not self._checked:
                     probe = self.structure.probe

@@ -102,7 +102,7 @@ class Workspace:
         def make() -> Kernel:
             compiled = compile_form(form, self.comm)
             coupled = facets or bool(form.integrals_by_type("interior_facet"))
-            pattern = self.pattern(*spaces, coupled) if len(spaces) == 2 else None
+            pattern = self.pattern(spaces[0], spaces[1], coupled) if len(spaces) == 2 else None
             dofs = spaces[0].dofmap.index_map
             return Kernel(form, compiled, pattern, dofs.size_local + dofs.num_ghosts)
 

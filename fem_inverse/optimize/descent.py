@@ -19,7 +19,7 @@ FLAT = 1e-9
 
 
 class Iterate(NamedTuple):
-    """The cost, the norm of the gradient on the free entries, and the step fraction that led here."""
+    """The cost, the gradient's norm on the free entries, and the step fraction that led here."""
 
     cost: float
     gradient_norm: float
@@ -68,7 +68,7 @@ def descend(
             return Descent(point, True, f"the gradient fell by a factor of {fallen:.1e}", history)
         if len(history) > max_iterations:
             reason = (
-                f"max_iterations={max_iterations} was reached; the gradient fell by {fallen:.1e}"
+                f"max_iterations={max_iterations} came first; the gradient fell by {fallen:.0e}"
             )
             return Descent(point, False, reason, history)
         # Loose solves would waste Newton steps, as each must find the large eigenvalues again.
@@ -99,7 +99,7 @@ def _settled(history: list[Iterate], moved: float, size: float, tolerance: float
     before, now = history[-2:]
     rate = min(1.0, now.gradient_norm / before.gradient_norm)
     gain = rate**2 * (before.cost - now.cost)
-    return gain <= tolerance * abs(now.cost) or rate * moved <= tolerance * size
+    return gain <= tolerance**1.5 * abs(now.cost) or rate * moved <= tolerance * size
 
 
 def _line_search(

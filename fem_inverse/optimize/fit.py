@@ -83,7 +83,8 @@ class Fit:
         if noise := self.problem.noise.values():
             readings, missing = sum(n.count for n in noise), sum(n.missing for n in noise)
             ratio = np.sqrt(self.chi2 / max(readings, 1))
-            misfit = f"  misfit  χ² = {self.chi2:.6g} for {readings} readings: {ratio:.3g} times the noise"
+            misfit = f"  misfit  χ² = {self.chi2:.6g} for {readings} readings"
+            misfit += f": {ratio:.3g} times the noise"
             misfit += " (σ is estimated)" if any(n.unknown for n in noise) else ""
             lines.append(misfit + (f"; {missing} without a value skipped" if missing else ""))
             if self.chi2 > readings + 5 * np.sqrt(2 * readings):
@@ -113,7 +114,7 @@ def _describe(problem: Problem, x: Array) -> list[str]:
     lines, comm = [], problem.comm
     for name, entries in problem.entries(x).items():
         block, variable = problem.space.blocks[name], x[problem.space.slices[name]]
-        bound = np.count_nonzero((variable <= block.lower) | (variable >= block.upper))
+        bound = int(np.sum((variable <= block.lower) | (variable >= block.upper)))
         if block.distributed is None:
             text = np.array2string(entries, threshold=12, formatter={"all": "{:.6g}".format})
             text = text.strip("[]") if block.size == 1 else text
@@ -122,7 +123,8 @@ def _describe(problem: Problem, x: Array) -> list[str]:
             ends = np.array(
                 comm.allgather([entries.min(initial=np.inf), entries.max(initial=-np.inf)])
             )
-            text = f"field of {block.dimension} values from {ends[:, 0].min():.4g} to {ends[:, 1].max():.4g}"
+            low, high = ends[:, 0].min(), ends[:, 1].max()
+            text = f"field of {block.dimension} values from {low:.4g} to {high:.4g}"
         note = (
             ""
             if not bound
@@ -150,8 +152,8 @@ def minimize(
         start: Values by name, or a flat vector; by default those of the declarations.
         method: "newton" starts as Gauss-Newton and goes over to the full Hessian when that slows
             down; "gauss_newton" never does; "lbfgs" needs gradients only.
-        tolerance: Stop when the gradient has fallen by this factor and the next step would change
-            the cost, or `x`, by less than this share.
+        tolerance: Stop when the gradient has fallen by this factor and the next step promises no
+            change worth making.
         max_iterations: By default 200, or 2000 for "lbfgs".
         callback: Called on every rank with each accepted point and its record.
         progress: Show progress once the fit has taken a few seconds.

@@ -34,7 +34,8 @@ class Multistart:
     def __repr__(self) -> str:
         costs = [fit.cost for fit in self.fits if fit.converged]
         agreeing = np.isclose(costs, self.best.cost, rtol=1e-6, atol=1e-9).sum()
-        head = f"{len(self.fits) + len(self.failures)} starts: {len(costs)} converged, {agreeing} of them"
+        starts = len(self.fits) + len(self.failures)
+        head = f"{starts} starts: {len(costs)} converged, {agreeing} of them"
         head += f" to the least cost; {len(self.failures)} could not be solved."
         lower = [fit.cost for fit in self.fits if fit.cost < self.best.cost - 1e-6 * abs(fit.cost)]
         head += (

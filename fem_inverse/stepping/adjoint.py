@@ -108,8 +108,8 @@ class AdjointSweep:
         shape = (len(segment.states), *self.carried.shape[1:])
         loads, duals = sources or (np.zeros(shape), Duals())
         loads[len(window.steps) :] += self.carried
-        if self.loads is not None:
-            loads[window.depth :, :, : segment.layout.owned] += piece.share(self.loads)
+        if (given := piece.share(self.loads)) is not None:
+            loads[window.depth :, :, : segment.layout.owned] += given
         probes, once = [], self.once
         for sample, probe in piece.samples:
             load = sample.load(self.w[:, readout.places[sample.probe]])

@@ -20,7 +20,7 @@ class BoundEquation:
         self.solver = equation.solver
         self.residual = equation.residual.bind(parameters)
         self.boundary = [operator.bind(parameters) for operator in equation.boundary]
-        self.guess = equation.guess and equation.guess.bind(parameters)
+        self.guess = None if equation.guess is None else equation.guess.bind(parameters)
         self.shared: dict[Weights, Factorization] = {}
 
     def factorize(self, at: Evaluation, level: int, weights: Weights) -> Factorization:

@@ -57,7 +57,9 @@ class Trajectory(Linearization):
         parameters = known | model.spread(np.array(x, dtype=float))
         equations = dict.fromkeys(window.equation for window in self.plan.windows)
         self.bound = {equation: BoundEquation(equation, parameters) for equation in equations}
-        self.probes = [p.operator and p.operator.bind(parameters) for p in self.readout.probes]
+        self.probes = [
+            p.operator.bind(parameters) if p.operator else None for p in self.readout.probes
+        ]
         self.given = None if states is None else self.layout.spread(np.array(states))[:, None]
         self.pieces: list[Piece] = []
         readings, pieces = np.zeros((1, model.codomain.size)), []

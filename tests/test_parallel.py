@@ -1,0 +1,70 @@
+"""Jobs of their own: long runs, failures and the whole suite on two ranks."""
+
+import pytest
+from support import launch, script
+
+pytestmark = pytest.mark.serial
+
+LINE = """
+import resource, numpy as np, ufl
+from dolfinx import fem, mesh
+from mpi4py import MPI
+import fem_inverse as fi
+
+def line(cells=8, steps=2, **options):
+    V = fem.functionspace(mesh.create_unit_interval(MPI.COMM_WORLD, cells), ("P", 1))
+    def form(u, u_t, v, p, t):
+        return ((u_t + u**3 - 1) * v + ufl.exp(p.m) * u.dx(0) * v.dx(0)) * ufl.dx
+    pde = fi.Transient(form, V, {"m": fi.Field(V)}, times=np.linspace(0, 1, steps + 1), **options)
+    return fi.Problem(pde, fi.Measurements([0.3], [0.2], 0.1), prior={"m": fi.H1(V, 1.0)})
+"""
+
+
+def test_pitfall_12_thousands_of_steps_and_of_gradients():
+    code = """
+line(steps=3000).at().gradient
+problem, peaks = line(steps=1), []
+for i in range(3000):
+    problem.at(problem.initial + 1e-4 * i).gradient
+    peaks.append(resource.getrusage(resource.RUSAGE_SELF).ru_maxrss)
+assert peaks[-1] < 1.02 * peaks[500], (peaks[500], peaks[-1])
+"""
+    job = script(LINE + code, 2)
+    assert job.returncode == 0, job.stderr
+
+
+@pytest.mark.parametrize(
+    ("code", "cause"),
+    [
+        ("fi.minimize(line(), callback=lambda *_: 1 / (MPI.COMM_WORLD.rank - 1))", "ZeroDivision"),
+        ("fi.read_measurements('absent.csv')", "absent.csv"),
+    ],
+)
+def test_pitfall_13_a_failure_ends_the_job_with_its_cause(code, cause):
+    job = script(LINE + code, 2, timeout=60)
+    assert job.returncode not in (0, 124)
+    assert cause in job.stderr
+
+
+def test_pitfalls_07_and_13_three_ranks_with_fewer_cells_than_ranks():
+    code = """
+def evaluate(comm):
+    domain = fi.read_mesh("tests/two_triangles.msh", comm).mesh
+    V = fem.functionspace(domain, ("P", 2))
+    form = lambda u, v, p: (p.k * ufl.dot(ufl.grad(u), ufl.grad(v)) + (u - p.f) * v) * ufl.dx
+    pde = fi.Steady(form, V, {"k": fi.Scalar(2.0), "f": fi.Field(V, 1.0)}, bcs=[fi.dirichlet(V, 0)])
+    flux = fi.Functional(lambda u, p: p.k * ufl.dot(ufl.grad(u), ufl.FacetNormal(domain)) * ufl.ds)
+    data = [fi.Measurements([[0.1, 0.05]], [0.1], 0.1), fi.Measurements(flux, [-1.0], 0.1)]
+    point = (problem := fi.Problem(pde, data)).at()
+    d = problem.space.normal(0)
+    return [point.value, *problem.space.pair(np.array([point.gradient, point.hessian(d)]), d)]
+np.testing.assert_allclose(evaluate(MPI.COMM_WORLD), evaluate(MPI.COMM_SELF), rtol=1e-10)
+"""
+    job = script(LINE + code, 3)
+    assert job.returncode == 0, job.stderr
+
+
+def test_the_suite_on_two_ranks():
+    job = launch(["-m", "pytest", "-q", "-x", "-p", "no:cacheprovider"], 2, timeout=900)
+    assert job.returncode == 0, job.stdout + job.stderr
+    assert job.stdout.count(" passed") == 2
