@@ -1,16 +1,23 @@
 """PDE inverse problems on FEniCSx: write the weak form once, and get exact derivatives and fits."""
 
 from . import errors, models
+from .api.bayes import *  # noqa: F403
+from .api.control import *  # noqa: F403
+from .api.profiles import *  # noqa: F403
+from .api.regularization import *  # noqa: F403
+from .api.robust import *  # noqa: F403
+from .api.surrogates import *  # noqa: F403
 from .counters import count
 from .ensemble import Ensemble
 from .errors import SolveError
 from .fem.boundary import dirichlet
 from .fem.fields import Field
 from .fem.geometry import extreme_facets, random_points
+from .fem.matern import BiLaplacian, Matern
 from .fem.meshes import read_mesh
 from .fem.model import Steady, Transient
 from .fem.output import write_paraview
-from .fem.penalties import H1, L2, BiLaplacian, Matern
+from .fem.penalties import H1, L2
 from .fem.points import bounding_box
 from .fem.series import time_series
 from .measurements import Measurements, read_measurements, simulate

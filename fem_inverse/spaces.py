@@ -3,13 +3,15 @@
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any
+from typing import Annotated, Any
 
 import numpy as np
 from mpi4py import MPI
 from numpy.typing import NDArray
 
 Array = NDArray[np.float64]
+Vector = Annotated[Array, "vector"]
+"""In a result or a checkpoint: an array whose last axis is a vector of the problem's Space."""
 Indices = NDArray[np.integer]
 Mask = NDArray[np.bool_]
 Seed = int | np.random.SeedSequence | np.random.Generator

@@ -2,6 +2,7 @@
 
 from functools import cached_property
 from time import perf_counter
+from typing import Any
 
 import numpy as np
 from mpi4py import MPI

@@ -67,9 +67,7 @@ def descend(
         ):
             return Descent(point, True, f"the gradient fell by a factor of {fallen:.1e}", history)
         if len(history) > max_iterations:
-            reason = (
-                f"max_iterations={max_iterations} came first; the gradient fell by {fallen:.0e}"
-            )
+            reason = f"max_iterations={max_iterations} came first; gradient down by {fallen:.0e}"
             return Descent(point, False, reason, history)
         # Loose solves would waste Newton steps, as each must find the large eigenvalues again.
         forcing = min(0.03, max(np.sqrt(fallen), 0.1 * tolerance / fallen))

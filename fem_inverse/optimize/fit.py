@@ -15,7 +15,7 @@ from ..objective import Point
 from ..parameters import Named
 from ..problem import Problem
 from ..progress import progress_bar
-from ..spaces import Array, allsum
+from ..spaces import Array, Vector, allsum
 from .descent import Descent, Iterate, descend
 
 
@@ -38,7 +38,7 @@ class Fit:
     """
 
     problem: Problem
-    x: Array
+    x: Vector
     cost: float
     converged: bool
     reason: str

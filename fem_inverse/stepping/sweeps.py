@@ -1,11 +1,11 @@
 """A stepped model as a Map: its trajectory, and the sweeps over the windows."""
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping
 
 import numpy as np
 
 from ..maps import Back, Linearization, Map, Pullback
-from ..spaces import Array, Space
+from ..spaces import Array, Indices, Space
 from .adjoint import AdjointSweep, Duals, Multipliers, Piece
 from .memory import reverse
 from .plan import Readout, Sample
@@ -93,7 +93,7 @@ class Trajectory(Linearization):
         for sample in self.readout.samples[index]:
             probe, rows = self.probes[sample.probe], window.depth + sample.levels
             times = self.plan.times[window.first + sample.levels]
-            evaluation = probe and probe.on(times, lambda _, rows=rows: states[rows], window.lone)  # type: ignore[misc]
+            evaluation = probe.on(times, _only(states, rows), window.lone) if probe else None
             samples.append((sample, evaluation))
         return (self._end(states), jacobian), Piece(index, segment, samples)
 
@@ -209,3 +209,8 @@ class Trajectory(Linearization):
 
         start = ((self._start(), None), self._start(count))
         return reverse(advance, start, len(self.plan.windows), self._slots(1 + count))
+
+
+def _only(states: Array, rows: Indices) -> Callable[[int], Array]:
+    """The slots of a probe, which reads nothing but some states."""
+    return lambda slot: states[rows]

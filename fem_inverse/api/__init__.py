@@ -1,0 +1,1 @@
+"""Public names of the methods, by topic."""

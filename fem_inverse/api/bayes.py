@@ -1,0 +1,3 @@
+"""Public names: bayes."""
+
+__all__: list[str] = []

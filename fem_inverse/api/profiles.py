@@ -1,0 +1,3 @@
+"""Public names: profiles."""
+
+__all__: list[str] = []

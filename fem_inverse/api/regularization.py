@@ -1,0 +1,3 @@
+"""Public names: regularization."""
+
+__all__: list[str] = []

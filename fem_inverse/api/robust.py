@@ -1,0 +1,3 @@
+"""Public names: robust."""
+
+__all__: list[str] = []

@@ -1,0 +1,3 @@
+"""Public names: surrogates."""
+
+__all__: list[str] = []
