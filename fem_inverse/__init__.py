@@ -29,6 +29,7 @@ from .priors import Normal
 from .problem import Problem
 from .report import Report
 from .stepping.memory import Budget
+from .storage import load, save
 from .tables import Column, read_readings, read_table
 from .verify import check_derivatives
 
@@ -60,6 +61,7 @@ __all__ = [
     "count",
     "dirichlet",
     "extreme_facets",
+    "load",
     "minimize",
     "models",
     "multistart",
@@ -68,6 +70,7 @@ __all__ = [
     "read_mesh",
     "read_readings",
     "read_table",
+    "save",
     "simulate",
     "time_series",
     "write_paraview",

@@ -1,11 +1,13 @@
 """An inverse problem: models, measurements and priors, kept apart and combined into Maps."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
 
 import numpy as np
 
 from .ensemble import Ensemble
+from .errors import SolveError
 from .maps import Exponential, Map, Stack, Sum, select
 from .measurements import Measurements
 from .model import Model
@@ -16,6 +18,7 @@ from .parameters import Named, Parameter, Scalar, check_names, merge
 from .priors import Penalties, Penalty
 from .spaces import Array, Space
 
+T = TypeVar("T")
 Data = Measurements | Sequence[Measurements] | Mapping[str, Measurements | Sequence[Measurements]]
 Costs = Observation | Sequence[Observation] | Mapping[str, Observation | Sequence[Observation]]
 
@@ -121,6 +124,39 @@ class Problem(Objective):
                 "Problem or to this method."
             )
         return self._admit(ensemble)
+
+    def once(self, work: Callable[[], T]) -> T:
+        """Have one group do what all would otherwise repeat, such as writing a file."""
+        return work() if self.ensemble is None else self.ensemble.map(lambda _: work(), [0])[0]
+
+    def digest(self, x: Array) -> float:
+        """A number that tells vectors apart, whatever the number of ranks. Collective."""
+        return float(np.sum(self.space.pair(x, self.space.normal(0))))
+
+    @cached_property
+    def fingerprint(self) -> dict[str, Any]:
+        """What tells this problem from others on any number of ranks. It costs one solve."""
+        space, readings = self.space, self.forward.codomain
+        rng = np.random.default_rng(0)
+        noise = [
+            readings.join({k: getattr(n, part) for k, n in self.noise.items()})
+            for part in ("values", "weights")
+        ]
+        limits = np.nan_to_num([space.lower, space.upper], posinf=0, neginf=0)
+        x = space.clip(self.initial + 1e-2 * np.abs(space.normal(rng)) * space.scales)
+        try:
+            costs = [float(f.at(x).value[0]) for f in (self.likelihood, self.penalty)]
+        except SolveError:
+            costs = [0.0, 0.0]
+        return {
+            "their unknowns": [[n, p.block.dimension, p.log] for n, p in self.parameters.items()],
+            "their readings": [[n, block.dimension] for n, block in readings.blocks.items()],
+            "the measured values": float(readings.pair(noise[0], readings.normal(rng))),
+            "the noise levels": float(readings.pair(noise[1], readings.normal(rng))),
+            "the bounds": float(space.pair(limits[0] + 2 * limits[1], space.normal(rng))),
+            "the model or its starting values": costs[0],
+            "the priors": costs[1],
+        }
 
     def _assemble(self, observations: Mapping[str, Observation], costs: list[str]) -> None:
         self.noise: dict[str, Gaussian] = {}

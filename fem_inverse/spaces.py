@@ -12,6 +12,8 @@ from numpy.typing import NDArray
 Array = NDArray[np.float64]
 Vector = Annotated[Array, "vector"]
 """In a result or a checkpoint: an array whose last axis is a vector of the problem's Space."""
+Readings = Annotated[dict[str, Array], "readings"]
+"""In a result: blocks of the problem's predicted readings."""
 Indices = NDArray[np.integer]
 Mask = NDArray[np.bool_]
 Seed = int | np.random.SeedSequence | np.random.Generator
@@ -97,6 +99,11 @@ class Space:
     @cached_property
     def weights(self) -> Array:
         return self._gather(lambda block: block.weights)
+
+    @cached_property
+    def scales(self) -> Array:
+        """The size of a typical change of each entry: a scalar's scale, and 1 in a field."""
+        return self._gather(lambda block: block.weights**-0.5 if block.distributed is None else 1.0)
 
     @cached_property
     def bounded(self) -> bool:

@@ -70,8 +70,7 @@ def check_derivatives(
     else:
         f, forward, w = problem, problem, problem.codomain.normal(rng)
     space, point = f.domain, f.at(x)
-    scales = {n: b.weights**-0.5 if b.distributed is None else 1.0 for n, b in space.blocks.items()}
-    directions = (1 + 0.5 * np.tanh(space.normal(rng, 2))) * space.join(scales)
+    directions = (1 + 0.5 * np.tanh(space.normal(rng, 2))) * space.scales
     directions *= np.where(x >= space.upper, -1, 1)
     pullback, asymmetry = point.pullback(w), 0.0
     for exact in (False, True):

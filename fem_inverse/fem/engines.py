@@ -39,6 +39,7 @@ class Traits:
     dimension: int
     ranks: int
     components: int
+    degree: int
     many_solves: bool
     near_null: Any = None
 
@@ -64,8 +65,13 @@ def candidates(traits: Traits, symmetric: bool, positive: bool) -> list[Options]
         krylov = {"ksp_type": "cg" if symmetric else "gmres", "ksp_rtol": 1e-11, "ksp_atol": 0}
         krylov |= {"ksp_max_it": 500, "ksp_gmres_restart": 60}
         if traits.components == 1 and PETSc.Sys.hasExternalPackage("hypre"):
-            amg = {"coarsen_type": "HMIS", "interp_type": "ext+i", "P_max": 4}
-            amg |= {"strong_threshold": 0.25 if traits.dimension < 3 else 0.5}
+            amg = {"coarsen_type": "HMIS", "interp_type": "ext+i", "P_max": 4, "no_CF": True}
+            amg |= {
+                "relax_type_down": "l1-Gauss-Seidel",
+                "relax_type_up": "backward-l1-Gauss-Seidel",
+            }
+            # Aggressive coarsening halves the time for linear elements, and doubles it for others.
+            amg |= {"agg_nl": 1} if traits.degree == 1 else {"strong_threshold": 0.5}
             options = {f"pc_hypre_boomeramg_{key}": value for key, value in amg.items()}
             found.append(krylov | {"pc_type": "hypre"} | options)
         else:

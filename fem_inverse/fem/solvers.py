@@ -155,7 +155,14 @@ def _traits(V: fem.FunctionSpace, halo: Halo, many_solves: bool) -> Traits:
     element, mesh = V.ufl_element(), V.mesh
     lagrange = not element.is_mixed and element.element_family == basix.ElementFamily.P
     components = halo.width if lagrange and not element.discontinuous else 0
-    arguments = (halo.total, mesh.topology.dim, mesh.comm.size, components, many_solves)
+    arguments = (
+        halo.total,
+        mesh.topology.dim,
+        mesh.comm.size,
+        components,
+        element.embedded_superdegree,
+        many_solves,
+    )
     if Traits(*arguments).iterative and components == mesh.geometry.dim:
         x = V.tabulate_dof_coordinates()[: halo.owned // components, :components]
         centre = allsum(mesh.comm, x.sum(axis=0)) * components / halo.total

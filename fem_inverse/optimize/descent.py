@@ -2,13 +2,14 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from ..checkpoint import Checkpoint
 from ..errors import SolveError
 from ..objective import FEW, Objective, Point
-from ..spaces import Array
+from ..spaces import Array, Vector
 from .active_set import held
 from .newton import DenseNewton, Direction, NewtonCG
 from .quasi_newton import QuasiNewton
@@ -36,6 +37,18 @@ class Descent:
     history: list[Iterate]
 
 
+@dataclass(frozen=True, eq=False)
+class Progress:
+    """All that a descent needs to go on as if it had never stopped."""
+
+    x: Vector
+    history: list[Iterate]
+    fraction: float
+    moved: float
+    pairs: list[tuple[Vector, Vector]]
+    memory: dict[str, Any]
+
+
 def descend(
     objective: Objective,
     start: Array | Point,
@@ -43,8 +56,14 @@ def descend(
     tolerance: float = 1e-8,
     max_iterations: int | None = None,
     callback: Callable[[Point, Iterate], None] | None = None,
+    saved: Checkpoint | None = None,
+    key: str = "descent",
 ) -> Descent:
-    """Minimise an objective within the bounds of its space; see `minimize`. Collective."""
+    """Minimise an objective within the bounds of its space; see `minimize`. Collective.
+
+    Args:
+        saved, key: Where to keep the progress, and to resume from.
+    """
     if method not in METHODS:
         raise ValueError(f"There is no method {method!r}. Choose one of {METHODS}.")
     if not 0 < tolerance < 1:
@@ -54,9 +73,17 @@ def descend(
     search = QuasiNewton(objective) if method == "lbfgs" else newton(objective, method != "newton")
     if max_iterations is None:
         max_iterations = 2000 if method == "lbfgs" else 200
+    history: list[Iterate] = []
+    fraction = moved = 0.0
+    if saved is not None and (kept := saved.load(key)) is not None:
+        start, history, fraction, moved = kept.x, kept.history, kept.fraction, kept.moved
+        vars(search).update(kept.memory, pairs=kept.pairs)
     point = start if isinstance(start, Point) else objective.at(space.clip(start))
-    history, fraction, moved = [], 0.0, 0.0
     while True:
+        if saved is not None:
+            memory = {k: v for k, v in vars(search).items() if k not in ("objective", "space")}
+            pairs = memory.pop("pairs", [])
+            saved.save(key, Progress(point.x, history, fraction, moved, pairs, memory))
         norm = space.dual_norm(~held(space, point.x, point.gradient) * point.gradient)
         history.append(Iterate(point.value, norm, fraction))
         if callback is not None:
@@ -67,7 +94,7 @@ def descend(
         ):
             return Descent(point, True, f"the gradient fell by a factor of {fallen:.1e}", history)
         if len(history) > max_iterations:
-            reason = f"max_iterations={max_iterations} came first; gradient down by {fallen:.0e}"
+            reason = f"it reached max_iterations with the gradient down by {fallen:.0e} only"
             return Descent(point, False, reason, history)
         # Loose solves would waste Newton steps, as each must find the large eigenvalues again.
         forcing = min(0.03, max(np.sqrt(fallen), 0.1 * tolerance / fallen))

@@ -10,12 +10,13 @@ from typing import Any
 import numpy as np
 
 from .. import plot
+from ..checkpoint import Checkpoint
 from ..counters import Counts, count
 from ..objective import Point
 from ..parameters import Named
 from ..problem import Problem
 from ..progress import progress_bar
-from ..spaces import Array, Vector, allsum
+from ..spaces import Array, Readings, Vector, allsum
 from .descent import Descent, Iterate, descend
 
 
@@ -43,7 +44,7 @@ class Fit:
     converged: bool
     reason: str
     history: list[Iterate]
-    predictions: dict[str, Array]
+    predictions: Readings
     chi2: float
     counts: Counts
     _estimates: list[str]
@@ -103,10 +104,7 @@ class Fit:
         model: Any = next(iter(self.problem.models.values()))
         if not self.converged:
             fields = {f"{name} (not converged)": field for name, field in fields.items()}
-        ensemble = self.problem.ensemble
-        if ensemble is None:
-            return model.write(path, fields)
-        return ensemble.map(lambda _: model.write(path, fields), [None])[0]
+        return self.problem.once(lambda: model.write(path, fields))
 
 
 def _describe(problem: Problem, x: Array) -> list[str]:
@@ -145,6 +143,7 @@ def minimize(
     max_iterations: int | None = None,
     callback: Callable[[Point, Iterate], None] | None = None,
     progress: bool = True,
+    checkpoint: str | Path | None = None,
 ) -> Fit:
     """Find the least cost within the bounds. Collective.
 
@@ -157,10 +156,17 @@ def minimize(
         max_iterations: By default 200, or 2000 for "lbfgs".
         callback: Called on every rank with each accepted point and its record.
         progress: Show progress once the fit has taken a few seconds.
+        checkpoint: A folder to keep the progress in. The same call then resumes from it.
     """
     if not problem.parameters:
         raise ValueError("The problem has no unknowns. Declare a Scalar or a Field in the model.")
-    with count() as counts, progress_bar(problem.everyone, "fit", progress) as bar:
+    x = problem.vector(start)
+    settings = {"the solver": method, "the tolerance": tolerance, "the start": problem.digest(x)}
+    with (
+        Checkpoint(checkpoint, problem, "minimize", settings) as saved,
+        count() as counts,
+        progress_bar(problem.everyone, "fit", progress) as bar,
+    ):
 
         def report(point: Point, iterate: Iterate) -> None:
             bar.set_postfix(cost=iterate.cost, gradient=iterate.gradient_norm, refresh=False)
@@ -168,7 +174,7 @@ def minimize(
             if callback is not None:
                 callback(point, iterate)
 
-        descent = descend(problem, problem.vector(start), method, tolerance, max_iterations, report)
+        descent = descend(problem, x, method, tolerance, max_iterations, report, saved)
     if not descent.converged:
         warnings.warn(f"The fit did not converge: {descent.reason}", ConvergenceWarning, 2)
     return Fit.of(problem, descent, counts)

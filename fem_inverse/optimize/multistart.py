@@ -2,11 +2,13 @@
 
 import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
+from ..checkpoint import Checkpoint
 from ..ensemble import Ensemble
 from ..errors import SolveError
 from ..problem import Problem
@@ -78,6 +80,7 @@ def multistart(
     seed: Seed = 0,
     ensemble: Ensemble | None = None,
     progress: bool = True,
+    checkpoint: str | Path | None = None,
     **options: Any,
 ) -> Multistart:
     """Fit from several starts. Collective.
@@ -85,6 +88,7 @@ def multistart(
     Args:
         starts: The starts, or how many to draw from `seed`.
         ensemble: Shares the starts out between its groups; the result is the same.
+        checkpoint: A folder in which finished starts are kept, for the same call to resume from.
         **options: Passed to `minimize`.
     """
     if not (starts if isinstance(starts, int) else len(starts)) > 0:
@@ -93,22 +97,25 @@ def multistart(
     drawn = _draw(problem, starts, seed) if isinstance(starts, int) else map(problem.vector, starts)
     vectors = list(drawn)
 
-    def run(x: Array) -> dict[str, Any] | str:
+    def run(x: Array) -> Fit | str:
         try:
             fit = minimize(problem, x, progress=False, **options)
         except SolveError as error:
             return str(error)
         finally:
             bar.update(ensemble.groups)
-        return {name: value for name, value in vars(fit).items() if name != "problem"}
+        return replace(fit, problem=None)  # type: ignore[arg-type]  # it must travel as plain data
 
+    settings = {"the starts": problem.digest(np.array(vectors))}
+    settings |= {name: value for name, value in options.items() if name != "callback"}
     with (
+        Checkpoint(checkpoint, problem, "multistart", settings) as saved,
         progress_bar(ensemble.everyone, "starts", progress, len(vectors)) as bar,
         warnings.catch_warnings(),
     ):
         warnings.simplefilter("ignore", ConvergenceWarning)
-        outcomes = ensemble.map(run, vectors)
-    fits = [Fit(problem, **outcome) for outcome in outcomes if not isinstance(outcome, str)]
+        outcomes = saved.map(ensemble, run, vectors)
+    fits = [replace(fit, problem=problem) for fit in outcomes if isinstance(fit, Fit)]
     failures = {i: outcome for i, outcome in enumerate(outcomes) if isinstance(outcome, str)}
     if not fits:
         raise SolveError(f"The model could not be solved at any start. At the first: {failures[0]}")

@@ -1,11 +1,12 @@
 """A budget for stored states and factorisations, and recomputation beyond it."""
 
-import os
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from typing import TypeVar
 
 from mpi4py import MPI
+
+from ..errors import machine_memory
 
 Front = TypeVar("Front")
 Record = TypeVar("Record")
@@ -33,14 +34,7 @@ class Budget:
 
     def half(self, comm: MPI.Comm) -> float:
         """The bytes for states, or for factorisations, on the poorest rank. Collective."""
-        if self.memory is not None:
-            return self.memory / 2
-        # Ensemble groups share a node too. Launchers tell how many ranks it has in all.
-        names = ("MPI_LOCALNRANKS", "OMPI_COMM_WORLD_LOCAL_SIZE", "SLURM_NTASKS_PER_NODE")
-        launched = max(int(os.environ.get(name, 1)) for name in names)
-        neighbours = comm.allgather(MPI.Get_processor_name()).count(MPI.Get_processor_name())
-        node = os.sysconf("SC_PHYS_PAGES") * os.sysconf("SC_PAGE_SIZE")
-        return comm.allreduce(0.2 * node / max(launched, neighbours), MPI.MIN)
+        return 0.2 * machine_memory(comm) if self.memory is None else self.memory / 2
 
 
 def reverse(
