@@ -5,6 +5,7 @@ They act on the variable that methods work on, which is the logarithm where `log
 
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from functools import partial
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -31,6 +32,12 @@ class Penalty(ABC):
     def preconditioner(self, x: Array, free: Mask | None) -> Action:
         """An approximate inverse of its Hessian on the free entries, for blocks of dual vectors."""
 
+    def __mul__(self, factor: float) -> "Scaled":
+        """`factor * penalty`, which shares the matrices and factorisations of the penalty."""
+        return (ScaledQuadratic if isinstance(self, Quadratic) else Scaled)(self, factor)
+
+    __rmul__ = __mul__
+
 
 class Quadratic(Penalty):
     """`(x - mean)ᵀ R (x - mean) / 2`, with the precision R."""
@@ -46,6 +53,45 @@ class Quadratic(Penalty):
         gradient = self.precision(offset[None])[0]
         value = space.pair(gradient, offset) / 2
         return loss_at(value, gradient, space, lambda dx, exact: self.precision(dx))
+
+
+class Scaled(Penalty):
+    """`factor * base`, where `base` is not itself scaled."""
+
+    base: Penalty
+    factor: float
+
+    def __init__(self, penalty: Penalty, factor: float) -> None:
+        if not 0 < factor < np.inf:
+            raise ValueError(f"A penalty can be scaled by a positive number only, not {factor}.")
+        self.base, self.factor = penalty, float(factor)
+        if isinstance(penalty, Scaled):
+            self.base, self.factor = penalty.base, self.factor * penalty.factor
+
+    def check(self, name: str, parameter: Parameter) -> None:
+        self.base.check(name, parameter)
+
+    def at(self, x: Array, space: Space) -> Linearization:
+        base, factor = self.base.at(x, space), np.array([self.factor])
+        hessian = partial(base.curvature, factor)
+        return loss_at(self.factor * base.value[0], base.adjoint(factor), space, hessian)
+
+    def preconditioner(self, x: Array, free: Mask | None) -> Action:
+        inverse = self.base.preconditioner(x, free)
+        return lambda dual: inverse(dual) / self.factor
+
+
+class ScaledQuadratic(Scaled, Quadratic):
+    """A multiple of a quadratic penalty, which is one too."""
+
+    base: Quadratic
+
+    def __init__(self, penalty: Penalty, factor: float) -> None:
+        super().__init__(penalty, factor)
+        self.mean = self.base.mean
+
+    def precision(self, x: Array) -> Array:
+        return self.factor * self.base.precision(x)
 
 
 class Normal(Quadratic):

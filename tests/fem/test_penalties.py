@@ -1,6 +1,6 @@
 import numpy as np
 import pytest
-from support import COMM, space
+from support import COMM, close, space
 
 import fem_inverse as fi
 from fem_inverse.spaces import Space
@@ -33,3 +33,19 @@ def test_matern_has_the_variance_and_correlation_asked_for(dimension, n):
     assert np.sqrt(covariance[0, 0]) == pytest.approx(2.0, rel=0.02)
     assert covariance[0, 1] / covariance[0, 0] == pytest.approx(0.14, abs=0.01)
     assert np.sqrt(covariance[2, 2]) == pytest.approx(2.0, rel=0.2)
+
+
+def test_a_scaled_penalty_is_the_penalty_with_that_weight():
+    V = space(2, 4)
+    field = fi.Field(V, lambda x: np.sin(3 * x[0]))
+    x, own = field.initial, Space(COMM, {"m": field.block})
+    scaled, direct = np.float64(2) * (fi.H1(V, 1.0, mean=0.3) * 3), fi.H1(V, 6.0, mean=0.3)
+
+    def everything(penalty):
+        at, one, rows = penalty.at(x, own), np.ones(1), own.normal(0, 2)
+        actions = penalty.precision(rows), penalty.preconditioner(x, None)(rows)
+        return at.value, at.adjoint(one), at.curvature(one, rows, True), *actions
+
+    assert all(map(close, everything(scaled), everything(direct)))
+    with pytest.raises(ValueError, match="positive"):
+        0 * direct

@@ -1,0 +1,1 @@
+"""Choosing how strongly to regularise."""
