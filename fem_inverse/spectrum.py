@@ -1,0 +1,170 @@
+"""The leading eigenpairs of `H v = λ R v`, from the actions of H and of R⁻¹ on blocks."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+
+from .errors import SolveError, check_memory
+from .spaces import Array, Seed, Space, Vector
+
+Action = Callable[[Array], Array]
+ROUNDING = 1e-13
+
+
+@dataclass(frozen=True, eq=False)
+class Spectrum:
+    """The outcome of `eigenpairs`, in order of decreasing magnitude.
+
+    Attributes:
+        vectors: One row for each value. They are orthonormal in the inner product of R.
+        duals: R times each vector, so that `H ≈ duals.T @ diag(values) @ duals`.
+        residuals: For each value, a bound on its distance from an eigenvalue.
+        remainder: The magnitude of the first eigenvalue that was left out; zero if none was.
+        converged: False if `max_rank` cut it short.
+        actions: How many vectors H was applied to.
+    """
+
+    values: Array
+    vectors: Vector
+    duals: Vector
+    residuals: Array
+    remainder: float
+    converged: bool
+    actions: int
+
+
+def eigenpairs(
+    operator: Action,
+    inverse: Action,
+    space: Space,
+    *,
+    rank: int | None = None,
+    above: float = 0.0,
+    tolerance: float = 1e-3,
+    max_rank: int = 1000,
+    block: int = 8,
+    seed: Seed = 0,
+) -> Spectrum:
+    """The eigenpairs of largest magnitude, by block Lanczos, reorthogonalised. Collective.
+
+    The basis grows until the residuals prove the accuracy, which no fixed oversampling can.
+
+    Args:
+        operator: The symmetric H, from a block of vectors to a block of dual vectors.
+        inverse: The positive definite R⁻¹, from a block of dual vectors to a block of vectors.
+        rank: Find at most so many.
+        above: Find only those of greater magnitude.
+        tolerance: The relative error that is allowed in each eigenvalue.
+        max_rank: Without `rank`, give up at so many.
+        block: How many vectors the operators take at a time.
+    """
+    if (rank is not None and rank < 1) or max_rank < 1 or not (tolerance > 0 and above >= 0):
+        raise ValueError(
+            f"The rank ({rank or max_rank}) and the tolerance ({tolerance}) must be positive, and "
+            f"the least eigenvalue ({above}) must not be negative."
+        )
+    most = min(rank or max_rank, space.dimension)
+    limit = min(space.dimension, 4 * most + 50 * block)
+    basis = _Basis(inverse, space, np.random.default_rng(seed))
+    basis.reserve(min(limit, 2 * (rank or 0) + 4 * block))
+    fresh, projected, due = basis.random(min(block, limit)), np.zeros((0, 0)), 0.0
+    images = inverse(fresh)
+    while True:
+        new = basis.extend(fresh, images, np.abs(projected).max(initial=0.0))
+        fresh, size = operator(basis.vectors[new]), basis.count
+        rows = space.pair(fresh, basis.vectors)
+        if not np.isfinite(rows).all():
+            raise SolveError("The operator whose eigenvalues are sought is not finite.")
+        projected = np.pad(projected, (0, size - len(projected)))
+        projected[new] = rows
+        fresh = basis.project(fresh)
+        images = inverse(fresh)
+        if size < min(due, limit):
+            continue
+        due = 1.05 * size  # the dense eigenproblem would come to dominate
+        values, mix = np.linalg.eigh(projected)
+        order = np.argsort(-np.abs(values))
+        values, mix, sizes = values[order], mix[:, order], np.abs(values[order])
+        residuals = np.sqrt(np.abs(np.sum(mix[new] * (space.pair(fresh, images) @ mix[new]), 0)))
+        count = min(most, int(np.sum(sizes > above)) if above else size)
+        # One more than is wanted must settle too, to show that none was missed.
+        watched, whole = slice(count + 1), size == space.dimension
+        least = max(sizes[watched][-1], above)
+        allowed = tolerance * np.sqrt(np.maximum(sizes, least) * least) + ROUNDING * sizes[0]
+        settled = count < size and size > block and (residuals <= allowed)[watched].all()
+        if settled or size >= limit:
+            break
+    # A block finds no more copies of a multiple eigenvalue than it has vectors.
+    found = values[:count][sizes[:count] > max(1e3 * ROUNDING * sizes[0], least * (1 + tolerance))]
+    copies = np.isclose(found[:, None], found, rtol=1e-6, atol=0).sum(axis=0).max(initial=0)
+    if copies >= block and not whole:
+        wanted: dict = {"rank": rank, "above": above, "tolerance": tolerance, "max_rank": max_rank}
+        return eigenpairs(operator, inverse, space, block=2 * block, seed=seed, **wanted)
+    # Signs are arbitrary, so rounding would choose them, and differently on other ranks.
+    mix = mix[:, :count] * np.where(mix[0, :count] < 0, -1, 1)
+    remainder = float(sizes[count]) if count < size else 0.0
+    complete = rank is not None or remainder <= above
+    pairs = (values[:count], mix.T @ basis.vectors, mix.T @ basis.duals, residuals[:count])
+    return Spectrum(*pairs, remainder, bool((settled or whole) and complete), size)
+
+
+class _Basis:
+    """R-orthonormal vectors with their images under R, which therefore is never applied."""
+
+    def __init__(self, inverse: Action, space: Space, rng: np.random.Generator) -> None:
+        self.inverse, self.space, self.rng = inverse, space, rng
+        self.count, self._rows = 0, np.empty((2, 0, space.size))
+        self.vectors, self.duals = self._rows
+
+    def reserve(self, count: int) -> None:
+        space = self.space
+        check_memory(
+            space.comm,
+            32 * count * space.dimension // (1 if space.replicated else space.comm.size),
+            f"A basis of {count} vectors for the eigenvalues",
+            "Ask for a lower rank, or use more machines.",
+        )
+        rows = np.empty((2, count, space.size))
+        rows[:, : self.count] = self._rows[:, : self.count]
+        self._rows = rows
+
+    def random(self, count: int) -> Array:
+        """Dual vectors of unit norm."""
+        duals = np.sqrt(self.space.weights) * self.space.normal(self.rng, count)
+        squares = self.space.pair(duals, self.inverse(duals)).diagonal()
+        if not (squares > 0).all():
+            raise SolveError("The inner product of the eigenproblem is not positive definite.")
+        return duals / np.sqrt(squares)[:, None]
+
+    def project(self, duals: Array) -> Array:
+        for _ in range(2):
+            duals = duals - self.space.pair(duals, self.vectors) @ self.duals
+        return duals
+
+    def extend(self, duals: Array, vectors: Array, scale: float) -> slice:
+        """Add projected rows, with random ones for those that vanish beside `scale`."""
+        room = self.space.dimension - self.count
+        for _ in range(10):
+            squares, turn = np.linalg.eigh(self.space.pair(duals, vectors))
+            if squares[0] > max(1e-4 * squares[-1], (1e-6 * scale) ** 2):
+                break
+            duals, vectors = turn.T[-room:] @ duals, turn.T[-room:] @ vectors
+            norms = np.sqrt(np.abs(self.space.pair(duals, vectors).diagonal()))
+            lost = norms <= 1e-2 * ROUNDING * scale
+            duals[~lost] /= norms[~lost, None]
+            if lost.any():
+                duals[lost] = self.random(int(lost.sum()))
+            duals, scale = self.project(duals), 1.0
+            vectors = self.inverse(duals)
+        else:
+            raise SolveError("The inner product of the eigenproblem is singular.")
+        # The symmetric root does not depend on the signs of the eigenvectors.
+        root = turn / np.sqrt(squares) @ turn.T
+        new = slice(self.count, self.count + len(root))
+        if new.stop > self._rows.shape[1]:
+            self.reserve(min(self.space.dimension, 3 * new.stop // 2))
+        self._rows[0, new], self._rows[1, new] = root @ vectors, root @ duals
+        self.count = new.stop
+        self.vectors, self.duals = self._rows[:, : self.count]
+        return new
