@@ -3,6 +3,7 @@
 There is no tape and no current point: `f.at(x)` gives a linearisation that never changes.
 """
 
+import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
 from dataclasses import dataclass
@@ -82,6 +83,10 @@ class Map(ABC):
 
     def __matmul__(self, inner: "Map") -> "Map":
         return Composition(self, inner)
+
+    def substitute(self, replace: Callable[["Map"], "Map"]) -> "Map":
+        """The same combination of maps, with `replace(f)` for each elementary one, in order."""
+        return replace(self)
 
 
 def on_rows(function: Callable[[Array], Array], x: Array) -> Array:
@@ -183,6 +188,9 @@ class Composition(Map):
         inner = self.inner.at(x)
         return Chain(self.outer.at(inner.value), inner)
 
+    def substitute(self, replace: Callable[[Map], Map]) -> Map:
+        return self.outer.substitute(replace) @ self.inner.substitute(replace)
+
 
 class Chain(Linearization):
     """The chain rule."""
@@ -228,6 +236,11 @@ class Stack(Map):
 
     def at(self, x: Array) -> "Stacked":
         return Stacked(self, self.ensemble.share(lambda f: f.at(x), self.maps))
+
+    def substitute(self, replace: Callable[[Map], Map]) -> Map:
+        stack = copy.copy(self)
+        stack.maps = [f.substitute(replace) for f in self.maps]
+        return stack
 
 
 class Sum(Stack):

@@ -14,6 +14,12 @@ def held(space: Space, x: Array, gradient: Array) -> Mask:
     return ((x <= space.lower) & (gradient >= 0)) | ((x >= space.upper) & (gradient <= 0))
 
 
+def advance(space: Space, x: Array, step: Array) -> Array:
+    """`x + step` within the bounds. Plain `x + (bound - x)` may round to just inside a bound."""
+    moved = np.where(step <= space.lower - x, space.lower, space.clip(x + step))
+    return np.where(step >= space.upper - x, space.upper, moved)
+
+
 def bounded_step(
     space: Space,
     x: Array,

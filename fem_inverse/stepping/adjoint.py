@@ -43,11 +43,12 @@ class Multipliers:
     z: Array
     reaction: Array | None
     probes: list[tuple[Sample, Evaluation, Array, bool]]
+    stateless: bool = False
 
     @cached_property
     def _curvatures(self) -> tuple[list[Curvature], list[Curvature]]:
         segment = self.piece.segment
-        steps = [segment.residual.curvature(self.z)]
+        steps = [] if self.stateless else [segment.residual.curvature(self.z)]
         if self.reaction is not None:
             steps += [g.curvature(self.reaction) for g in segment.boundary]
         return steps, [probe.curvature(weight) for _, probe, weight, _ in self.probes]
@@ -96,12 +97,18 @@ class AdjointSweep:
     """A pass from the last window to the first that gathers the derivatives of `w · readings`."""
 
     def __init__(
-        self, readout: Readout, names: list[str], w: Array, kind: str, loads: Array | None = None
+        self,
+        readout: Readout,
+        names: list[str],
+        w: Array,
+        kind: str,
+        loads: Array | None,
+        stateless: bool,
     ) -> None:
         self.readout, self.names, self.w, self.kind, self.loads = readout, names, w, kind, loads
         self.carried = np.zeros((readout.plan.depth, len(w), readout.plan.layout.size))
         self.duals = Duals()
-        self.once = False
+        self.once, self.stateless = False, stateless
 
     def visit(self, piece: Piece, sources: tuple[Array, Duals] | None = None) -> Multipliers:
         segment, window, readout = piece.segment, piece.segment.window, self.readout
@@ -120,6 +127,9 @@ class AdjointSweep:
             loads[window.depth + sample.levels] += parts.pop(STATE, 0.0)
             _accumulate(duals, parts)
             probes.append((sample, probe, load, readout.probes[sample.probe].loss))
+        if self.stateless:
+            _accumulate(self.duals, duals)
+            return Multipliers(piece, loads[window.depth :], None, probes, stateless=True)
         lifted = any(g.variables.intersection(self.names) for g in window.equation.boundary)
         z, reaction = segment.adjoint(self.kind, loads, lifted)
         _accumulate(duals, segment.residual.adjoint(z, self.names, once))

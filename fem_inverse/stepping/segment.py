@@ -93,14 +93,17 @@ class Segment:
         except SolveError as error:
             raise self._failure(kind, level, error) from None
 
-    def forward(self, jacobian: Factorization | None) -> Factorization | None:
-        """Fill in the new states, which are zero. Takes and gives a Jacobian to start Newton."""
+    def forward(self, jacobian: Factorization | None, solve: bool = True) -> Factorization | None:
+        """Fill in the new states, which are zero. Takes and gives a Jacobian to start Newton.
+
+        Without `solve`, nonlinear steps stay where Newton's method would start.
+        """
         window, states = self.window, self.states
         linear = window.equation.residual.is_linear(window.implicit)
         lifted = self._prescribe([g.value() for g in self.boundary], states)
         for level in range(len(window.steps)):
             try:
-                jacobian = self._step(level, linear, lifted, jacobian)
+                jacobian = self._step(level, linear, lifted, jacobian, solve)
             except SolveError as error:
                 raise self._failure("forward", level, error) from None
         TOTAL.steps += len(window.steps)
@@ -108,7 +111,7 @@ class Segment:
         return jacobian
 
     def _step(
-        self, level: int, linear: bool, lifted: bool, jacobian: Factorization | None
+        self, level: int, linear: bool, lifted: bool, jacobian: Factorization | None, solve: bool
     ) -> Factorization | None:
         window, bound, layout = self.window, self.bound, self.layout
         new, weights = self.states[window.depth + level], window.new[level]
@@ -140,6 +143,9 @@ class Segment:
             start = None if guess is None else self._consistent(guess[0])
         start = np.zeros_like(new) if start is None else bound.solver.admissible(start)
         start[:, self.fixed] = new[:, self.fixed]
+        if not solve:
+            new[:] = start
+            return None
         with np.errstate(all="ignore"):  # a trial may overflow; it is then rejected
             new[:], jacobian = newton(
                 lambda u: self.residual.residual(level, *slots(u)), factorize, norm, start, jacobian

@@ -1,6 +1,8 @@
 """A stepped model as a Map: its trajectory, and the sweeps over the windows."""
 
 from collections.abc import Callable, Iterator, Mapping
+from dataclasses import dataclass
+from functools import cached_property, partial
 
 import numpy as np
 
@@ -10,7 +12,7 @@ from .adjoint import AdjointSweep, Duals, Multipliers, Piece
 from .memory import reverse
 from .plan import Readout, Sample
 from .segment import BoundEquation, Segment
-from .steps import STATE, Evaluation, Factorization, Layout
+from .steps import SLOTS, STATE, Evaluation, Factorization, Layout
 
 Front = tuple[Array, Factorization | None]
 
@@ -27,10 +29,19 @@ class SteppedMap(Map):
     ) -> None:
         self.readout, self.plan, self.layouts, self.known = readout, readout.plan, layouts, known
         self.domain, self.codomain = domain, readout.codomain
+        # Readings of the parameters alone, such as the mean of a field, need no solve.
+        self.stateless = bool(readout.probes) and all(
+            p.operator is not None and p.operator.variables.isdisjoint(SLOTS)
+            for p in readout.probes
+        )
 
     def at(self, x: Array, states: Array | None = None) -> "Trajectory":
         """Solve the model, or linearise it at `states`: one row of owned entries for each step."""
         return Trajectory(self, x, states)
+
+    def guess(self, x: Array) -> Array:
+        """States for `at` that need no nonlinear solve: where Newton's method would start."""
+        return np.array(list(Trajectory(self, x, None, solve=False).states()))
 
     def spread(self, x: Array) -> dict:
         return {
@@ -43,6 +54,20 @@ class SteppedMap(Map):
         return self.domain.join(parts, len(sweep.w))
 
 
+@dataclass(frozen=True, eq=False)
+class Adjoint(Pullback):
+    """The pullback of a trajectory.
+
+    Attributes:
+        forced: Like `sweep`, with a third argument `forcing`: the tangents that it follows change
+            the defects by `-forcing`.
+        multipliers: Gives the adjoint state of each step, which is zero on the fixed entries.
+    """
+
+    forced: Callable[[Array, bool, Array | None], tuple[Array, Back]]
+    multipliers: Callable[[], Array]
+
+
 class Trajectory(Linearization):
     """The states of a model at one point, stored or recomputed as the budget allows.
 
@@ -50,9 +75,11 @@ class Trajectory(Linearization):
     have one row of owned entries for each step, behind an axis of directions where there is one.
     """
 
-    def __init__(self, model: SteppedMap, x: Array, states: Array | None) -> None:
+    def __init__(
+        self, model: SteppedMap, x: Array, states: Array | None, solve: bool = True
+    ) -> None:
         self.model, self.plan, self.readout = model, model.plan, model.readout
-        self.layout = self.plan.layout
+        self.layout, self.solve = self.plan.layout, solve
         known = {name: model.layouts[name].spread(value) for name, value in model.known.items()}
         parameters = known | model.spread(np.array(x, dtype=float))
         equations = dict.fromkeys(window.equation for window in self.plan.windows)
@@ -86,9 +113,9 @@ class Trajectory(Linearization):
         segment = Segment(window, self.bound[window.equation], self.layout, states)
         if self.given is not None:
             states[window.depth :] = self.given[window.first : window.first + len(window.steps)]
-        else:
+        elif not self.model.stateless:
             same = index > 0 and self.plan.windows[index - 1].equation is window.equation
-            jacobian = segment.forward(jacobian if same else None)
+            jacobian = segment.forward(jacobian if same else None, self.solve)
         samples: list[tuple[Sample, Evaluation | None]] = []
         for sample in self.readout.samples[index]:
             probe, rows = self.probes[sample.probe], window.depth + sample.levels
@@ -127,6 +154,8 @@ class Trajectory(Linearization):
         return np.concatenate([piece.segment.defects()[:, 0] for piece in self._forward()])
 
     def _tangent(self, piece: Piece, front: Array, dp: Duals, forcing: Array | None) -> Array:
+        if self.model.stateless:
+            return np.zeros((len(piece.segment.states), *front.shape[1:]))
         return piece.segment.tangent(front, dp, piece.share(forcing))
 
     def _tangents(
@@ -156,7 +185,12 @@ class Trajectory(Linearization):
         return np.concatenate(new).swapaxes(0, 1)
 
     def _adjoint(self, w: Array, kind: str, loads: Array | None = None) -> AdjointSweep:
-        return AdjointSweep(self.readout, list(self.model.domain.blocks), w, kind, loads)
+        names = list(self.model.domain.blocks)
+        return AdjointSweep(self.readout, names, w, kind, loads, self.model.stateless)
+
+    @cached_property
+    def _jacobian(self) -> Array:
+        return self.push(np.eye(self.model.domain.size))
 
     def pull(self, w: Array, loads: Array | None = None) -> Array:
         """The transposed Jacobian; `loads` are further derivatives with respect to the states."""
@@ -165,8 +199,7 @@ class Trajectory(Linearization):
             sweep.visit(piece)
         return self.model.collect(sweep)
 
-    def pullback(self, w: Array, forcing: Array | None = None) -> Pullback:
-        """With `forcing` the sweeps follow tangents that change the defects by `-forcing`."""
+    def pullback(self, w: Array) -> Adjoint:
         w = w[None].copy()
         first = self._adjoint(w, "adjoint")
         first.once = True
@@ -176,8 +209,12 @@ class Trajectory(Linearization):
             if self.plan.stores:
                 kept[piece.index] = multipliers
 
-        def sweep(dx: Array, exact: bool) -> tuple[Array, Back]:
+        def sweep(dx: Array, exact: bool, forcing: Array | None) -> tuple[Array, Back]:
             if not exact and not any(probe.loss for probe in self.readout.probes):
+                domain, pair = self.model.domain, self.model.codomain.pair
+                if forcing is None and domain.replicated and 0 < domain.size <= len(dx):
+                    # As many tangents as unknowns give the whole Jacobian, and so its transpose.
+                    return dx @ self._jacobian, lambda dw: pair(dw, self._jacobian)
                 return self.push(dx, forcing), self.pull
             dx, readings = dx.copy(), np.zeros((len(dx), self.model.codomain.size))
             fits = self.plan.count == 1 or (2 + len(dx)) * self.plan.count <= self.plan.capacity
@@ -195,7 +232,13 @@ class Trajectory(Linearization):
 
             return readings, back
 
-        return Pullback(self.model.collect(first)[0], sweep)
+        def adjoint_states() -> Array:
+            again = self._adjoint(w, "adjoint")
+            found = [kept.get(piece.index) or again.visit(piece) for piece in self._backward()]
+            return np.concatenate([m.z[:, 0, : self.layout.owned] for m in reversed(found)])
+
+        gradient = self.model.collect(first)[0]
+        return Adjoint(gradient, partial(sweep, forcing=None), sweep, adjoint_states)
 
     def _replay(
         self, dp: Duals, count: int, forcing: Array | None

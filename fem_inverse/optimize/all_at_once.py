@@ -1,0 +1,253 @@
+"""The all-at-once formulation: states are unknowns too, and the state equation is a constraint.
+
+With the Lagrangian `J(u, x) + z · F(u, x)`, an iterate is `x` with states `u` that need not solve
+`F = 0`. Its multipliers `z` solve the linear adjoint equation there. Newton's step for the whole
+KKT system is condensed onto `x`, by the same sweeps that give reduced Hessian actions.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Any, NamedTuple
+
+import numpy as np
+from mpi4py import MPI
+
+from ..errors import SolveError, check_memory
+from ..maps import Back, Explicit, Linearization, Map, Pullback
+from ..objective import Point
+from ..spaces import Array, allsum
+from ..stepping.sweeps import Adjoint, SteppedMap, Trajectory
+from .active_set import held
+
+
+class AllAtOnce:
+    """A cost as a function of `x` and of the states of its PDE models. Collective.
+
+    States are one flat array, with this rank's entries of every step of every model.
+
+    Args:
+        cost: A Map to the real line, such as `problem.cost`.
+        comm: All ranks that work on it, such as `problem.everyone`.
+        relaxed: False keeps solving the models, so that there are no states: the reduced form.
+    """
+
+    def __init__(self, cost: Map, comm: MPI.Comm, relaxed: bool = True) -> None:
+        self.cost, self.space, self.comm = cost, cost.domain, comm
+        self.places: dict[Map, slice] = {}
+        self.size = 0
+
+        def note(f: Map) -> Map:
+            if relaxed and isinstance(f, SteppedMap) and not f.stateless and f not in self.places:
+                self.places[f] = slice(self.size, self.size + f.plan.count * f.plan.layout.owned)
+                self.size = self.places[f].stop
+            return f
+
+        cost.substitute(note)
+        if self.places:
+            check_memory(comm, 80 * self.size, "Keeping all states", "Use the reduced formulation.")
+
+    def through(self, evaluate: Callable[[Any, Array], Linearization]) -> Map:
+        """The cost with `evaluate(model, parameters)` in the place of each model's solve."""
+        return self.cost.substitute(lambda f: _Stand(f, evaluate) if f in self.places else f)
+
+    def rows(self, states: Array, model: SteppedMap) -> Array:
+        """A view of one model's states, with a row for each step."""
+        return states[self.places[model]].reshape(model.plan.count, model.plan.layout.owned)
+
+    def start(self, x: Array, solve: bool = False) -> Array:
+        """States to start from: the models' guesses, or with `solve` their solutions."""
+        states = np.zeros(self.size)
+
+        def fill(model: SteppedMap, p: Array) -> Linearization:
+            rows = self.rows(states, model)
+            rows[:] = list(model.at(p).states()) if solve else model.guess(p)
+            return model.at(p, rows)
+
+        if self.places:
+            self.through(fill).at(x)
+        return states
+
+    def at(self, x: Array, states: Array) -> "KKTPoint":
+        """The iterate with these unknowns and states."""
+        return KKTPoint(self, x, states)
+
+    def value(self, x: Array, states: Array) -> float:
+        """The cost alone, which takes no solve."""
+        return float(self.through(lambda f, p: f.at(p, self.rows(states, f))).at(x).value[0])
+
+    def norm(self, states: Array) -> float:
+        return float(np.sqrt(allsum(self.comm, states @ states))) if self.places else 0.0
+
+
+class _Stand(Map):
+    """Stands in for a model."""
+
+    def __init__(self, model: Map, evaluate: Callable[[Any, Array], Linearization]) -> None:
+        self.model, self.evaluate = model, evaluate
+        self.domain, self.codomain = model.domain, model.codomain
+
+    def at(self, x: Array) -> Linearization:
+        return self.evaluate(self.model, x)
+
+
+class _Relaxed(Explicit):
+    """A trajectory at given states, which keeps its defects and its adjoint."""
+
+    adjoint_sweep: Adjoint
+
+    def __init__(self, trajectory: Trajectory) -> None:
+        super().__init__(trajectory.value, trajectory.push, trajectory.pull)
+        self.trajectory = trajectory
+
+    @cached_property
+    def defects(self) -> Array:
+        return self.trajectory.defects()
+
+    def pullback(self, w: Array) -> Pullback:
+        self.adjoint_sweep = self.trajectory.pullback(w)
+        return self.adjoint_sweep
+
+
+class _Forced(Explicit):
+    """The same, for sweeps along a step that also removes the defects."""
+
+    def __init__(self, relaxed: _Relaxed) -> None:
+        super().__init__(relaxed.value, relaxed.push, relaxed.pull)
+        self.relaxed = relaxed
+
+    def pullback(self, w: Array) -> Pullback:
+        adjoint, forcing = self.relaxed.adjoint_sweep, self.relaxed.defects[None]
+        return Pullback(adjoint.gradient, lambda dx, exact: adjoint.forced(dx, exact, forcing))
+
+
+class Residuals(NamedTuple):
+    """How far an iterate is from the KKT conditions. The adjoint equation always holds.
+
+    Attributes:
+        state: Newton's correction to the states, relative to their size.
+        gradient: The norm of the Lagrangian's derivative in `x`, where no bound holds it.
+    """
+
+    state: float
+    gradient: float
+
+
+@dataclass(frozen=True, eq=False)
+class Condensed:
+    """The quadratic in `dx` that is left of a Newton step once the states are eliminated.
+
+    It serves as a Point for `NewtonCG` and `DenseNewton`, whose `direction` minimises it within
+    the bounds, and its fields are the arguments of `bounded_step`.
+
+    Attributes:
+        slope: The derivative of the cost along the correction to the states.
+    """
+
+    x: Array
+    gradient: Array
+    hessian: Callable[..., Array]
+    gauss_newton: Back
+    slope: float
+
+
+class KKTPoint(Point):
+    """An iterate. `gradient` and `hessian` are the Lagrangian's, reduced to `x`. Collective."""
+
+    def __init__(self, form: AllAtOnce, x: Array, states: Array) -> None:
+        self.form, self.states = form, np.array(states)
+        models: dict[SteppedMap, _Relaxed] = {}
+        self._models = models
+
+        def relax(model: SteppedMap, p: Array) -> Linearization:
+            models[model] = _Relaxed(model.at(p, form.rows(states, model)))
+            return models[model]
+
+        with np.errstate(all="ignore"):
+            super().__init__(form.through(relax) if form.places else form.cost, x)
+
+    def _flat(self, rows: Iterator[Array]) -> Array:
+        flat = np.zeros(self.form.size)
+        for model, part in zip(self._models, rows, strict=True):
+            self.form.rows(flat, model)[:] = part
+        return flat
+
+    @cached_property
+    def defects(self) -> Array:
+        """The residuals `F` of all steps, laid out as the states are."""
+        return self._flat(relaxed.defects for relaxed in self._models.values())
+
+    @cached_property
+    def multipliers(self) -> Array:
+        """The adjoint states `z`, laid out as the states are."""
+        self.gradient  # noqa: B018 (the adjoint sweep)
+        return self._flat(r.adjoint_sweep.multipliers() for r in self._models.values())
+
+    def state_step(self, dx: Array, defects: Array | None = None) -> Array:
+        """The change of the states that, with `dx`, changes `F` by `-defects` to first order."""
+        form, step = self.form, np.zeros(self.form.size)
+
+        def follow(model: SteppedMap, p: Array) -> Linearization:
+            relaxed = self._models[model]
+
+            def push(dp: Array) -> Array:
+                forcing = None if defects is None else form.rows(defects, model)[None]
+                form.rows(step, model)[:] = relaxed.trajectory.state_tangents(dp, forcing)[0]
+                return np.zeros((1, model.codomain.size))
+
+            return Explicit(relaxed.value, push, relaxed.pull)
+
+        if form.places:
+            form.through(follow).at(self.x).tangent(dx)
+        return step
+
+    @cached_property
+    def correction(self) -> Array:
+        """Newton's correction to the states at fixed `x`."""
+        return self.state_step(0 * self.x, self.defects)
+
+    @cached_property
+    def corrected_value(self) -> float:
+        """The cost at the corrected states, which is the reduced cost to second order."""
+        if not self.form.places:
+            return self.value
+        value = self.form.value(self.x, self.states + self.correction)
+        if not np.isfinite(value):
+            raise SolveError(f"The cost is {value} at the corrected states.")
+        return value
+
+    @cached_property
+    def infeasibility(self) -> float:
+        """The size of `correction` relative to the states."""
+        size = self.form.norm(self.correction)
+        return size and size / max(self.form.norm(self.states), size)
+
+    @property
+    def residuals(self) -> Residuals:
+        free = ~held(self.space, self.x, self.gradient)
+        return Residuals(self.infeasibility, self.space.dual_norm(free * self.gradient))
+
+    def condensed(self, exact: bool = True) -> Condensed:
+        """The quadratic model, with the Lagrangian's Hessian or with that of Gauss-Newton."""
+        gradient, slope = self.gradient, 0.0
+        if self.form.places:
+            forced = self.form.through(lambda model, p: _Forced(self._models[model])).at(self.x)
+            change, back = forced.pullback(np.ones(1)).sweep(0 * self.x[None], exact)
+            gradient, slope = gradient + back(0 * change)[0], float(change[0, 0])
+        return Condensed(self.x, gradient, self.hessian, self.gauss_newton, slope)
+
+    def moved(self, x: Array, fraction: float = 1.0) -> "KKTPoint":
+        """The iterate at `x` whose states follow, and lose this fraction of their defects."""
+        return self.form.at(x, self.states + self.state_step(x - self.x, fraction * self.defects))
+
+    def remainder(self, trial: "KKTPoint") -> Array:
+        """The correction to a trial's states by this point's Jacobian: no new factorisation."""
+        return self.correction if trial is self else self.state_step(0 * self.x, trial.defects)
+
+    def merit(self, trial: "KKTPoint", penalty: float) -> float:
+        """The exact penalty function `J + penalty ‖remainder‖`, for a line search from here.
+
+        Defects measured by the corrections that they cause depend neither on the mesh nor on the
+        scaling of the equations.
+        """
+        return trial.value + penalty * self.form.norm(self.remainder(trial))
