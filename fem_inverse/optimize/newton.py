@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from ..linalg import Conjugates, capacity, conjugate_gradients
-from ..objective import Objective, Point
+from ..objective import FEW, Objective, Point
 from ..spaces import Array, Mask
 from .active_set import bounded_step, held
 
@@ -148,3 +148,9 @@ class DenseNewton(NewtonCG):
             )
 
         return Direction(full, path)
+
+
+def newton_search(objective: Objective, gauss_newton: bool) -> NewtonCG:
+    """Dense algebra for a few scalars, else conjugate gradients."""
+    few = objective.space.replicated and objective.space.size <= FEW
+    return (DenseNewton if few else NewtonCG)(objective, gauss_newton)

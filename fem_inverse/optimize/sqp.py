@@ -5,13 +5,25 @@ from typing import Any
 
 import numpy as np
 
+from ..checkpoint import Checkpoint
 from ..errors import SolveError
-from ..objective import FEW, Objective, Point
+from ..objective import Objective, Point
 from ..spaces import Array
 from .active_set import advance, held
 from .all_at_once import AllAtOnce, Condensed, KKTPoint
-from .descent import FLAT, Descent, Iterate
-from .newton import DenseNewton, Direction, NewtonCG
+from .descent import FLAT, Descent, Iterate, descend
+from .newton import Direction, newton_search
+
+
+def is_all_at_once(formulation: str) -> bool:
+    if formulation not in ("reduced", "all_at_once"):
+        raise ValueError(f'The formulation is "reduced" or "all_at_once", not {formulation!r}.')
+    return formulation == "all_at_once"
+
+
+def descender(formulation: str) -> Callable[..., Descent]:
+    """`descend`, or its counterpart for the all-at-once formulation."""
+    return descend_all_at_once if is_all_at_once(formulation) else descend
 
 
 def descend_all_at_once(
@@ -21,6 +33,7 @@ def descend_all_at_once(
     tolerance: float = 1e-8,
     max_iterations: int | None = None,
     callback: Callable[[Point, Iterate], None] | None = None,
+    saved: Checkpoint | None = None,
 ) -> Descent:
     """As `descend`, but no nonlinear state equation is ever solved. Collective.
 
@@ -31,9 +44,10 @@ def descend_all_at_once(
         raise ValueError(f'All at once, the method is "newton" or "gauss_newton", not {method!r}.')
     if not 0 < tolerance < 1:
         raise ValueError(f"tolerance must lie between 0 and 1, not {tolerance}.")
+    if saved is not None and saved.folder is not None:
+        raise ValueError("An all-at-once fit keeps no checkpoint. Use the reduced formulation.")
     space, limit = objective.space, 200 if max_iterations is None else max_iterations
-    newton = DenseNewton if space.replicated and space.size <= FEW else NewtonCG
-    search: Any = newton(objective, method != "newton")
+    search: Any = newton_search(objective, method != "newton")
     if isinstance(start, KKTPoint):
         point = start
     else:
