@@ -1,5 +1,6 @@
 """PDE inverse problems on FEniCSx: write the weak form once, and get exact derivatives and fits."""
 
+from . import _requirements  # noqa: F401, I001 (first: it explains what is missing)
 from . import errors, models
 from .api.bayes import *  # noqa: F403
 from .api.control import *  # noqa: F403

@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Mapping
+from dataclasses import asdict
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -10,6 +11,7 @@ import numpy as np
 from mpi4py import MPI
 
 from . import plot
+from .counters import TOTAL
 from .errors import collectively
 from .fem.fields import pictures
 
@@ -46,10 +48,11 @@ class Report:
         self.figure(name, *panels, columns=columns)
 
     def summary(self, **entries: Any) -> None:
-        """Write `summary.json`."""
+        """Write `summary.json`, and into `work.json` the most that any rank has done so far."""
+        counts = self.comm.allgather(asdict(TOTAL))
+        work = {"ranks": self.comm.size} | {key: max(c[key] for c in counts) for key in counts[0]}
         with collectively(self.comm):
-            if self.comm.rank == 0:
-                text = json.dumps(
-                    entries, indent=2, default=lambda value: np.asarray(value).tolist()
-                )
-                (self / "summary.json").write_text(text + "\n")
+            for name, content in {"work": work, "summary": entries}.items():
+                if self.comm.rank == 0:
+                    text = json.dumps(content, indent=2, default=lambda x: np.asarray(x).tolist())
+                    (self / f"{name}.json").write_text(text + "\n")

@@ -95,18 +95,21 @@ def check_contract(problem):
         assert close(point.gauss_newton(directions), forward.adjoint(weights**2 * tangents) + prior)
 
 
+def _environment(variables):
+    # What this process's MPI has put in the environment would make a new job join it.
+    return {k: v for k, v in os.environ.items() if not k.startswith(("PMI", "HYDRA"))} | variables
+
+
+def start(arguments, **variables):
+    """Start Python on one rank, and give the running process."""
+    return subprocess.Popen([sys.executable, *arguments], cwd=ROOT, env=_environment(variables))
+
+
 def launch(arguments, ranks=1, timeout=300, cwd=ROOT, **variables):
     """Run Python in a job of its own, and give the finished process."""
-    # What this process's MPI has put in the environment would make the job join it.
-    inherited = {k: v for k, v in os.environ.items() if not k.startswith(("PMI", "HYDRA"))}
     launcher = ["mpirun", "-n", str(ranks)] if ranks > 1 else []
-    return subprocess.run(
-        ["timeout", str(timeout), *launcher, sys.executable, *map(str, arguments)],
-        capture_output=True,
-        text=True,
-        cwd=cwd,
-        env=inherited | variables,
-    )
+    command = ["timeout", str(timeout), *launcher, sys.executable, *map(str, arguments)]
+    return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=_environment(variables))
 
 
 def script(code, ranks=1, **options):
@@ -119,3 +122,19 @@ def demo(name, *arguments, out, ranks=1):
     assert job.returncode == 0, job.stderr
     assert list(out.glob("*.png"))
     return json.loads((out / "summary.json").read_text())
+
+
+# The start of a script: a small nonlinear problem.
+LINE = """
+import resource, numpy as np, ufl
+from dolfinx import fem, mesh
+from mpi4py import MPI
+import fem_inverse as fi
+
+def line(cells=8, steps=2, **options):
+    V = fem.functionspace(mesh.create_unit_interval(MPI.COMM_WORLD, cells), ("P", 1))
+    def form(u, u_t, v, p, t):
+        return ((u_t + u**3 - 1) * v + ufl.exp(p.m) * u.dx(0) * v.dx(0)) * ufl.dx
+    pde = fi.Transient(form, V, {"m": fi.Field(V)}, times=np.linspace(0, 1, steps + 1), **options)
+    return fi.Problem(pde, fi.Measurements([0.3], [0.2], 0.1), prior={"m": fi.H1(V, 1.0)})
+"""

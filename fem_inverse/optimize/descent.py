@@ -94,7 +94,7 @@ def descend(
         ):
             return Descent(point, True, f"the gradient fell by a factor of {fallen:.1e}", history)
         if len(history) > max_iterations:
-            reason = f"it reached max_iterations, with the gradient down by {fallen:.0e}"
+            reason = f"max_iterations ran out, with the gradient down by {fallen:.0e}"
             return Descent(point, False, reason, history)
         # Loose solves would waste Newton steps, as each must find the large eigenvalues again.
         forcing = min(0.03, max(np.sqrt(fallen), 0.1 * tolerance / fallen))
