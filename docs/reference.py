@@ -30,7 +30,9 @@ class Default:
 
 def signature(function):
     parameters = [
-        p.replace(annotation=p.empty, default=p.default if p.default is p.empty else Default(p.default))
+        p.replace(
+            annotation=p.empty, default=p.default if p.default is p.empty else Default(p.default)
+        )
         for p in inspect.signature(function).parameters.values()
         if p.name != "self" and not p.name.startswith("_")
     ]

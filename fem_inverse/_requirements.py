@@ -6,6 +6,6 @@ if missing := [name for name in ("dolfinx", "petsc4py", "mpi4py") if find_spec(n
     raise ImportError(
         f"fem_inverse needs DOLFINx 0.11 with petsc4py and mpi4py, but cannot find "
         f"{', '.join(missing)}. Get them with `conda install -c conda-forge fenics-dolfinx=0.11 "
-        "mpich`, `spack install py-fenics-dolfinx+petsc4py` or your cluster's module. In a checkout "
+        "mpich`, `spack install py-fenics-dolfinx+petsc4py` or a cluster module. In a checkout "
         "of fem_inverse, `./run python ...` builds a complete environment by itself."
     )

@@ -54,16 +54,23 @@ def complaints(case: Case, summary: Mapping[str, Any], first: Mapping[str, Any])
     for key, reference in case.get("expect", {}).items():
         found, tolerances = summary.get(key), (reference.get("rtol", 0), reference.get("atol", 0))
         if "below" in reference:
-            wanted, good = f"under {reference['below']}", found is not None and found < reference["below"]
+            wanted, good = (
+                f"under {reference['below']}",
+                found is not None and found < reference["below"],
+            )
         else:
             wanted, good = reference["value"], agree(found, reference["value"], *tolerances)
         if not good:
             yield f"{key} is {found}, not {wanted} ({reference['source']})"
     if summary["work.solves"] > case["solves"]:
-        yield f"it took {summary['work.solves']} solves on one rank; the ceiling is {case['solves']}"
+        yield f"it made {summary['work.solves']} solves; the ceiling is {case['solves']}"
     for key in sorted(summary.keys() | first.keys()):
-        ignored = any(f"{key}.".startswith(f"{name}.") for name in ("work", *case.get("varies", ())))
-        if not ignored and not agree(summary.get(key), first.get(key), case.get("rtol", 1e-6), 1e-12):
+        ignored = any(
+            f"{key}.".startswith(f"{name}.") for name in ("work", *case.get("varies", ()))
+        )
+        if not ignored and not agree(
+            summary.get(key), first.get(key), case.get("rtol", 1e-6), 1e-12
+        ):
             yield f"{key} is {summary.get(key)} here, but {first.get(key)} in the first run"
 
 
@@ -96,14 +103,23 @@ def run(
         out.mkdir(parents=True, exist_ok=True)
         (out / "summary.json").unlink(missing_ok=True)
         launcher = [word.replace("{ranks}", str(ranks)) for word in shlex.split(options.launcher)]
-        command = [*launcher, sys.executable, str(script), *case.get("arguments", ["--small"]), "--out", str(out)]
+        command = [
+            *launcher,
+            sys.executable,
+            str(script),
+            *case.get("arguments", ["--small"]),
+            "--out",
+            str(out),
+        ]
         start = time.perf_counter()
         failure = execute(command, out / "log.txt", options.timeout)
         if failure is None and not (out / "summary.json").exists():
             failure = "it wrote no summary"
         found = [failure] if failure else []
         if not found:
-            summary, work = (json.loads((out / f"{n}.json").read_text()) for n in ("summary", "work"))
+            summary, work = (
+                json.loads((out / f"{n}.json").read_text()) for n in ("summary", "work")
+            )
             summary = flatten(summary | {"work": work})
             if summary["work.ranks"] != ranks:
                 found.append(f"it saw {summary['work.ranks']} ranks. Is the launcher of this MPI?")
@@ -113,14 +129,18 @@ def run(
 
 
 def main(arguments: list[str] | None = None) -> int:
-    parser = argparse.ArgumentParser(description=__doc__, formatter_class=argparse.RawTextHelpFormatter)
+    parser = argparse.ArgumentParser(
+        description=__doc__, formatter_class=argparse.RawTextHelpFormatter
+    )
     parser.add_argument("--ranks", type=int, nargs="+", default=[1, 2], metavar="N")
     parser.add_argument("--launcher", default="mpirun -n {ranks}", help="default: %(default)s")
     parser.add_argument("--only", nargs="+", metavar="CASE")
     parser.add_argument("--cases", type=Path, default=HERE / "cases.toml", metavar="FILE")
     parser.add_argument("--out", type=Path, default=Path("out/regression"), metavar="DIR")
     parser.add_argument("--junit", type=Path, metavar="FILE", help="default: DIR/junit.xml")
-    parser.add_argument("--timeout", type=float, default=600, metavar="SECONDS", help="for each job")
+    parser.add_argument(
+        "--timeout", type=float, default=600, metavar="SECONDS", help="for each job"
+    )
     options = parser.parse_args(arguments)
     if "{ranks}" not in options.launcher or not shutil.which(shlex.split(options.launcher)[0]):
         parser.error('--launcher must be a command that holds {ranks}, such as "srun -n {ranks}".')
@@ -139,7 +159,9 @@ def main(arguments: list[str] | None = None) -> int:
                 print(*(f"     {line}" for line in (*found, f"see {log}")), sep="\n", flush=True)
                 failure = ElementTree.SubElement(test, "failure", message="; ".join(found))
                 # XML has no place for the control characters of a terminal.
-                failure.text = re.sub("[\x00-\x08\x0b-\x1f]", "", log.read_text(errors="replace")[-5000:])
+                failure.text = re.sub(
+                    "[\x00-\x08\x0b-\x1f]", "", log.read_text(errors="replace")[-5000:]
+                )
     suite.attrib |= {"tests": str(len(suite)), "failures": str(failures)}
     report = options.junit or options.out / "junit.xml"
     report.parent.mkdir(parents=True, exist_ok=True)

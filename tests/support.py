@@ -109,7 +109,9 @@ def launch(arguments, ranks=1, timeout=300, cwd=ROOT, **variables):
     """Run Python in a job of its own, and give the finished process."""
     launcher = ["mpirun", "-n", str(ranks)] if ranks > 1 else []
     command = ["timeout", str(timeout), *launcher, sys.executable, *map(str, arguments)]
-    return subprocess.run(command, capture_output=True, text=True, cwd=cwd, env=_environment(variables))
+    return subprocess.run(
+        command, capture_output=True, text=True, cwd=cwd, env=_environment(variables)
+    )
 
 
 def script(code, ranks=1, **options):

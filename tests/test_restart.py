@@ -1,8 +1,5 @@
 """Work that is stopped, killed or damaged."""
 
-import signal
-import subprocess
-import sys
 import time
 
 import numpy as np
@@ -36,8 +33,12 @@ def conductivity(unknown):
     return fi.Problem(pde, fi.Measurements(x, x * (1 - x) / (2 + 4 * x), 0.003), prior=prior)
 
 
-@pytest.mark.parametrize(("unknown", "method"), [("field", "newton"), ("field", "lbfgs"), ("scalar", "newton")])
-def test_pitfall_20_a_fit_resumed_after_any_iteration_is_the_unbroken_one(folder, monkeypatch, unknown, method):
+@pytest.mark.parametrize(
+    ("unknown", "method"), [("field", "newton"), ("field", "lbfgs"), ("scalar", "newton")]
+)
+def test_pitfall_20_a_fit_resumed_after_any_iteration_is_the_unbroken_one(
+    folder, monkeypatch, unknown, method
+):
     monkeypatch.setattr("fem_inverse.checkpoint.SHARE", np.inf)  # save at every iteration
     problem = conductivity(unknown)
     whole = fi.minimize(problem, method=method)

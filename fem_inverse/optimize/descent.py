@@ -120,7 +120,7 @@ def descend(
 
 
 def _settled(history: list[Iterate], moved: float, size: float, tolerance: float) -> bool:
-    """Whether the next step would change little. After a wild start a small gradient is no proof."""
+    """Whether the next step would change little. From a wild start, a fallen gradient misleads."""
     before, now = history[-2:]
     rate = min(1.0, now.gradient_norm / before.gradient_norm)
     gain = rate**2 * (before.cost - now.cost)
