@@ -1,3 +1,6 @@
 """Public names: surrogates."""
 
-__all__: list[str] = []
+from ..surrogates.expansion import Expansion
+from ..surrogates.polynomials import Basis
+
+__all__ = ["Basis", "Expansion"]

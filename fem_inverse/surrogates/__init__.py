@@ -1,0 +1,1 @@
+"""Polynomial surrogates. The stochastic Galerkin method, which needs forms, is in `fem`."""
