@@ -29,6 +29,23 @@ class Row:
         return f"{self.problem}_{self.task}_{self.n}"
 
 
+@dataclass(frozen=True)
+class Script:
+    """A row that times both sides itself, and prints its entry as a last line of JSON."""
+
+    name: str
+
+    def entry(self):
+        command = [sys.executable, HERE / "rows" / f"{self.name}.py"]
+        job = subprocess.run(
+            command, env=os.environ | ONE_THREAD, stdout=subprocess.PIPE, text=True
+        )
+        if job.returncode:
+            sys.exit(f"{job.stdout}{self.name} failed; see the error above.")
+        found = json.loads(job.stdout.splitlines()[-1])
+        return {"name": self.name} | found | {"ratio": found["peer_s"] / found["ours_s"]}
+
+
 DERIVATIVES = ("gradient", "hessian")
 BOTH = ("hippylib", "dolfinx-adjoint")
 # problem, tasks, sizes, size of the smoke run, peers
@@ -136,6 +153,8 @@ def main():
         for n in ([tiny] if options.smoke else sizes)
         for task in tasks
     ]
+    if not (alone or options.only_peers):
+        rows += [Script(path.stem) for path in sorted(HERE.glob("rows/[a-z]*.py"))]
     if options.only:
         chosen = {n: [r for r in rows if f"{r.name}_".startswith(f"{n}_")] for n in options.only}
         if unknown := [name for name in chosen if not chosen[name]]:
@@ -145,16 +164,18 @@ def main():
     table, errors = [], []
     show("name", "ours, s", "faster peer", "peer, s", "ratio", "ours, MB", "peer, MB", "")
     for row in rows:
-        sides = row.peers if options.only_peers else ("ours", *row.peers)
-        results = {side: measure(side, row) for side in sides}
-        wrong = list(disagreements(row, results))
+        if isinstance(row, Script):
+            entry, wrong, report = row.entry(), [], {}
+        else:
+            sides = row.peers if options.only_peers else ("ours", *row.peers)
+            results = {side: measure(side, row) for side in sides}
+            wrong = list(disagreements(row, results))
+            entry, report = summarise(row, results), results.get("ours", {}).get("report", {})
         errors += wrong
-        entry = summarise(row, results) | {"agree": not wrong}
-        table.append(entry)
-        report = results.get("ours", {}).get("report", {})
+        table.append(entry | {"agree": not wrong})
         notes = ["ANSWERS DIFFER"] * bool(wrong) + [f"{k} {text(v)}" for k, v in report.items()]
         times = [entry[key] for key in ("name", "ours_s", "peer", "peer_s", "ratio")]
-        show(*times, *map(entry["peak_mb"].get, ["ours", entry["peer"]]), ", ".join(notes))
+        show(*times, *map(entry.get("peak_mb", {}).get, ["ours", entry["peer"]]), ", ".join(notes))
         if options.json:  # after each row, so that a late failure loses none
             options.json.parent.mkdir(parents=True, exist_ok=True)
             options.json.write_text(json.dumps(table, indent=2) + "\n")
