@@ -99,6 +99,19 @@ class Solver(Protocol):
 
 
 @dataclass(frozen=True, eq=False)
+class Requirements:
+    """What every state must meet.
+
+    Attributes:
+        operator: Has one entry for each requirement, positive where this rank's part breaks it.
+        messages: What to tell the user then.
+    """
+
+    operator: Operator
+    messages: tuple[str, ...]
+
+
+@dataclass(frozen=True, eq=False)
 class Equation:
     """`F = 0` on the free entries, and `u_n = g(p, t)` on the fixed ones.
 
@@ -108,6 +121,7 @@ class Equation:
         fixed: The local entries that are prescribed.
         boundary: Operators that add up to g.
         guess: Where Newton's method starts, as a function of the parameters.
+        requires: A state that does not meet these is no solution.
     """
 
     residual: Operator
@@ -115,6 +129,7 @@ class Equation:
     fixed: Indices
     boundary: tuple[Operator, ...] = ()
     guess: Operator | None = None
+    requires: Requirements | None = None
 
 
 @dataclass(frozen=True, slots=True)
