@@ -8,10 +8,10 @@ import numpy as np
 
 from ..checkpoint import Checkpoint
 from ..errors import SolveError
-from ..objective import FEW, Objective, Point
+from ..objective import Objective, Point
 from ..spaces import Array, Vector
-from .active_set import held
-from .newton import DenseNewton, Direction, NewtonCG
+from .active_set import advance, held
+from .newton import Direction, newton_search
 from .quasi_newton import QuasiNewton
 
 METHODS = ("newton", "gauss_newton", "lbfgs")
@@ -69,8 +69,11 @@ def descend(
     if not 0 < tolerance < 1:
         raise ValueError(f"tolerance must lie between 0 and 1, not {tolerance}.")
     space = objective.space
-    newton = DenseNewton if space.replicated and space.size <= FEW else NewtonCG
-    search = QuasiNewton(objective) if method == "lbfgs" else newton(objective, method != "newton")
+    search = (
+        QuasiNewton(objective)
+        if method == "lbfgs"
+        else newton_search(objective, method != "newton")
+    )
     if max_iterations is None:
         max_iterations = 2000 if method == "lbfgs" else 200
     history: list[Iterate] = []
@@ -135,11 +138,7 @@ def _line_search(
     cause = "Is the model smooth here? Try check_derivatives."
     noise = FLAT * abs(point.value)
     for _ in range(40):
-        step = direction.path(fraction)
-        x = space.clip(point.x + step)
-        # x + (bound - x) may round to just inside the bound.
-        x = np.where(step == space.lower - point.x, space.lower, x)
-        x = np.where(step == space.upper - point.x, space.upper, x)
+        x = advance(space, point.x, direction.path(fraction))
         slope, shrink = space.pair(point.gradient, x - point.x), 0.25
         if slope < 0:
             try:

@@ -17,7 +17,8 @@ from ..parameters import Named
 from ..problem import Problem
 from ..progress import progress_bar
 from ..spaces import Array, Readings, Vector, allsum
-from .descent import Descent, Iterate, descend
+from .descent import Descent, Iterate
+from .sqp import descender
 
 
 class ConvergenceWarning(UserWarning):
@@ -139,6 +140,7 @@ def minimize(
     start: Mapping[str, Any] | Array | None = None,
     *,
     method: str = "newton",
+    formulation: str = "reduced",
     tolerance: float = 1e-8,
     max_iterations: int | None = None,
     callback: Callable[[Point, Iterate], None] | None = None,
@@ -151,6 +153,8 @@ def minimize(
         start: Values by name, or a flat vector; by default those of the declarations.
         method: "newton" starts as Gauss-Newton and goes over to the full Hessian when that slows
             down; "gauss_newton" never does; "lbfgs" needs gradients only.
+        formulation: "reduced" solves the model at every iterate. "all_at_once" keeps the states as
+            unknowns too, and so never solves a nonlinear state equation.
         tolerance: Stop when the gradient has fallen by this factor and the next step promises no
             change worth making.
         max_iterations: By default 200, or 2000 for "lbfgs".
@@ -174,7 +178,9 @@ def minimize(
             if callback is not None:
                 callback(point, iterate)
 
-        descent = descend(problem, x, method, tolerance, max_iterations, report, saved)
+        descent = descender(formulation)(
+            problem, x, method, tolerance, max_iterations, report, saved
+        )
     if not descent.converged:
         warnings.warn(f"The fit did not converge: {descent.reason}", ConvergenceWarning, 2)
     return Fit.of(problem, descent, counts)
