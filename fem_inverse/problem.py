@@ -41,6 +41,7 @@ class Problem(Objective):
         space: The Space of `x`.
         initial: The `x` that holds the starting values.
         data: The measurements, by the name of their block of readings.
+        observations: What each block of readings or costs reads.
         natural: The Map from `x` to the unknowns on their natural scale.
         forward: The Map from `x` to the predicted readings.
         likelihood: The Map from `x` to the negative log-likelihood, plus the costs.
@@ -159,6 +160,7 @@ class Problem(Objective):
         }
 
     def _assemble(self, observations: Mapping[str, Observation], costs: list[str]) -> None:
+        self.observations = dict(observations)
         self.noise: dict[str, Gaussian] = {}
         forwards, losses = [], []
         for experiment, model in self.models.items():
