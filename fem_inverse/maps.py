@@ -6,11 +6,13 @@ There is no tape and no current point: `f.at(x)` gives a linearisation that neve
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Iterable, Sequence
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
 from .ensemble import Ensemble
+from .errors import SolveError
 from .spaces import Array, Block, Space
 
 Back = Callable[[Array], Array]
@@ -76,10 +78,21 @@ class Map(ABC):
 
     domain: Space
     codomain: Space
+    vectorized = False
+    """Whether `values` takes little longer for a dozen points than for one."""
 
     @abstractmethod
     def at(self, x: Array) -> Linearization:
         """Evaluate at `x`. Collective."""
+
+    def values(self, points: Array) -> Array:
+        """The value alone at each row, or NaN where there is no solution. Collective."""
+        values = np.full((len(points), self.codomain.size), np.nan)
+        for row, x in enumerate(points):
+            if not self.domain.any(np.isnan(x)):
+                with suppress(SolveError):
+                    values[row] = self.at(x).value
+        return values
 
     def __matmul__(self, inner: "Map") -> "Map":
         return Composition(self, inner)
@@ -103,11 +116,16 @@ def real_line(like: Space) -> Space:
 class Linear(Map):
     """A linear map, from its action and that of its transpose on blocks."""
 
+    vectorized = True
+
     def __init__(self, domain: Space, codomain: Space, push: Back, pull: Back) -> None:
         self.domain, self.codomain, self.push, self.pull = domain, codomain, push, pull
 
     def at(self, x: Array) -> Linearization:
         return Explicit(on_rows(self.push, x), self.push, self.pull)
+
+    def values(self, points: Array) -> Array:
+        return self.push(points)
 
 
 class Explicit(Linearization):
@@ -147,6 +165,8 @@ def select(space: Space, names: Iterable[str]) -> Map:
     part = Space(space.comm, {name: space.blocks[name] for name in names})
 
     def move(source: Space, target: Space) -> Back:
+        if list(source.blocks) == list(target.blocks):
+            return np.array
         return lambda x: target.join({n: x[:, source.slices[n]] for n in part.blocks}, len(x))
 
     return Linear(space, part, move(space, part), move(part, space))
@@ -161,13 +181,18 @@ def total(space: Space) -> Map:
 class Exponential(Map):
     """Take the named blocks from logarithms to natural values, and leave the others."""
 
+    vectorized = True
+
     def __init__(self, space: Space, names: Iterable[str]) -> None:
         self.domain = self.codomain = space
         self.logs = space.join(dict.fromkeys(names, 1.0)) > 0
 
-    def at(self, x: Array) -> Linearization:
+    def values(self, points: Array) -> Array:
         with np.errstate(over="ignore"):  # the model reports what is not finite
-            value = np.exp(x, out=x.copy(), where=self.logs)
+            return np.exp(points, out=points.copy(), where=self.logs)
+
+    def at(self, x: Array) -> Linearization:
+        value = self.values(x)
         slope = np.where(self.logs, value, 1.0)
         return Explicit(
             value,
@@ -183,6 +208,10 @@ class Composition(Map):
     def __init__(self, outer: Map, inner: Map) -> None:
         self.outer, self.inner = outer, inner
         self.domain, self.codomain = inner.domain, outer.codomain
+        self.vectorized = outer.vectorized and inner.vectorized
+
+    def values(self, points: Array) -> Array:
+        return self.outer.values(self.inner.values(points))
 
     def at(self, x: Array) -> "Chain":
         inner = self.inner.at(x)
@@ -226,6 +255,15 @@ class Stack(Map):
         self.maps, self.domain = list(maps), maps[0].domain
         self.ensemble = ensemble or Ensemble(self.domain.comm, 1)
         self.codomain, self.places = self._layout()
+        self.vectorized = all(f.vectorized for f in self.maps)
+
+    def values(self, points: Array) -> Array:
+        if len(self.maps) == self.ensemble.groups == 1:
+            return self.maps[0].values(points)
+        values = np.zeros((len(points), self.codomain.size))
+        for index, part in self.ensemble.share(lambda f: f.values(points), self.maps).items():
+            values[:, self.places[index]] += part
+        return self.ensemble.sum(values)
 
     def _layout(self) -> tuple[Space, list[slice]]:
         blocks = {name: block for f in self.maps for name, block in f.codomain.blocks.items()}
