@@ -21,6 +21,7 @@ class BoundEquation:
         self.residual = equation.residual.bind(parameters)
         self.boundary = [operator.bind(parameters) for operator in equation.boundary]
         self.guess = None if equation.guess is None else equation.guess.bind(parameters)
+        self.requires = equation.requires and equation.requires.operator.bind(parameters)
         self.shared: dict[Weights, Factorization] = {}
 
     def factorize(self, at: Evaluation, level: int, weights: Weights) -> Factorization:
@@ -71,6 +72,26 @@ class Segment:
             )
             raise self._failure(kind, pick(np.flatnonzero(~np.isfinite(totals))), cause)
 
+    def _breach(self, first: int, states: Array) -> tuple[int, str] | None:
+        """The first of these levels to break a requirement of the model, and the message."""
+        requires = self.window.equation.requires
+        if requires is None or self.bound.requires is None or not len(states):
+            return None
+        steps = self.window.steps[first : first + len(states)]
+        times = np.array([step.time if step.reached is None else step.reached for step in steps])
+        found = self.bound.requires.on(times, lambda slot: states, False).value()
+        # Times zero, the sum leaves out the states that are not finite, which have their own error.
+        with np.errstate(all="ignore"):
+            broken = allsum(self.layout.comm, found + 0 * states.sum(axis=2, keepdims=True)) > 0
+        for level, _, number in np.argwhere(broken)[:1]:
+            return first + level, requires.messages[number]
+        return None
+
+    def require(self, count: int) -> None:
+        """Refuse the first new states if one breaks a requirement. Once a window is cheapest."""
+        if breach := self._breach(0, self.states[self.window.depth :][:count]):
+            raise self._failure("forward", *breach) from None
+
     def _consistent(self, dual: Array) -> Array:
         return self.layout.spread(self.layout.collect(dual))
 
@@ -105,8 +126,10 @@ class Segment:
             try:
                 jacobian = self._step(level, linear, lifted, jacobian, solve)
             except SolveError as error:
+                self.require(level)
                 raise self._failure("forward", level, error) from None
         TOTAL.steps += len(window.steps)
+        self.require(len(window.steps) if solve else 0)
         self._check("forward", states[window.depth :])
         return jacobian
 
@@ -146,10 +169,14 @@ class Segment:
         if not solve:
             new[:] = start
             return None
-        with np.errstate(all="ignore"):  # a trial may overflow; it is then rejected
-            new[:], jacobian = newton(
-                lambda u: self.residual.residual(level, *slots(u)), factorize, norm, start, jacobian
-            )
+        residual = lambda u: self.residual.residual(level, *slots(u))
+        try:
+            with np.errstate(all="ignore"):  # a trial may overflow; it is then rejected
+                new[:], jacobian = newton(residual, factorize, norm, start, jacobian)
+        except SolveError as error:
+            # Newton's method cannot reach states where the form is undefined, but heads for them.
+            breach = self._breach(level, start[None])
+            raise SolveError(f"{breach[1]} {error}" if breach else str(error)) from None
         return jacobian
 
     def defects(self) -> Array:

@@ -113,6 +113,7 @@ class Trajectory(Linearization):
         segment = Segment(window, self.bound[window.equation], self.layout, states)
         if self.given is not None:
             states[window.depth :] = self.given[window.first : window.first + len(window.steps)]
+            segment.require(len(window.steps))
         elif not self.model.stateless:
             same = index > 0 and self.plan.windows[index - 1].equation is window.equation
             jacobian = segment.forward(jacobian if same else None, self.solve)
