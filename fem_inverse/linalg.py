@@ -5,7 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .spaces import Array, Mask, Space
+from .spaces import Array, Mask, Space, Vector
 
 Action = Callable[[Array], Array]
 MEMORY = 2**26
@@ -16,8 +16,8 @@ MEMORY = 2**26
 class Conjugates:
     """Directions that are orthonormal in the inner product of an operator, and their images."""
 
-    directions: Array
-    images: Array
+    directions: Vector
+    images: Vector
 
     def improve(self, preconditioner: Action, space: Space) -> Action:
         """The BFGS update of a preconditioner, which makes it exact on these directions."""
