@@ -49,17 +49,23 @@ def laser_flash(
     span: tuple[float, float],
     parameters: dict[str, Scalar],
     *,
+    radius: float | None = None,
+    spot: float | None = None,
     cells: int = 16,
     steps: int = 150,
 ) -> Transient:
-    """A slab whose front face, x = 0, takes a pulse of heat from t = 0 to `pulse`.
+    """A slab or a disc whose front face, x = 0, takes a pulse of heat from t = 0 to `pulse`.
 
-    Both faces lose heat. The temperature is scaled so that without losses it would rise to 1.
+    All faces lose heat. The temperature is scaled so that without losses it would rise to the
+    intensity, or to 1 if there is none.
 
     Args:
         span: The first and last time that will be read.
-        parameters: "diffusivity" and "biot", and any others that the readings need.
-        cells: The number of cubic elements.
+        parameters: "diffusivity", "biot" (by the thickness), optionally "intensity", and any
+            others that the readings need.
+        radius: Makes it an axisymmetric disc, with the coordinates (x, r).
+        spot: The radius of the laser's spot on the disc; by default it covers the face.
+        cells: The number of cubic elements through the thickness; half as many span the radius.
         steps: The number of time steps after the pulse. They grow as the response slows down.
     """
     if not (thickness > 0 and 0 < pulse < span[1]):
@@ -67,16 +73,26 @@ def laser_flash(
             f"The thickness ({thickness}) and the pulse ({pulse}) must be positive, and the "
             f"readings (up to {span[1]}) must outlast the pulse. Check the units."
         )
-    slab = mesh.create_interval(comm, cells, (0.0, thickness))
-    V, x = fem.functionspace(slab, ("P", 3)), ufl.SpatialCoordinate(slab)[0]
-    depth, duration = fem.Constant(slab, float(thickness)), fem.Constant(slab, float(pulse))
+    spot = radius if spot is None else spot
+    if radius is None and spot is None:
+        body, share = mesh.create_interval(comm, cells, (0.0, thickness)), 1.0
+    elif radius is not None and spot is not None and 0 < spot <= radius:
+        body, share = _disc(comm, thickness, radius, spot, cells), (spot / radius) ** 2
+    else:
+        raise ValueError(f"The spot ({spot}) must be positive and within the radius ({radius}).")
+    V, x = fem.functionspace(body, ("P", 3)), ufl.SpatialCoordinate(body)
+    sizes = (thickness, pulse, thickness / pulse / share, spot or 0)
+    depth, duration, flux, edge = (fem.Constant(body, float(size)) for size in sizes)
+    r, front = 1, ufl.FacetNormal(body)[0] < -0.5
+    if radius is not None:
+        r, front = x[1], ufl.And(front, x[1] < edge)
 
     def form(u: Any, u_t: Any, v: Any, p: Any, t: Any) -> Any:
-        lit = ufl.And(ufl.And(t > 0, t <= duration), x < depth / 2)
+        lit = ufl.And(ufl.And(t > 0, t <= duration), front)
         return (
-            (u_t * v + p.diffusivity * u.dx(0) * v.dx(0)) * ufl.dx
-            + p.diffusivity * p.biot / depth * u * v * ufl.ds
-            - ufl.conditional(lit, depth / duration, 0) * v * ufl.ds
+            (u_t * v + p.diffusivity * ufl.inner(ufl.grad(u), ufl.grad(v))) * r * ufl.dx
+            + p.diffusivity * p.biot / depth * u * v * r * ufl.ds
+            - p.get("intensity", 1) * ufl.conditional(lit, flux, 0) * v * r * ufl.ds
         )
 
     # Lengths that double now and then, rather than grow at every step, share factorisations.
@@ -85,3 +101,14 @@ def laser_flash(
     before = [span[0]] if span[0] < 0 else []
     times = np.concatenate([before, np.linspace(0, pulse, 9), after])
     return Transient(form, V, parameters, times=times, scheme="sdirk2")
+
+
+def _disc(comm: MPI.Comm, thickness: float, radius: float, spot: float, cells: int) -> mesh.Mesh:
+    """Half of a disc's cross-section, with a line of nodes at the edge of the spot."""
+    rings, corners = max(2, cells // 2), [(0.0, 0.0), (thickness, radius)]
+    disc = mesh.create_rectangle(comm, corners, (cells, rings), mesh.CellType.quadrilateral)
+    if spot < radius:
+        nearest = np.clip(round(rings * spot / radius), 1, rings - 1) * radius / rings
+        r = disc.geometry.x[:, 1]
+        r[:] = np.interp(r, [0, nearest, radius], [0, spot, radius])
+    return disc
