@@ -1,6 +1,16 @@
 """Public names: surrogates."""
 
+from ..fem.galerkin import stochastic_galerkin
+from ..surrogates.chaos import polynomial_chaos
 from ..surrogates.expansion import Expansion
 from ..surrogates.polynomials import Basis
+from ..surrogates.surrogate import ExtrapolationWarning, Surrogate
 
-__all__ = ["Basis", "Expansion"]
+__all__ = [
+    "Basis",
+    "Expansion",
+    "ExtrapolationWarning",
+    "Surrogate",
+    "polynomial_chaos",
+    "stochastic_galerkin",
+]

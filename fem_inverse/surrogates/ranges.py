@@ -1,0 +1,104 @@
+"""The distributions that a surrogate is built on, and the points at which it is tested."""
+
+from collections.abc import Mapping
+from typing import Any, NamedTuple
+
+import numpy as np
+
+from ..parameters import Parameter, check_names
+from ..priors import Normal, Penalty
+from ..spaces import Array, Seed
+from .polynomials import TAIL, Basis
+
+
+def distributions(
+    parameters: Mapping[str, Parameter], priors: Mapping[str, Penalty], over: Mapping[str, Any]
+) -> list[Any]:
+    """One SciPy distribution for each entry of the unknowns, on their natural scale."""
+    if not isinstance(over, Mapping):
+        raise TypeError('Give ranges by name, as in over={"k": (0.5, 2.0)}.')
+    check_names(over, parameters)
+    found = []
+    for name, parameter in parameters.items():
+        if parameter.block.distributed is not None:
+            raise ValueError(
+                f"A polynomial surrogate cannot vary the field {name!r}. Fix it, or describe it by "
+                "a few scalars, such as Karhunen-Loève coefficients."
+            )
+        given = over[name] if name in over else _default(name, parameter, priors.get(name))
+        found += _entries(name, parameter, given)
+    if not found:
+        raise ValueError("The model has no unknowns, so there is nothing for a surrogate to vary.")
+    return found
+
+
+def _default(name: str, parameter: Parameter, prior: Penalty | None) -> Any:
+    """The bounds if they are finite, else the prior."""
+    from scipy import stats
+
+    block = parameter.block
+    if np.isfinite(block.upper - block.lower).all():
+        return parameter.limits
+    if isinstance(prior, Normal):
+        pairs = np.broadcast(prior.mean, prior.std, parameter.initial)
+        if parameter.log:
+            return [stats.lognorm(std, scale=np.exp(mean)) for mean, std, _ in pairs]  # type: ignore[call-overload]
+        return [stats.norm(mean, std) for mean, std, _ in pairs]
+    if hasattr(prior, "distribution"):
+        return prior.distribution  # type: ignore[union-attr]
+    raise ValueError(
+        f"The surrogate needs a range for {name!r}, which has neither two bounds nor a prior "
+        f"distribution. Give over={{{name!r}: (lower, upper)}}, or a SciPy distribution."
+    )
+
+
+def _entries(name: str, parameter: Parameter, given: Any) -> list[Any]:
+    from scipy import stats
+
+    if hasattr(given, "dist"):  # its own parameters may be arrays, with one entry for each
+        shapes = [parameter.flatten(value) for value in given.args]
+        named = {key: parameter.flatten(value) for key, value in given.kwds.items()}
+        return [
+            given.dist(*(s[i] for s in shapes), **{key: v[i] for key, v in named.items()})
+            for i in range(parameter.block.size)
+        ]
+    listed = isinstance(given, list | tuple | np.ndarray)
+    if listed and len(given) == parameter.block.size and all(hasattr(g, "dist") for g in given):
+        return list(given)
+    if not listed or len(given) != 2 or any(g is None or hasattr(g, "dist") for g in given):
+        raise TypeError(
+            f"over= gives {given!r} for {name!r}. Give (lower, upper), a SciPy distribution, "
+            "or a list with one for each entry."
+        )
+    lower, upper = map(parameter.flatten, given)
+    if not (((0 if parameter.log else -np.inf) < lower) & (lower < upper) & (upper < np.inf)).all():
+        raise ValueError(
+            f"The range of {name!r} must be finite, with lower < upper, and positive if log=True."
+        )
+    pairs = zip(lower, upper, strict=True)
+    return [stats.loguniform(a, b) if parameter.log else stats.uniform(a, b - a) for a, b in pairs]
+
+
+class Trials(NamedTuple):
+    """Points for a test. Those of weight zero lie on the edge of the region."""
+
+    points: Array
+    weights: Array
+
+
+def trials(variables: list[Any], count: int, seed: Seed) -> Trials:
+    """A weighted Latin hypercube sample, and both ends of the region along each axis."""
+    from scipy.stats import norm, qmc
+
+    region, dimension = Basis.of(variables, 0), len(variables)
+    shares = qmc.LatinHypercube(dimension, rng=np.random.default_rng(seed)).random(count)
+    # Most of the error of an unbounded variable lies in its tails, which plain draws would miss.
+    unbounded = np.array([np.isinf(v.support()).any() for v in variables])
+    spread = 1 + unbounded / np.sqrt(max(1, unbounded.sum()))
+    z = spread * norm.ppf(shares)
+    weights = np.exp(np.square(z) @ (spread**-2 - 1) / 2)
+    shares = np.clip(norm.cdf(z), TAIL, 1 - TAIL)
+    drawn = np.column_stack([v.ppf(s) for v, s in zip(variables, shares.T, strict=True)])
+    middle, axes = [v.median() for v in variables], np.eye(dimension, dtype=bool)
+    ends = [np.where(axes, end, middle) for end in (region.lower, region.upper)]
+    return Trials(np.vstack([drawn, *ends]), np.pad(weights / weights.sum(), (0, 2 * dimension)))
