@@ -7,6 +7,7 @@ Its terms are sorted by what they depend on. This is the one place that reads st
 import inspect
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Any
 
 import ufl
@@ -72,6 +73,7 @@ class FormOperator:
         self.symbols, self.workspace, self.scale = symbols, symbols.workspace, scale
         self.z, functional = self._weigh(form)
         self.size = entries(self.z)
+        self.functional = functional
         # The user's own Functions and Constants are read afresh for each point, and then kept.
         own = [symbol for symbol in inputs(functional) if not self.workspace.owns(symbol)]
         self.known = {self._stand_in(number, data): data for number, data in enumerate(own)}
@@ -87,6 +89,13 @@ class FormOperator:
         self.parts, self.source, self.rest = self._sort(functional)
         self._linear: dict[tuple[int, ...], bool] = {}
         self._mixed: dict[tuple[int, int], list[tuple[Part, Mixed, bool]]] = {}
+
+    @cached_property
+    def kinks(self) -> list[tuple[ufl.Integral, list[Expr]]]:
+        """The cell integrals that hold a max or min of the variables, as ReLU is, with those."""
+        cells = self.functional.integrals_by_type("cell") if self.functional else ()
+        found = [(i, symbolic.kinks(i.integrand(), self.symbols.variables.values())) for i in cells]
+        return [(integral, nodes) for integral, nodes in found if nodes]
 
     def _weigh(self, form: Form | list[Form]) -> tuple[Expr, Form | None]:
         workspace = self.workspace

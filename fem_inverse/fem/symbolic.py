@@ -8,13 +8,14 @@ from typing import Any
 import basix.ufl
 import ufl
 from ufl import classes
-from ufl.algorithms import estimate_total_polynomial_degree, expand_derivatives
+from ufl.algorithms import estimate_total_polynomial_degree, expand_derivatives, extract_type
 from ufl.algorithms.apply_restrictions import apply_restrictions
 from ufl.algorithms.compute_form_data import preprocess_form
 from ufl.corealg.traversal import unique_post_traversal
 
 Expr = Any
 Form = Any
+KINKS = (classes.MaxValue, classes.MinValue)
 
 
 def form_of(integrals: Iterable[ufl.Integral]) -> Form | None:
@@ -64,6 +65,32 @@ def multiply_out_powers(form: Form) -> Form:
         return None
 
     return rewrite(form, rule)
+
+
+def simplify_tanh_slopes(form: Form) -> Form | None:
+    """Write the slope of tanh as 1 - tanh². UFL's quotient of two cosh is slow, and overflows."""
+
+    def rule(node: Expr, operands: list[Expr]) -> Expr | None:
+        if not (isinstance(node, classes.Power) and isinstance(operands[0], classes.Division)):
+            return None
+        for factor in operands[0].ufl_operands[0].ufl_operands:
+            if isinstance(factor, classes.Cosh):
+                (z,) = factor.ufl_operands
+                if operands == [(2.0 * factor) / (1.0 + ufl.cosh(2.0 * z)), ufl.as_ufl(2)]:
+                    return 1 - ufl.tanh(z) * ufl.tanh(z)
+        return None
+
+    return rewrite(form, rule) if extract_type(form, classes.Cosh) else form
+
+
+def kinks(expression: Expr, symbols: Iterable[Expr]) -> list[Expr]:
+    """The maxima and minima in an expression that depend on these symbols, in a fixed order."""
+    moving, found = set(symbols), []
+    for node in unique_post_traversal(expression):
+        if any(operand in moving for operand in node.ufl_operands):
+            moving.add(node)
+            found += [node] if isinstance(node, KINKS) else []
+    return found
 
 
 def normalize(form: Form) -> Form | None:
@@ -117,7 +144,8 @@ def differentiate(form: Form | None, symbol: Expr, direction: Expr) -> Form | No
     if form is None or not any(symbol is found for found in inputs(form)):
         return None
     if isinstance(symbol, ufl.Coefficient):
-        return form_of(expand_derivatives(ufl.derivative(form, symbol, direction)).integrals())
+        derivative = expand_derivatives(ufl.derivative(form, symbol, direction))
+        return form_of(derivative.integrals()) and simplify_tanh_slopes(derivative)
     # UFL differentiates only by coefficients, so a real-valued one stands in for the constant.
     domain = symbol.ufl_domain()
     element = basix.ufl.real_element(domain.ufl_cell().cellname, symbol.ufl_shape)

@@ -1,0 +1,1 @@
+"""Optimal control within bounds, for smooth models and for models with kinks."""

@@ -1,0 +1,1 @@
+"""Learned physics: networks, their training, and quantitative MRI."""
