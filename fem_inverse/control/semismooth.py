@@ -1,0 +1,122 @@
+"""The semismooth Newton method for the whole KKT system."""
+
+from collections.abc import Mapping
+from functools import partial
+from typing import Any
+
+import numpy as np
+
+from ..counters import count
+from ..errors import SolveError
+from ..linalg import conjugate_gradients
+from ..objective import Point
+from ..optimize.active_set import held
+from ..optimize.all_at_once import AllAtOnce, KKTPoint
+from ..optimize.descent import Descent, Iterate
+from ..optimize.newton import newton_search
+from ..problem import Problem
+from ..progress import progress_bar
+from ..spaces import Array
+from . import sqp
+from .result import KKTResidual, OptimalControl, check_settings, gradient_scale, kkt_residual
+
+PATIENCE = 5
+"""After so many steps without a new least residual, the iteration is taken to be lost."""
+
+
+def semismooth_newton(
+    problem: Problem,
+    start: Mapping[str, Any] | Array | None = None,
+    *,
+    tolerance: float = 1e-8,
+    max_iterations: int = 100,
+    progress: bool = True,
+) -> OptimalControl:
+    """Solve the KKT system for state, adjoint and control together. Collective.
+
+    Each step predicts the active set and solves one linear system. The model and the bounds hold
+    only in the end. Where the iteration gets lost, a step of `sqp` gives it a better start.
+
+    Args:
+        start: Values by name, or a flat vector; by default those of the declarations.
+        tolerance: For the relative KKT residual.
+    """
+    check_settings(problem, tolerance, max_iterations)
+    space, form = problem.space, AllAtOnce(problem.cost, problem.everyone)
+    history: list[Iterate] = []
+    residuals: list[KKTResidual] = []
+    with count() as counts, progress_bar(problem.everyone, "Newton", progress) as bar:
+        anchor = space.clip(problem.vector(start))
+        point = form.at(anchor, form.start(anchor, solve=True))
+        scale, least, best, stale = gradient_scale(problem, point), np.inf, anchor, 0
+        while True:
+            residuals.append(residual := kkt_residual(point, scale))
+            history.append(Iterate(point.value, scale * residual.stationarity, 1.0))
+            if reason := sqp.verdict(residual.total, tolerance, len(history) - 1, max_iterations):
+                break
+            stale += 1
+            if residual.total < least:
+                least, best, stale = residual.total, point.x, 0
+            accuracy = sqp.forcing(residual.total, tolerance)
+            trial = _newton_step(problem, point, accuracy) if stale < PATIENCE else None
+            if trial is None:
+                solved = _better(problem, anchor, best)
+                moved, _, cause = sqp.step(newton_search(problem, False), solved, 0.03)
+                if moved is None:
+                    reason = f"neither Newton's step nor a line search makes progress. {cause}"
+                    break
+                anchor, least = moved.x, np.inf
+                trial = form.at(anchor, form.start(anchor, solve=True))
+            point = trial
+            bar.update()
+        converged = residual.total <= tolerance
+        solved = _better(problem, point.x) if converged else _better(problem, anchor, point.x)
+        if converged and not _same_state(point, solved, tolerance):
+            converged = False
+            reason = (
+                "the optimal state is on another branch than the model's own solve finds. Give "
+                "the model a guess= nearer to the target, or use sqp."
+            )
+        if not converged:
+            residuals[-1] = kkt_residual(solved, scale)
+    descent = Descent(solved, converged, reason, history)
+    return OptimalControl.conclude(problem, descent, counts, residuals=residuals)
+
+
+def _newton_step(problem: Problem, point: KKTPoint, accuracy: float) -> KKTPoint | None:
+    """Put the active entries on their bounds, and solve the linearised system for the rest."""
+    space, inside = point.space, point.space.clip(point.x)
+    active = held(space, point.x, point.gradient) | (inside != point.x)
+    free = ~active if space.any(active) else None
+    try:
+        preconditioner = problem.preconditioner(inside, problem.scalar_curvatures(point), free)
+        for exact in (True, False):  # Gauss-Newton where the Hessian is not positive
+            hessian, gradient = partial(point.hessian, exact=exact), point.condensed(exact).gradient
+            if space.any(inside != point.x):
+                gradient = gradient + hessian(inside - point.x)
+            found = conjugate_gradients(
+                hessian, -gradient, space, preconditioner, accuracy, free=free
+            )
+            if found.definite:
+                trial = point.moved(inside + found.solution)
+                return trial if np.isfinite(trial.residuals).all() else None
+    except SolveError:
+        pass
+    return None
+
+
+def _better(problem: Problem, *candidates: Array) -> Point:
+    """The model solved at that candidate which, within the bounds, has the least cost."""
+    points = []
+    for x in candidates:
+        try:
+            points.append(problem.at(problem.space.clip(x)))
+        except SolveError:
+            if not points:
+                raise
+    return min(points, key=lambda point: point.value)
+
+
+def _same_state(point: KKTPoint, solved: Point, tolerance: float) -> bool:
+    size = abs(point.value) + abs(solved.value)
+    return abs(point.corrected_value - solved.value) <= np.sqrt(tolerance) * size + tolerance**2
