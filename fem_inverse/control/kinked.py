@@ -61,7 +61,7 @@ class Kinked:
         if len(problem.models) > 1 or problem.ensemble is not None:
             raise ValueError("The nonsmooth methods take a problem with one model and no ensemble.")
         model: Any = problem.model()
-        self.kinks = model.kinks() if hasattr(model, "kinks") else None
+        self.kinks: Any = model.kinks() if hasattr(model, "kinks") else None
         if self.kinks is None:
             raise ValueError(
                 "The model has no kinks: no ReLU, max_value or min_value of the state or the "
@@ -75,7 +75,8 @@ class Kinked:
         self.size = self.kinks.center(self.state, self.problem.entries(x))
 
     def _with(self, model: Any) -> Problem:
-        return self.problem.replace(model={name: model for name in self.problem.models if name} or model)
+        (name,) = self.problem.models
+        return self.problem.replace(model={name: model} if name else model)
 
     @cached_property
     def smoothed(self) -> Problem:
@@ -100,7 +101,9 @@ class Kinked:
 
     def _towards(self, change: Array, h: Array, band: float) -> KKTPoint:
         """The point with the slopes on that side of each kink to which these changes lead."""
-        sizes = [(self._largest(a), self._largest(b)) for a, b in ((self.state, change), (self.x, h))]
+        sizes = [
+            (self._largest(a), self._largest(b)) for a, b in ((self.state, change), (self.x, h))
+        ]
         t = 1e-7 * min(((size or 1.0) / reach for size, reach in sizes if reach), default=1.0)
         return self.selection(self.state + t * change, self.x + t * h, band, None)
 
@@ -124,23 +127,20 @@ class Kinked:
         """The feasible direction of steepest descent for a point's gradient."""
         return -self.space.riesz(~held(self.space, self.x, point.gradient) * point.gradient)
 
-    def steepest(self, starts: list[Point], band: float) -> tuple[float, Array]:
-        """The least slope of the cost that a search from these gradients finds, and where."""
-        least, best = 0.0, 0 * self.x
+    def steepest(self, starts: list[KKTPoint], band: float) -> float:
+        """The least slope of the cost that a search from these gradients finds."""
+        least = 0.0
         for point in starts:
             for _ in range(3):
                 h = self.descent(point)
                 if not (length := self.space.norm(h)):
                     break
                 point, _ = self.follow(h / length, band)
-                if (slope := self.space.pair(point.gradient, h) / length) < least:
-                    least, best = slope, h / length
-        return least, best
+                least = min(least, self.space.pair(point.gradient, h) / length)
+        return least
 
-    def stationarity(
-        self, probe: tuple[Array, Array], width: float, scale: float
-    ) -> Stationarity:
-        """The measures, with the slopes of kinks rounded over `width` at the state and x `probe`."""
+    def stationarity(self, probe: tuple[Array, Array], width: float, scale: float) -> Stationarity:
+        """The measures, with the slopes of the rounded kinks at `probe`, a state and its x."""
         band, comm = 4 * width, self.problem.comm
         clarke = self.selection(*probe, band, width)
         load, starts, wrong = self.kinks.reaction(clarke.multipliers), [clarke], 0.0
@@ -148,9 +148,10 @@ class Kinked:
             starts.append(self._towards(side + 0 * self.state, 0 * self.x, band))
             gain = side * (self.kinks.reaction(clarke.multipliers) - load)
             wrong += float(allsum(comm, np.sum(np.minimum(gain, 0) ** 2)))
-        sign = wrong and float(np.sqrt(wrong / max(allsum(comm, load @ load), wrong)))
-        B, C = abs(self.steepest(starts, band)[0]) / scale, free_gradient(clarke) / scale
-        active = self.space.split((self.x <= self.space.lower) | (self.x >= self.space.upper))
+        sign = wrong and float(np.sqrt(wrong / max(float(allsum(comm, load @ load)), wrong)))
+        B, C = abs(self.steepest(starts, band)) / scale, free_gradient(clarke) / scale
+        inside = (self.space.lower < self.x) & (self.x < self.space.upper)
+        active = self.space.split(np.where(inside, 0.0, 1.0))
         measures = self.kinks.measure(band), *self.kinks.overlap(band, active)
         return Stationarity(float(B), C, max(C, sign), band, *measures)
 

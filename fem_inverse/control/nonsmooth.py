@@ -33,6 +33,7 @@ class NonsmoothControl(Control):
     """
 
     stationarity: Stationarity
+    knows_kinks = True
 
     def __repr__(self) -> str:
         s = self.stationarity
@@ -41,8 +42,8 @@ class NonsmoothControl(Control):
             f"{super().__repr__()}\n"
             f"  distance from stationarity  B {s.B:.1e}, C {s.C:.1e}, strong {s.strong:.1e}\n"
             f"  measure of the kink set  {s.kink_measure:.3g} (within {s.band:.1e} of a kink)\n"
-            f"  measure of the active set  {s.active_measure:.3g}, of both {s.overlap_measure:.3g}: "
-            f"the constraint qualification {qualification}"
+            f"  measure of the active set  {s.active_measure:.3g}, of both "
+            f"{s.overlap_measure:.3g}: the constraint qualification {qualification}"
         )
 
 

@@ -2,10 +2,10 @@
 
 import math
 import warnings
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from pathlib import Path
-from typing import Any, NamedTuple, Self
+from typing import Any, ClassVar, NamedTuple, Self
 
 import numpy as np
 
@@ -80,11 +80,14 @@ class Control(Fit):
     """
 
     active_shares: dict[str, tuple[float, float]]
+    knows_kinks: ClassVar[bool] = False
 
     @classmethod
     def conclude(cls, problem: Problem, descent: Descent, counts: Counts, **more: Any) -> Self:
         """The result of a descent, with a warning if it did not converge."""
         fit, space = Fit.of(problem, descent, counts), problem.space
+        if cls.knows_kinks:  # Fit.of doubts every verdict on a kink
+            fit = replace(fit, converged=descent.converged, reason=descent.reason)
         if not fit.converged:
             warnings.warn(f"The control did not converge: {fit.reason}", ConvergenceWarning, 3)
         shares = {}
@@ -98,7 +101,7 @@ class Control(Fit):
     @property
     def _signs(self) -> dict[str, Array]:
         lower, upper = _sides(self.problem.space, self.x)
-        return self.problem.space.split(1.0 * upper - lower)
+        return self.problem.space.split(upper.astype(float) - lower)
 
     def active_set(self, name: str) -> Any:
         """Shaped like the unknown: -1 at its lower bound, 1 at its upper one, else 0."""
@@ -117,7 +120,7 @@ class Control(Fit):
 
     def plot(self, path: str | Path | None = None) -> Any:
         """Draw the controls, their active sets and the convergence. The Figure is on rank 0."""
-        problem, pictures = self.problem, {}
+        problem, pictures = self.problem, dict[str, Any]()
         for name, entries in problem.entries(self.x).items():
             pictures |= problem.parameters[name].pictures(entries, name)
             if any(self.active_shares[name]):

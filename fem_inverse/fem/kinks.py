@@ -39,7 +39,8 @@ def _switch(kink: Expr) -> Expr:
 class Kinks:
     """The kinks of one equation of a model. Collective."""
 
-    def __init__(self, model: Any, operator: FormOperator) -> None:
+    def __init__(self, model: Any, equation: Any) -> None:
+        operator: FormOperator = equation.residual
         self.model, self.operator, self.symbols = model, operator, operator.symbols
         self.workspace = operator.workspace
         self.halo = self.workspace.halo(model.V)
@@ -50,6 +51,12 @@ class Kinks:
         )
         self.band, self.width, self.shift = (self._like(self.symbols.t) for _ in range(3))
         self.time = 0.0
+        # A cell whose dofs are all prescribed may lie on a kink for ever, and does no harm.
+        self.movable, parameters = self._like(self.symbols.u), self.symbols.p.values()
+        self.movable.x.array[:] = 1.0
+        direct = any(symbolic.kinks(i.integrand(), parameters) for i, _ in operator.kinks)
+        if not direct and not any(g.variables for g in equation.boundary):
+            self.movable.x.array[equation.fixed] = 0.0
 
     def _like(self, symbol: Expr) -> Expr:
         if isinstance(symbol, fem.Function):
@@ -84,7 +91,8 @@ class Kinks:
         return values
 
     def _on_kink(self, kinks: list[Expr]) -> Expr:
-        return reduce(lambda rest, k: ufl.conditional(self._near(k), 1.0, rest), kinks, 0.0)
+        one = ufl.conditional(ufl.inner(self.movable, self.movable) > 1e-20, 1.0, 0.0)
+        return reduce(lambda rest, k: ufl.conditional(self._near(k), one, rest), kinks, 0.0)
 
     @cached_property
     def _sizes(self) -> Callable[[], Array]:
@@ -116,7 +124,7 @@ class Kinks:
         """The measure of the active set, and of its part within `band` of a kink."""
         self.band.value = band
         fields = {n: p for n, p in self.model.parameters.items() if isinstance(p, Field)}
-        marks = [function_of(p.space, 1.0 * active[n], n) for n, p in fields.items()]
+        marks = [function_of(p.space, active[n], n) for n, p in fields.items()]
         parts = [mark[i] if i else mark for mark in marks for i in np.ndindex(mark.ufl_shape)]
         if not parts:
             return 0.0, 0.0
@@ -217,17 +225,17 @@ def kinks_of(model: Any) -> Kinks | None:
             "The nonsmooth methods need a Steady model. For a transient one, take a smooth "
             "activation such as softplus."
         )
-    return Kinks(model, model.phases[0].stage[0].residual)
+    return Kinks(model, model.phases[0].stage[0])
 
 
 def on_kink(model: Any, values: Values) -> bool:
     """Whether the solution at these parameters touches a kink, at any step. Collective."""
-    operators = [phase.stage[0].residual for phase in model.phases]
-    kinks = {operator: Kinks(model, operator) for operator in operators if operator.kinks}
+    equations = [phase.stage[0] for phase in model.phases]
+    kinks = {equation: Kinks(model, equation) for equation in equations if equation.residual.kinks}
     owned = model.workspace.halo(model.V).owned
     for piece in model._evaluate({}, values)._forward() if kinks else ():
         window, states = piece.segment.window, piece.segment.states
-        if (found := kinks.get(window.equation.residual)) is not None:
+        if (found := kinks.get(window.equation)) is not None:
             slots = [window.gather(slot, states)[:, 0, :owned] for slot in (STATE, RATE)]
             for state, rate, time in zip(*slots, window.times, strict=True):
                 if found.touches(state, values, rate, time):

@@ -50,7 +50,9 @@ def network_term(network: Network, *inputs: Any, weights: Expr | None = None) ->
     for layer, (matrix, bias) in enumerate(zip(numbers.weights, numbers.biases, strict=True)):
         values = [ACTIVATIONS[network.activation](z) for z in values] if layer else values
         values = [
-            _sum([weights[int(b)], *(weights[int(w)] * a for w, a in zip(row, values, strict=True))])
+            _sum(
+                [weights[int(b)], *(weights[int(w)] * a for w, a in zip(row, values, strict=True))]
+            )
             for row, b in zip(matrix, bias, strict=True)
         ]
     return values[0] if len(values) == 1 else ufl.as_vector(values)

@@ -152,7 +152,9 @@ class Network:
             if order > 1:
                 second = slope(z, a) * (second @ weight.T) + bend(z, a) * first * first[:, None]
             first = slope(z, a) * first
-        value, *rest = (jet @ self.weights[-1].T for jet in [layers[-1][1], first, second][: order + 1])
+        value, *rest = (
+            jet @ self.weights[-1].T for jet in [layers[-1][1], first, second][: order + 1]
+        )
         rest = [np.broadcast_to(jet, jet.shape[:-2] + value.shape) for jet in rest]
         return [value + self.biases[-1], *rest]
 
