@@ -26,6 +26,7 @@ from .engines import Options
 from .equations import MANY_SOLVES, assignment, pde
 from .fields import Field, entries_of, function_of
 from .halo import Shared
+from .kinks import kinks_of, on_kink
 from .operators import Symbols
 from .output import write_paraview, write_paraview_series
 from .probes import build_probe
@@ -170,6 +171,7 @@ class Model:
         return Solution(self, self._evaluate({}, values))
 
     write = staticmethod(write_paraview)
+    kinks, on_kink = kinks_of, on_kink
 
     def flatten(self, states: Any) -> Array:
         """This rank's entries of one state or of a list of them, as `WholeField` reads them."""

@@ -52,6 +52,7 @@ class Fit:
 
     @classmethod
     def of(cls, problem: Problem, descent: Descent, counts: Counts) -> "Fit":
+        descent = _vetted(problem, descent)
         point, predictions = descent.point, problem.predictions(descent.point)
         levels = problem.noise_levels(point.x)
         chi2 = sum(
@@ -106,6 +107,19 @@ class Fit:
         if not self.converged:
             fields = {f"{name} (not converged)": field for name, field in fields.items()}
         return self.problem.once(lambda: model.write(path, fields))
+
+
+def _vetted(problem: Problem, descent: Descent) -> Descent:
+    """Withdraw a smooth method's verdict where the model has no derivative. Collective."""
+    entries = problem.entries(descent.point.x)
+    models: list[Any] = [m for m in problem.models.values() if hasattr(m, "on_kink")]
+    if not any(m.on_kink({name: entries[name] for name in m.parameters}) for m in models):
+        return descent
+    reason = (
+        "the state lies on a kink of the model (ReLU, max or min), where a smooth method cannot "
+        f"tell whether it is optimal. Use nonsmooth_descent. It stopped as {descent.reason}"
+    )
+    return Descent(descent.point, False, reason, descent.history)
 
 
 def _describe(problem: Problem, x: Array) -> list[str]:
@@ -181,6 +195,7 @@ def minimize(
         descent = descender(formulation)(
             problem, x, method, tolerance, max_iterations, report, saved
         )
-    if not descent.converged:
-        warnings.warn(f"The fit did not converge: {descent.reason}", ConvergenceWarning, 2)
-    return Fit.of(problem, descent, counts)
+    fit = Fit.of(problem, descent, counts)
+    if not fit.converged:
+        warnings.warn(f"The fit did not converge: {fit.reason}", ConvergenceWarning, 2)
+    return fit
