@@ -32,6 +32,13 @@ class Penalty(ABC):
     def preconditioner(self, x: Array, free: Mask | None) -> Action:
         """An approximate inverse of its Hessian on the free entries, for blocks of dual vectors."""
 
+    def with_dual(self) -> "Penalty":
+        """The penalty for one descent. If it is nonsmooth, a copy that keeps a dual variable."""
+        return self
+
+    def advance(self, x: Array, fraction: float) -> None:  # noqa: B027 (most have no dual)
+        """Bring the dual variable along to the next iterate, reached by this step fraction."""
+
     def __mul__(self, factor: float) -> "Scaled":
         """`factor * penalty`, which shares the matrices and factorisations of the penalty."""
         return (ScaledQuadratic if isinstance(self, Quadratic) else Scaled)(self, factor)
@@ -79,6 +86,13 @@ class Scaled(Penalty):
     def preconditioner(self, x: Array, free: Mask | None) -> Action:
         inverse = self.base.preconditioner(x, free)
         return lambda dual: inverse(dual) / self.factor
+
+    def with_dual(self) -> Penalty:
+        base = self.base.with_dual()
+        return self if base is self.base else self.factor * base
+
+    def advance(self, x: Array, fraction: float) -> None:
+        self.base.advance(x, fraction)
 
 
 class ScaledQuadratic(Scaled, Quadratic):

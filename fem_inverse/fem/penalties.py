@@ -8,20 +8,32 @@ import ufl
 from dolfinx import fem
 
 from ..parameters import Parameter
-from ..priors import Action, Quadratic
-from ..spaces import Array, Mask
+from ..priors import Action, Penalty, Quadratic
+from ..spaces import Array, Indices, Mask
 from ..stepping.memory import Budget
-from .assembly import Matrix
+from .assembly import Matrix, Pattern
+from .engines import Options
 from .fields import entries_of
 from .points import bounding_box
 from .solvers import Pool
 from .workspace import Workspace
 
 JACOBI = {"ksp_type": "cg", "pc_type": "jacobi", "ksp_rtol": 1e-13, "ksp_atol": 0}
+DIRECT = {"ksp_type": "preonly", "pc_type": "cholesky", "pc_factor_mat_solver_type": "mumps"}
 
 
-class FieldPenalty(Quadratic):
+def places(pattern: Pattern, rows: Indices, columns: Indices) -> Indices:
+    """Where these local entries lie in the data of a pattern's matrices."""
+    if not rows.size:
+        return np.zeros(0, int)
+    numbers = pattern.matrix(np.arange(len(pattern.indices), dtype=float))
+    return numbers[rows.ravel(), columns.ravel()].astype(int)
+
+
+class OnField(Penalty):
     """What the penalties share: sums of the mass, stiffness and boundary mass matrices."""
+
+    _instead_of_multigrid: Options | None = None
 
     def __init__(self, space: fem.FunctionSpace, mean: Any, **positive: float) -> None:
         for name, value in positive.items():
@@ -34,6 +46,12 @@ class FieldPenalty(Quadratic):
             entries_of(space, mean),
         )
         self.broken = space.ufl_element().discontinuous
+
+    @cached_property
+    def width(self) -> float:
+        """The longest side of the mesh's bounding box."""
+        low, high = bounding_box(self.space.mesh)
+        return float(max(high - low))
 
     def check(self, name: str, parameter: Parameter) -> None:
         if getattr(parameter, "space", None) != self.space:
@@ -65,8 +83,9 @@ class FieldPenalty(Quadratic):
             )
         none, facets = np.zeros(0, int), matrix.pattern.facets
         pool = Pool.shared(self.workspace, none, facets, None, Budget(), True)
-        if mass and pool.traits.iterative:
-            pool = Pool.shared(self.workspace, none, facets, JACOBI, Budget(), True)
+        if pool.traits.iterative:
+            options = JACOBI if mass else self._instead_of_multigrid
+            pool = Pool.shared(self.workspace, none, facets, options, Budget(), True)
         factorization, halo = pool.factorize(None, lambda: matrix), self.halo
         padding = [(0, 0), (0, halo.size - halo.owned)]
         return lambda b: factorization.solve(np.pad(b, padding) if padding[1][1] else b)[
@@ -74,7 +93,49 @@ class FieldPenalty(Quadratic):
         ]
 
 
-class H1(FieldPenalty):
+class FieldPenalty(OnField, Quadratic):
+    """A quadratic penalty on a field."""
+
+
+class SparsePenalty(FieldPenalty):
+    """A quadratic penalty whose precision is the sparse `matrix`."""
+
+    matrix: Matrix
+
+    def precision(self, x: Array) -> Array:
+        return self._times(self.matrix, x)
+
+    @cached_property
+    def _regular(self) -> Matrix:
+        return self.matrix
+
+    def sparse_hessian(self, x: Array) -> Matrix:
+        """The Hessian, with enough mass that what the penalty ignores leaves it regular."""
+        return self._regular
+
+    def _solver(self, free: Mask | None) -> Action:
+        return self._inverse(self._regular, free)
+
+    @cached_property
+    def _covariance(self) -> Action:
+        return self._solver(None)
+
+    def preconditioner(self, x: Array, free: Mask | None) -> Action:
+        return self._covariance if free is None else self._solver(free)
+
+
+class L2(SparsePenalty):
+    """The penalty `weight/2 ‖m - mean‖²`. Collective."""
+
+    def __init__(self, space: fem.FunctionSpace, weight: float, *, mean: Any = 0.0) -> None:
+        super().__init__(space, mean, weight=weight)
+        self.weight, self.matrix = weight, self._matrix(weight)
+
+    def _solver(self, free: Mask | None) -> Action:
+        return self._inverse(self.matrix, free, mass=True)
+
+
+class H1(SparsePenalty):
     """The penalty `weight/2 (‖∇(m - mean)‖² + ‖m - mean‖²/length²)`. Collective.
 
     `length=np.inf` gives the seminorm. On a discontinuous space the squared jumps, divided by the
@@ -88,36 +149,58 @@ class H1(FieldPenalty):
         self.weight, self.length = weight, length
         self.matrix = self._matrix(weight / length**2, weight)
 
-    def precision(self, x: Array) -> Array:
-        return self._times(self.matrix, x)
-
     @cached_property
     def _regular(self) -> Matrix:
-        """The matrix, with enough mass that constants do not make it nearly singular."""
-        low, high = bounding_box(self.space.mesh)
-        return self._matrix(self.weight / min(self.length, max(high - low)) ** 2, self.weight)
-
-    @cached_property
-    def _covariance(self) -> Action:
-        return self._inverse(self._regular)
-
-    def preconditioner(self, x: Array, free: Mask | None) -> Action:
-        return self._covariance if free is None else self._inverse(self._regular, free)
+        return self._matrix(self.weight / min(self.length, self.width) ** 2, self.weight)
 
 
-class L2(FieldPenalty):
-    """The penalty `weight/2 ‖m - mean‖²`. Collective."""
+class H2(SparsePenalty):
+    """The bending energy `weight/2 ‖∇∇(m - mean)‖²`, which ignores affine functions. Collective.
+
+    The space must be continuous and of degree 2 or more. Its functions have kinks between cells,
+    which the C⁰ interior penalty method accounts for.
+    """
+
+    _instead_of_multigrid = DIRECT  # which does not converge for fourth-order operators
 
     def __init__(self, space: fem.FunctionSpace, weight: float, *, mean: Any = 0.0) -> None:
         super().__init__(space, mean, weight=weight)
-        self.weight, self.matrix = weight, self._matrix(weight)
-
-    def precision(self, x: Array) -> Array:
-        return self._times(self.matrix, x)
+        mesh, element = space.mesh, space.ufl_element()
+        if space.ufl_element() not in ufl.H1 or element.embedded_subdegree < 2:
+            raise ValueError(
+                'H2 needs a continuous space of degree 2 or more, such as ("P", 2). '
+                "For linear elements use BiLaplacian or Matern."
+            )
+        u, v, n = ufl.TrialFunction(space), ufl.TestFunction(space), ufl.FacetNormal(mesh)
+        hessian = lambda w: ufl.grad(ufl.grad(w))
+        kink = lambda w: ufl.jump(ufl.grad(w), n)
+        moment = lambda w: ufl.avg(ufl.dot(ufl.dot(hessian(w), n), n))
+        degree = 2 * element.embedded_subdegree
+        # A wider margin would stiffen quadratic elements, which cannot avoid kinks.
+        facets = 1.25 * _kink_penalty(space) * ufl.inner(kink(u), kink(v))
+        facets -= ufl.inner(moment(u), kink(v)) + ufl.inner(kink(u), moment(v))
+        form = ufl.inner(hessian(u), hessian(v)) * ufl.dx(degree=degree)
+        bending = self.workspace.matrix(form + facets * ufl.dS(degree=degree))
+        self.weight, self.matrix = weight, Matrix.sum([(weight, bending)])
 
     @cached_property
-    def _covariance(self) -> Action:
-        return self._inverse(self.matrix, mass=True)
+    def _regular(self) -> Matrix:
+        u, v = ufl.TrialFunction(self.space), ufl.TestFunction(self.space)
+        mass = self.workspace.matrix(ufl.inner(u, v) * ufl.dx, facets=True)
+        # The lowest bending mode of a free square plate has the eigenvalue 181 / width⁴.
+        return Matrix.sum([(1.0, self.matrix), (100 * self.weight / self.width**4, mass)])
 
-    def preconditioner(self, x: Array, free: Mask | None) -> Action:
-        return self._covariance if free is None else self._inverse(self.matrix, free, mass=True)
+
+def _kink_penalty(space: fem.FunctionSpace) -> Any:
+    """What the trace inequality needs to keep the form semidefinite, on cells of any shape."""
+    mesh, degree = space.mesh, space.ufl_element().embedded_subdegree
+    d, simplex = mesh.topology.dim, mesh.ufl_cell().is_simplex
+    normal = ufl.dot(ufl.FacetNormal(mesh), ufl.Jacobian(mesh))
+    thinness = 1 / ufl.sqrt(ufl.dot(normal, normal))  # one over the cell's height above the facet
+    if not simplex:
+        return d * (degree + 1) ** 2 * ufl.avg(thinness)
+    if d > 1 and mesh.ufl_domain().is_piecewise_linear_simplex_domain():
+        ratio = ufl.FacetArea(mesh) / ufl.CellVolume(mesh)
+    else:
+        ratio = d**1.5 * thinness  # at least that ratio
+    return (d + 1) * (degree - 1) * (degree - 2 + d) / (2 * d) * ufl.avg(ratio)

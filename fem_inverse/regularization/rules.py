@@ -1,0 +1,242 @@
+"""Rules that choose a weight from the fits at some. Each says when it finds none."""
+
+from collections.abc import Callable
+from dataclasses import dataclass, field
+from typing import Any
+
+import numpy as np
+
+from ..errors import SolveError
+from .tikhonov import Solution, Tikhonov
+
+RULES = ("self_consistent", "a_priori", "discrepancy", "gcv", "l_curve")
+TOLERANCE = 1e-4
+"""The relative accuracy of a weight."""
+
+
+class NoAnswer(Exception):
+    """A rule has found no weight. The arguments are the weight at which it stopped, and why."""
+
+
+@dataclass(frozen=True)
+class Rule:
+    """A rule with its options, which are those of `choose_weight`."""
+
+    name: str
+    bounds: tuple[float, float] | None = None
+    start: float | None = None
+    sigma: float | None = None
+    norm: float | None = None
+    decay: float | None = None
+    safety: float = 1.0
+    seed: int = 0
+
+    def __post_init__(self) -> None:
+        if self.name not in RULES:
+            raise ValueError(f"There is no rule {self.name!r}. Choose one of {RULES}.")
+        for option in ("start", "sigma", "norm", "decay", "safety"):
+            if (value := getattr(self, option)) is not None and not 0 < value < np.inf:
+                raise ValueError(f"{option} must be a positive number, not {value}.")
+        if self.bounds is not None and not 0 < self.bounds[0] < self.bounds[1] < np.inf:
+            raise ValueError(f"bounds must be two positive weights, rising, not {self.bounds}.")
+        if self.name == "a_priori" and self.norm is None:
+            raise ValueError(
+                "The a-priori rule needs norm=, the norm of the true solution. Where that is not "
+                'known, use rule="self_consistent".'
+            )
+
+    def __call__(self, family: Tikhonov) -> tuple[float, bool]:
+        return Search(self, family).run()[:2]
+
+
+@dataclass
+class Search:
+    """One use of a rule. Collective.
+
+    Attributes:
+        path: What was found at each weight that was tried, in order.
+        tick: Called after each fit.
+    """
+
+    rule: Rule
+    family: Tikhonov
+    tick: Callable[[], Any] = lambda: None
+    path: list[dict[str, Any]] = field(default_factory=list)
+
+    def run(self) -> tuple[float, bool, str]:
+        """The weight, whether it meets the rule, and why the search ended."""
+        try:
+            weight, reason = getattr(self, self.rule.name)()
+        except NoAnswer as failure:
+            return float(failure.args[0]), False, failure.args[1]
+        return float(weight), True, reason
+
+    @property
+    def bounds(self) -> tuple[float, float]:
+        return self.rule.bounds or (1e-12 * self.family.scales[0], 1e4 * self.family.scales[1])
+
+    @property
+    def sigma(self) -> float:
+        return self.rule.sigma or self.family.sigma
+
+    @property
+    def decay(self) -> float:
+        """α, where the squared singular values fall like k^-α."""
+        if self.rule.decay is not None:
+            return self.rule.decay
+        unknowns: list[Any] = [self.family.problem.parameters[n] for n in self.family.names]
+        dimensions = {p.space.mesh.topology.dim for p in unknowns if hasattr(p, "space")}
+        if len(dimensions) != 1:
+            raise ValueError(
+                "This rule needs decay=α, where the squared singular values fall like k^-α. Only "
+                'for a field has it a default. rule="gcv" needs none.'
+            )
+        return 4 / dimensions.pop()
+
+    def _fit(self, weight: float, rough: bool = False) -> Solution:
+        try:
+            solution = self.family.solve(weight, rough)
+        except SolveError as error:
+            if not self.path:
+                raise
+            cause = f"the fit at the weight {weight:.3g} failed: {error}"
+            raise NoAnswer(self.path[-1]["weight"], cause) from None
+        if not solution.converged and not (rough and self.family.linear):
+            raise NoAnswer(weight, f"the fit at the weight {weight:.3g} did not converge")
+        self.tick()
+        return solution
+
+    def _record(self, solution: Solution, **more: float) -> None:
+        kept = ("weight", "residual", "norm", "converged")
+        self.path.append({name: getattr(solution, name) for name in kept} | more)
+
+    def _end(self, weight: float, what: str) -> NoAnswer:
+        side = "lower" if weight < np.sqrt(np.prod(self.bounds)) else "upper"
+        remedy = "Widen bounds=, or try" if self.rule.bounds else "Check the data, or try"
+        where = f"at the {side} end of the search, {weight:.3g}"
+        return NoAnswer(weight, f"{what} {where}. {remedy} another rule.")
+
+    def _balance(self, sigma: float, norm: float) -> float:
+        """The weight at which the bounds on bias and on variance are equal."""
+        ratio = sigma / np.sqrt(self.family.count) / norm if norm else np.inf
+        return float(ratio ** (2 / (1 + 1 / self.decay)))
+
+    def a_priori(self) -> tuple[float, str]:
+        weight = self._balance(self.sigma, self.rule.norm or 0.0)
+        if self.rule.bounds and not self.bounds[0] <= weight <= self.bounds[1]:
+            raise self._end(
+                np.clip(weight, *self.bounds), f"the rule gives {weight:.3g}, but stops"
+            )
+        return weight, "it balances the bounds on bias and variance"
+
+    def self_consistent(self) -> tuple[float, str]:
+        usual = self.family.count ** (-1 / (1 + 1 / self.decay))
+        weight = float(np.clip(self.rule.start or usual * self.family.scales[1], *self.bounds))
+        for _ in range(200):
+            # Far from the fixed point, a fit that is stopped early points the way as well.
+            solution = self._fit(weight, rough=True)
+            self._record(solution)
+            wanted = self._balance(solution.residual, solution.norm)
+            if solution.converged and abs(wanted / weight - 1) <= TOLERANCE:
+                return weight, f"the weight repeats itself after {len(self.path)} steps"
+            previous, weight = weight, float(np.clip(wanted, *self.bounds))
+            if solution.converged and weight == previous:
+                raise self._end(weight, "the iteration finds no fixed point, and runs out")
+        raise NoAnswer(weight, f"the iteration has not settled after {len(self.path)} steps")
+
+    def discrepancy(self) -> tuple[float, str]:
+        from scipy.optimize import brentq
+
+        target = self.rule.safety * self.sigma
+
+        def excess(t: float) -> float:
+            self._record(solution := self._fit(float(np.exp(t))))
+            return solution.residual / target - 1
+
+        ends = np.log(self.bounds)
+        t = np.clip(np.log(self.rule.start or self.family.scales[1] / 100), *ends)
+        above = excess(t) > 0
+        while (further := np.clip(t + np.log(0.1 if above else 10), *ends)) != t:
+            if (excess(further) > 0) != above:
+                root = brentq(excess, t, further, xtol=TOLERANCE)
+                return np.exp(root), f"the residual equals {self.rule.safety:g} times the noise"
+            t = further
+        state = f"{self.path[-1]['residual']:.4g}, {'above' if above else 'below'}"
+        what = f"the target {target:.4g} cannot be reached: the residual is still {state} it,"
+        raise self._end(np.exp(t), what)
+
+    def gcv(self) -> tuple[float, str]:
+        count = self.family.count
+
+        def score(weight: float) -> float:
+            solution, trace = self._fit(weight), self.family.trace(weight, self.rule.seed)
+            if np.isnan(trace):
+                raise NoAnswer(weight, f"the trace at the weight {weight:.3g} did not converge")
+            # Once the fit all but interpolates, the score is 0/0.
+            value = (
+                (solution.residual / (1 - trace / count)) ** 2 if trace < count - 0.1 else np.inf
+            )
+            self._record(solution, trace=trace, gcv=value)
+            return value
+
+        past = lambda best, last: last["trace"] > min(2 * best["trace"] + 10, count - 0.1)
+        weight = self._least(score, past, "the cross-validation score is least")
+        return weight, "the cross-validation score is least there"
+
+    def l_curve(self) -> tuple[float, str]:
+        def score(weight: float) -> float:
+            solution = self._fit(weight)
+            below, above = (self._fit(weight * np.exp(step)).norm for step in (-0.01, 0.01))
+            steepness, curvature = np.inf, 0.0
+            if below > above > 0:
+                # Optimality gives the curve's slope, so the curvature needs one derivative only.
+                steepness = s = solution.rest / (weight * solution.norm**2)
+                e = np.log(above / below) / 0.01
+                curvature = -2 * s * (e + s + s * e) / (e * (1 + s**2) ** 1.5)
+            self._record(solution, steepness=steepness, curvature=curvature)
+            return -curvature
+
+        past = lambda best, last: best["curvature"] > 0 and last["steepness"] > 3
+        weight = self._least(score, past, "the L-curve has no corner: it bends most")
+        if not score(weight) < 0:
+            raise NoAnswer(weight, "the L-curve has no corner: it is concave throughout the search")
+        return weight, "the L-curve bends most there"
+
+    def _least(
+        self, score: Callable[[float], float], past: Callable[[dict, dict], bool], what: str
+    ) -> float:
+        """Scan from large weights to small ones, which cost more, and refine the least score.
+
+        Args:
+            past: Says from the best row of the path and the last that nothing better will come.
+        """
+        from scipy.optimize import minimize_scalar
+
+        low, high = self.bounds
+        grid = np.geomspace(high, low, max(5, 1 + round(3 * np.log10(high / low))))
+        first = 0 if self.rule.bounds else int(np.argmax(grid <= 10 * self.family.scales[1]))
+        scores, rows = np.full(len(grid), np.inf), {}
+        for i in range(first, len(grid)):
+            scores[i], rows[i] = score(grid[i]), self.path[-1]
+            best = int(np.argmin(scores))
+            if not self.rule.bounds and i >= best + 3 and past(rows.get(best, rows[i]), rows[i]):
+                break
+        while (best := int(np.argmin(scores))) == first > 0:
+            first -= 1
+            scores[first] = score(grid[first])
+        around = [max(best - 1, 0), min(best + 1, len(grid) - 1)]
+        if np.isinf(scores[around]).any():
+            raise NoAnswer(grid[best], f"{what} where the fit interpolates the data")
+        ends = np.log(grid[around[::-1]])
+        found = minimize_scalar(
+            lambda t: score(float(np.exp(t))), bounds=ends, options={"xatol": 10 * TOLERANCE}
+        )
+        # On a plateau rounding makes minima, so a true one must lie below the ends by more.
+        if not found.fun < min(scores[around]) - 1e-7 * abs(found.fun):
+            at_end = best in around
+            raise (
+                self._end(grid[best], what)
+                if at_end
+                else NoAnswer(grid[best], f"{what} on a plateau")
+            )
+        return float(np.exp(found.x))
