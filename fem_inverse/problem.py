@@ -15,8 +15,8 @@ from .noise import Gaussian, NegativeLogLikelihood
 from .objective import Objective, Point
 from .observations import Observation
 from .parameters import Named, Parameter, Scalar, check_names, merge
-from .priors import Penalties, Penalty
-from .spaces import Array, Space
+from .priors import Action, Penalties, Penalty
+from .spaces import Array, Mask, Space
 
 T = TypeVar("T")
 Data = Measurements | Sequence[Measurements] | Mapping[str, Measurements | Sequence[Measurements]]
@@ -265,6 +265,13 @@ class Problem(Objective):
     def at(self, x: Array | Mapping[str, Any] | None = None) -> Point:
         """The cost at `x`, or at named values, ready to give its derivatives."""
         return super().at(self.vector(x))
+
+    def preconditioner(
+        self, x: Array, diagonals: Mapping[str, Array], free: Mask | None = None
+    ) -> Action:
+        """That of the penalties, unless the model can invert its misfit's Hessian with them."""
+        own = getattr(self.models.get(""), "preconditioner", None)
+        return (own and own(self, x, free)) or super().preconditioner(x, diagonals, free)
 
     def noise_levels(self, x: Array) -> dict[str, float]:
         """For each set of measurements its estimated σ, or 1 if σ is given."""

@@ -18,6 +18,7 @@ from ..problem import Problem
 from ..progress import progress_bar
 from ..spaces import Array, Readings, Vector, allsum
 from .descent import Descent, Iterate
+from .primal_dual import primal_dual
 from .sqp import descender
 
 
@@ -192,8 +193,9 @@ def minimize(
             if callback is not None:
                 callback(point, iterate)
 
+        solved, advance = primal_dual(problem, report)
         descent = descender(formulation)(
-            problem, x, method, tolerance, max_iterations, report, saved
+            solved, x, method, tolerance, max_iterations, advance, saved
         )
     fit = Fit.of(problem, descent, counts)
     if not fit.converged:
