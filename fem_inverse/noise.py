@@ -1,6 +1,7 @@
 """The likelihood of readings with independent Gaussian noise."""
 
 from collections.abc import Mapping
+from typing import Any
 
 import numpy as np
 from scipy.special import exprel
@@ -29,13 +30,13 @@ class Gaussian:
         present = ~np.isnan(values)
         self.values = np.where(present, values, 0.0)
         self.weights = np.where(present, 1 / sigma, 0.0)
+        self._precisions = self.weights**2
         self.count = round(self.space.pair(1.0 * present, np.ones(len(values))))
         self.missing = self.space.dimension - self.count + data.skipped
 
-    def sum_of_squares(self, predicted: Array) -> float:
-        """χ², or the plain sum of squares if σ is estimated."""
-        residual = self.weights * (predicted - self.values)
-        return float(self.space.pair(residual, residual))
+    def sum_of_squares(self, predicted: Array) -> Any:
+        """χ², or the plain sum of squares if σ is estimated; for a block, that of each row."""
+        return self.space.pair(np.square(predicted - self.values), self._precisions)
 
 
 def _check(name: str, values: Array, sigma: Array | float | None, size: int) -> Array:
@@ -70,6 +71,8 @@ class NegativeLogLikelihood(Map):
         known: The values of noise levels that are unknown by declaration but have been fixed.
     """
 
+    vectorized = True
+
     def __init__(
         self,
         domain: Space,
@@ -80,6 +83,19 @@ class NegativeLogLikelihood(Map):
         self.domain, self.codomain = domain, real_line(domain)
         self.noise, self.known = noise, known
         self._costs = domain.join(dict.fromkeys(costs, 1.0)) if costs else None
+
+    def values(self, points: Array) -> Array:
+        parts = self.domain.split(points) | dict(self.known)
+        total: Any = 0.0 if self._costs is None else self.domain.pair(points, self._costs)
+        with np.errstate(all="ignore"):  # a noise level that is not positive gives NaN
+            for name, noise in self.noise.items():
+                squares = noise.sum_of_squares(parts[name])
+                if noise.unknown is None:
+                    total = total + squares / 2
+                else:
+                    sigma = parts[noise.unknown][..., 0]
+                    total = total + squares / (2 * sigma**2) + noise.count * np.log(sigma)
+        return total[:, None]
 
     def at(self, x: Array) -> Linearization:
         space, parts = self.domain, self.domain.split(x)

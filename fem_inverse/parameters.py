@@ -31,6 +31,10 @@ class Parameter(Protocol):
         """What there is to draw, by title; the pictures are on rank 0. Collective."""
 
 
+class Logarithms(Block):
+    """The block of a Scalar with `log=True`, so that a prior on the natural value can tell."""
+
+
 def variable_bounds(initial: Array, lower: Array, upper: Array, log: bool) -> tuple[Array, Array]:
     """Check a start and its bounds, and give the bounds of the transformed variable."""
     if not np.isfinite(initial).all():
@@ -80,7 +84,8 @@ class Scalar:
         scales = typical if scale is None else self.flatten(scale)
         if not (scales > 0).all():
             raise ValueError(f"scale must be positive, not {scale!r}.")
-        self.block = Block(self.initial.size, lower=lower, upper=upper, weights=scales**-2.0)
+        kind = Logarithms if log else Block
+        self.block = kind(self.initial.size, lower=lower, upper=upper, weights=scales**-2.0)
 
     def flatten(self, value: Any) -> Array:
         if np.shape(value) == (math.prod(self.shape),):

@@ -1,0 +1,1 @@
+"""Posteriors: the Laplace approximation, and Markov chains."""

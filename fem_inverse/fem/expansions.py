@@ -1,0 +1,234 @@
+"""Fields that a few numbers describe: constant on regions, or by a Karhunen-Loève expansion."""
+
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import numpy as np
+from dolfinx import fem
+from dolfinx.mesh import compute_midpoints
+from numpy.typing import ArrayLike
+from scipy.sparse import csr_array
+
+from ..errors import collectively
+from ..gaussian import GaussianMeasure, row_pairs
+from ..maps import Explicit, Exponential, Linearization, Map
+from ..observations import Observation
+from ..parameters import Parameter, Scalar, check_names
+from ..priors import Normal, Quadratic
+from ..spaces import Array, Space, allsum
+from ..spectrum import eigenpairs
+from .fields import Field, entries_of, function_of, mass_matrix, pictures
+from .workspace import Workspace
+
+
+class Expansion(Scalar):
+    """The coefficients c of the field `offset + c @ modes`, as an unknown for `parameterize`.
+
+    Args:
+        modes: A dense or sparse matrix with this rank's entries of one mode in each row.
+        value, **options: As for `Scalar`.
+
+    Attributes:
+        of_variable: Whether that is the field's logarithm where the Field has `log=True`.
+    """
+
+    of_variable = False
+
+    def __init__(
+        self, space: fem.FunctionSpace, modes: Any, offset: Any, value: ArrayLike, **options: Any
+    ) -> None:
+        if np.shape(value) not in ((), modes.shape[:1]):
+            raise ValueError(f"Give one value, or {modes.shape[0]}, not shape {np.shape(value)}.")
+        super().__init__(np.broadcast_to(value, modes.shape[:1]), **options)
+        self.space, self.modes, self.offset = space, modes, entries_of(space, offset)
+        self._columns = modes.T.tocsr() if isinstance(modes, csr_array) else modes.T
+
+    def expand(self, coefficients: Array) -> Array:
+        """The sum of the modes, without the offset, for a vector or each row of a block."""
+        return (self._columns @ coefficients.T).T
+
+    def function(self, coefficients: ArrayLike, name: str = "field") -> fem.Function:
+        """The field that has these coefficients. Collective."""
+        entries = self.offset + self.expand(self.flatten(coefficients))
+        return function_of(self.space, entries, name)
+
+    def pictures(self, entries: Array, name: str) -> dict[str, Any]:
+        return pictures(self.function(entries, name), name)
+
+
+class PiecewiseConstant(Expansion):
+    """One unknown number for each region. Collective.
+
+    Args:
+        space: A scalar space; a discontinuous one keeps the jumps sharp.
+        regions: DOLFINx MeshTags on the cells, or a function of `x` that gives whole numbers and
+            is called at the cells' midpoints.
+        value, **options: As for `Scalar`.
+
+    Attributes:
+        tags: The number of each unknown's region, in increasing order.
+    """
+
+    def __init__(
+        self, space: fem.FunctionSpace, regions: Any, value: ArrayLike = 0.0, **options: Any
+    ) -> None:
+        mesh, halo = space.mesh, Workspace.of(space).halo(space)
+        dimension, cells = mesh.topology.dim, space.dofmap.list
+        owned = np.arange(mesh.topology.index_map(dimension).size_local, dtype=np.int32)
+        numbers = np.full(len(cells), np.nan)
+        mesh.topology.create_connectivity(dimension, dimension)
+        with collectively(mesh.comm):
+            if len(space.value_shape) or space.ufl_element().is_mixed:
+                raise ValueError("A piecewise constant field needs a scalar space.")
+            if callable(regions):
+                numbers[owned] = regions(compute_midpoints(mesh, dimension, owned).T)
+            elif getattr(regions, "dim", None) == dimension:
+                numbers[regions.indices] = regions.values
+            if not (numbers[owned] == np.round(numbers[owned])).all():
+                raise ValueError(
+                    "regions must give every cell a whole number, as cell tags or as a function "
+                    "of x."
+                )
+        numbers = numbers[owned]
+        self.tags = np.unique(np.concatenate(mesh.comm.allgather(np.unique(numbers)))).astype(int)
+        # An entry that several regions share belongs to the last of them.
+        region = np.zeros(halo.size, int)
+        np.maximum.at(region, cells[owned], np.searchsorted(self.tags, numbers)[:, None])
+        places = halo.collect(region, np.maximum), np.arange(halo.owned)
+        modes = csr_array((np.ones(halo.owned), places), shape=(len(self.tags), halo.owned))
+        super().__init__(space, modes, 0.0, value, **options)
+
+
+class KarhunenLoeve(Expansion):
+    """The leading modes of a Gaussian field, with standard normal coefficients. Collective.
+
+    Args:
+        prior: Such as `Matern`. Like it, the expansion is of the logarithm where the Field has
+            `log=True`.
+        terms: The number of modes.
+        tolerance: The relative error that is allowed in each eigenvalue.
+
+    Attributes:
+        eigenvalues: Of the covariance operator.
+        modes: The eigenfunctions, orthonormal in L², times the roots of their eigenvalues.
+        prior: The standard normal prior of the coefficients, for the Problem.
+    """
+
+    of_variable = True
+
+    def __init__(self, prior: Any, terms: int, *, tolerance: float = 1e-8) -> None:
+        if not (isinstance(prior, Quadratic) and hasattr(prior, "space")):
+            raise TypeError(
+                f"KarhunenLoeve takes the prior of a field, like Matern, not {prior!r}."
+            )
+        V = prior.space
+        halo, mass = Workspace.of(V).halo(V), mass_matrix(V)
+        if not (isinstance(terms, int | np.integer) and 1 <= terms <= halo.total):
+            raise ValueError(f"terms must be a whole number from 1 to {halo.total}, not {terms}.")
+        self._measure = GaussianMeasure(prior, Space(halo.comm, {"field": Field(V).block}))
+        self._mass = lambda x: halo.collect(mass.apply(halo.spread(x)))
+        spectrum = eigenpairs(
+            self._mass,
+            self._measure.covariance,
+            self._measure.space,
+            rank=terms,
+            tolerance=tolerance,
+        )
+        if not spectrum.converged:
+            raise ValueError(
+                "The modes did not converge. Raise the tolerance, or the prior's length."
+            )
+        super().__init__(V, spectrum.vectors, prior.mean, 0.0)
+        self.eigenvalues, self.prior, self._duals = spectrum.values, Normal(0, 1), spectrum.duals
+
+    def coefficients(self, field: Any) -> Array:
+        """Those of the nearest field in L². It is given like the value of a Field."""
+        deviation = entries_of(self.space, field) - self.offset
+        return self._measure.space.pair(self._duals, deviation)
+
+    def captured(self, samples: int = 64) -> float:
+        """The share of the prior's variance that the modes hold. The rest is found by sampling."""
+        space = self._measure.space
+        rows = self._measure.correlate(space.normal(0, samples))
+        rows -= space.pair(rows, self._duals) @ self.modes
+        rest = row_pairs(space, self._mass(rows), rows).mean()
+        return float(self.eigenvalues.sum() / (self.eigenvalues.sum() + rest))
+
+
+class Expand(Map):
+    """From the coefficients of expansions to their fields. Other unknowns pass through."""
+
+    def __init__(self, domain: Space, codomain: Space, expansions: Mapping[str, Expansion]) -> None:
+        self.domain, self.codomain, self.expansions = domain, codomain, expansions
+        self._offset = codomain.join({name: e.offset for name, e in expansions.items()})
+
+    def _push(self, dx: Array) -> Array:
+        parts = self.domain.split(dx)
+        fields = {name: e.expand(parts[name]) for name, e in self.expansions.items()}
+        return self.codomain.join(parts | fields, len(dx))
+
+    def _pull(self, w: Array) -> Array:
+        parts, comm = self.codomain.split(w), self.domain.comm
+        duals = {n: allsum(comm, e.modes @ parts[n].T).T for n, e in self.expansions.items()}
+        return self.domain.join(parts | duals, len(w))
+
+    def at(self, x: Array) -> Linearization:
+        return Explicit(self._offset + self._push(x[None])[0], self._push, self._pull)
+
+
+class Parameterized:
+    """A model some of whose fields are expansions; see `parameterize`. Collective."""
+
+    def __init__(self, model: Any, expansions: Mapping[str, Expansion]) -> None:
+        self.model, self.comm, self.expansions = model, model.comm, dict(expansions)
+        self.write, self.flatten = model.write, model.flatten
+        self._logs = [n for n, e in expansions.items() if e.of_variable and model.parameters[n].log]
+
+    @property
+    def parameters(self) -> dict[str, Parameter]:
+        return dict(self.model.parameters) | self.expansions
+
+    def fix(self, **values: Any) -> "Parameterized":
+        """The model with known values for some parameters, as coefficients for an expansion."""
+        for name in sorted(values.keys() & self.expansions.keys()):
+            expansion = self.expansions[name]
+            field = expansion.offset + expansion.expand(expansion.flatten(values[name]))
+            values[name] = np.exp(field) if name in self._logs else field
+        rest = {name: e for name, e in self.expansions.items() if name not in values}
+        return Parameterized(self.model.fix(**values), rest)
+
+    def observe(self, observations: Mapping[str, Observation], losses: Sequence[str] = ()) -> Map:
+        readings = self.model.observe(observations, losses)
+        domain = Space(self.comm, {name: p.block for name, p in self.parameters.items()})
+        expand: Map = Expand(domain, readings.domain, self.expansions)
+        return readings @ (
+            Exponential(expand.codomain, self._logs) @ expand if self._logs else expand
+        )
+
+    def _at(self, values: Mapping[str, Any]) -> Any:
+        return self.fix(**{n: e.initial for n, e in self.expansions.items()} | dict(values)).model
+
+    def predict(self, observation: Observation, /, **values: Any) -> Array:
+        """The readings without noise. Parameters that are not given keep their starting values."""
+        return self._at(values).predict(observation)
+
+    def solve(self, /, **values: Any) -> Any:
+        """The state. Parameters that are not given keep their starting values."""
+        return self._at(values).solve()
+
+
+def parameterize(model: Any, /, **expansions: Expansion) -> Parameterized:
+    """The model with the named Fields replaced by the coefficients of expansions. Collective.
+
+    The Fields' own starting values and bounds no longer apply. Nothing is compiled.
+    """
+    check_names(expansions, model.parameters)
+    for name, expansion in expansions.items():
+        field = model.parameters[name]
+        fits = isinstance(expansion, Expansion) and isinstance(field, Field)
+        if not fits or field.space != expansion.space:
+            raise ValueError(
+                f"{name!r} must be a Field, and be given a PiecewiseConstant or KarhunenLoeve on "
+                "that Field's function space."
+            )
+    return Parameterized(model, expansions)
