@@ -72,7 +72,8 @@ def sample(
         checkpoint: A folder in which to keep the chains, and from which to resume or extend them.
     """
     if isinstance(problem, Fit):
-        problem, start = problem.problem, problem.x if start is None else start
+        start = problem.x if start is None else start
+        problem = problem.problem
     counts = {"chains": chains, "steps": steps, "max_steps": max_steps, "subchain": subchain}
     _check(problem, counts | {"warmup": warmup}, ess, start, coarse)
     tasks, target, traces = problem.tasks(ensemble), Target(problem), Traces(problem)
