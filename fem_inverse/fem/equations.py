@@ -1,14 +1,15 @@
 """The equations that models are made of: a PDE with its conditions, and an initial state."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
+import basix
 import numpy as np
 import ufl
 
 from ..spaces import Array
 from ..stepping.memory import Budget
-from ..stepping.steps import Equation
+from ..stepping.steps import Equation, Requirements
 from .boundary import Dirichlet, prescribe
 from .engines import Options
 from .fields import mass_matrix
@@ -47,6 +48,26 @@ def _null_space(symbols: Symbols, vectors: Sequence[Any]) -> NullSpace:
 
     basis = np.array([entries(vector) for vector in vectors])
     return NullSpace(halo, basis, halo.collect(mass_matrix(V).apply(halo.spread(basis))))
+
+
+def requirements(symbols: Symbols, requires: Mapping[str, Any] | None) -> Requirements | None:
+    """Test conditions on a lattice in each cell, as fine as the state's degree. Collective."""
+    if not requires:
+        return None
+    V = symbols.workspace.V
+    degree = max(1, V.ufl_element().embedded_superdegree)
+    points = basix.create_lattice(V.mesh.basix_cell(), degree, basix.LatticeType.equispaced, True)
+    rule = {"quadrature_points": points, "quadrature_weights": np.ones(len(points))}
+    dx = ufl.dx(V.mesh, metadata=rule | {"quadrature_rule": "custom", "quadrature_degree": 1})
+    breaches = []
+    for message, function in requires.items():
+        condition = symbols.call(function, "a requirement", "u, p", "u, p, t")
+        if not isinstance(condition, ufl.classes.Condition):
+            raise TypeError(
+                f"The requirement {message!r} must give a UFL condition, such as u > 0."
+            )
+        breaches.append(ufl.conditional(condition, 0.0, 1.0) * dx)
+    return Requirements(FormOperator(symbols, breaches), tuple(requires))
 
 
 def pde(

@@ -23,7 +23,7 @@ from ..stepping.steps import RATE, STATE, Layout, Step
 from ..stepping.sweeps import SteppedMap
 from .boundary import Dirichlet
 from .engines import Options
-from .equations import MANY_SOLVES, assignment, pde
+from .equations import MANY_SOLVES, assignment, pde, requirements
 from .fields import Field, entries_of, function_of
 from .halo import Shared
 from .kinks import kinks_of, on_kink
@@ -224,6 +224,8 @@ class Steady(Model):
             of `(p)` that gives one. By default zero, or the state of the stage before.
         nullspace: States that the operator does not see, such as `[1.0]` for a pure Neumann
             problem. The solution is made orthogonal to them in L².
+        requires: UFL conditions that the state must meet at every node, as functions of `(u, p)`
+            or `(u, p, t)`, each under the message of the `SolveError` that is raised otherwise.
         petsc_options: Replace the default linear solver, for all derived problems too.
         budget: Limits what is stored for derivatives.
     """
@@ -237,6 +239,7 @@ class Steady(Model):
         bcs: Sequence[Dirichlet] = (),
         guess: Any = None,
         nullspace: Sequence[Any] = (),
+        requires: Mapping[str, Callable[..., Any]] | None = None,
         petsc_options: Options | None = None,
         budget: Budget | None = None,
     ) -> None:
@@ -255,6 +258,7 @@ class Steady(Model):
             options=petsc_options,
             budget=self.budget,
         )
+        equation = replace(equation, requires=requirements(self.symbols, requires))
         self.phases = [Phase((equation, [Step(0.0)]))]
 
 
@@ -283,6 +287,7 @@ class Transient(Model):
         bcs: Sequence[Dirichlet] = (),
         scheme: str = "backward_euler",
         nullspace: Sequence[Any] = (),
+        requires: Mapping[str, Callable[..., Any]] | None = None,
         petsc_options: Options | None = None,
         budget: Budget | None = None,
     ) -> None:
@@ -301,5 +306,7 @@ class Transient(Model):
             budget=self.budget,
         )
         first = Step(float(grid[0]), state=(0.0, 1.0), rate=(1.0,), reached=float(grid[0]))
-        start = (assignment(self.symbols, initial, self.budget), [first])
+        required = requirements(self.symbols, requires)
+        equation = replace(equation, requires=required)
+        start = replace(assignment(self.symbols, initial, self.budget), requires=required), [first]
         self.phases = [Phase((equation, steps), grid, start, continues=initial is None)]
