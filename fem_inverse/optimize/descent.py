@@ -8,7 +8,7 @@ import numpy as np
 
 from ..checkpoint import Checkpoint
 from ..errors import SolveError
-from ..objective import Objective, Point
+from ..objective import FEW, Objective, Point
 from ..spaces import Array, Vector
 from .active_set import advance, held
 from .newton import Direction, newton_search
@@ -92,16 +92,18 @@ def descend(
         if callback is not None:
             callback(point, history[-1])
         fallen = norm / history[0].gradient_norm if norm else 0.0
-        if not norm or (
+        done = not norm or (
             fallen <= tolerance and _settled(history, moved, space.norm(point.x), tolerance)
-        ):
+        )
+        trial, fraction = _overlooked(objective, point, tolerance) if done else (None, 0.0)
+        if done and trial is None:
             return Descent(point, True, f"the gradient fell by a factor of {fallen:.1e}", history)
         if len(history) > max_iterations:
             reason = f"max_iterations ran out, with the gradient down by {fallen:.0e}"
             return Descent(point, False, reason, history)
         # Loose solves would waste Newton steps, as each must find the large eigenvalues again.
         forcing = min(0.03, max(np.sqrt(fallen), 0.1 * tolerance / fallen))
-        while True:
+        while trial is None:
             direction = search.direction(point, forcing)
             # What the step promises to gain, and how far it moves, as shares of cost and of x.
             gain = -space.pair(point.gradient, direction.step) / max(abs(point.value), 1e-300)
@@ -113,6 +115,9 @@ def descend(
             if trial is not None:
                 break
             if 0 <= gain <= FLAT or reach <= FLAT:
+                trial, fraction = _overlooked(objective, point, tolerance)
+                if trial is not None:
+                    break
                 return Descent(
                     point, True, "the cost is least to the accuracy of the solves", history
                 )
@@ -128,6 +133,31 @@ def _settled(history: list[Iterate], moved: float, size: float, tolerance: float
     rate = min(1.0, now.gradient_norm / before.gradient_norm)
     gain = rate**2 * (before.cost - now.cost)
     return gain <= tolerance**1.5 * abs(now.cost) or rate * moved <= tolerance * size
+
+
+def _overlooked(objective: Objective, point: Point, tolerance: float) -> tuple[Point | None, float]:
+    """A better point, if a scalar only seems settled because its scale is far too small.
+
+    Norms take the scales on trust. A Gauss-Newton step in the scalars does not depend on them.
+    """
+    space, x = objective.space, point.x
+    small = [n for n, b in space.blocks.items() if b.distributed is None and b.size <= FEW]
+    free = np.flatnonzero(space.join(dict.fromkeys(small, 1.0)) * ~held(space, x, point.gradient))
+    gradient, step = point.gradient[free], np.zeros(space.size)
+    if not gradient.any():
+        return None, 0.0
+    hessian = point.gauss_newton(1.0 * (np.arange(space.size) == free[:, None]))[:, free]
+    if not np.isfinite(hessian).all():
+        return None, 0.0
+    scale = np.where(hessian.diagonal() > 1e-300, hessian.diagonal(), np.inf) ** -0.5
+    inverse = np.linalg.pinv(scale * hessian * scale[:, None], 1e-12, hermitian=True)
+    step[free] = -scale * (inverse @ (scale * gradient))
+    least = max(tolerance, FLAT) * abs(point.value)
+    far = np.abs(step) > tolerance * np.maximum(np.abs(x), space.scales)
+    if -gradient @ step[free] <= least or not far.any():
+        return None, 0.0
+    trial, fraction, _ = _line_search(objective, point, Direction.along(step))
+    return (trial, fraction) if trial and trial.value < point.value - least else (None, 0.0)
 
 
 def _line_search(

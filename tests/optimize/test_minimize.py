@@ -153,6 +153,17 @@ def test_a_wild_start_is_not_taken_for_convergence(start, log):
     assert fit["c"] == pytest.approx(6, rel=1e-6)
 
 
+@pytest.mark.parametrize("method", ["newton", "lbfgs"])
+def test_a_scalar_that_starts_at_zero_is_found_in_any_units(method):
+    V = space(1, 4)
+    x = ufl.SpatialCoordinate(V.mesh)[0]
+    form = lambda u, v, p: (u - p.level - 1e-10 * p.q * x) * v * dx
+    pde = fi.Steady(form, V, {"level": fi.Scalar(290.0), "q": fi.Scalar(0.0)})
+    fit = fi.minimize(fi.Problem(pde, fi.Measurements([0, 1], [300, 301], 0.01)), method=method)
+    assert fit.converged
+    assert [fit["level"], fit["q"]] == pytest.approx([300, 1e10])
+
+
 def test_a_logarithmic_bound_is_met_exactly():
     pde = parabola(c=fi.Scalar(0.05, log=True, bounds=(None, 0.1)))
     fit = fi.minimize(fi.Problem(pde, fi.Measurements([0.5], [1.0], 0.1)))
