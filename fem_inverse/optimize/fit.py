@@ -2,7 +2,7 @@
 
 import warnings
 from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
 from typing import Any
@@ -111,7 +111,10 @@ class Fit:
 
 
 def _vetted(problem: Problem, descent: Descent) -> Descent:
-    """Withdraw a smooth method's verdict where the model has no derivative. Collective."""
+    """Withdraw the verdict where the cost has no minimum, or no derivative. Collective."""
+    if name := _collapsed(problem, descent.point.x):
+        reason = f"the model meets the data exactly, so {name!r} falls to zero. Fix it or bound it"
+        return replace(descent, converged=False, reason=reason)
     entries = problem.entries(descent.point.x)
     models: list[Any] = [m for m in problem.models.values() if hasattr(m, "on_kink")]
     if not any(m.on_kink({name: entries[name] for name in m.parameters}) for m in models):
@@ -120,7 +123,7 @@ def _vetted(problem: Problem, descent: Descent) -> Descent:
         "the state lies on a kink of the model (ReLU, max or min), where a smooth method cannot "
         f"tell whether it is optimal. Use nonsmooth_descent. It stopped as {descent.reason}"
     )
-    return Descent(descent.point, False, reason, descent.history)
+    return replace(descent, converged=False, reason=reason)
 
 
 def _describe(problem: Problem, x: Array) -> list[str]:
@@ -148,6 +151,17 @@ def _describe(problem: Problem, x: Array) -> list[str]:
         )
         lines.append(f"  {name}  {text}{note}")
     return lines
+
+
+def _collapsed(problem: Problem, x: Array) -> str | None:
+    """An estimated σ that has fallen to rounding. The cost has no minimum then."""
+    for name, sigma in problem.noise_levels(x).items():
+        noise = problem.noise[name]
+        if noise.unknown in problem.parameters and noise.count:
+            free = sigma > problem.parameters[noise.unknown].limits[0][0]
+            if free and noise.count * sigma**2 < 1e-22 * noise.sum_of_squares(0 * noise.values):
+                return noise.unknown
+    return None
 
 
 def minimize(

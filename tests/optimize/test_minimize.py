@@ -143,6 +143,13 @@ def test_an_estimated_noise_level_is_the_root_mean_square_residual():
     assert fi.minimize(problem.fix(sigma=0.1)).chi2 == pytest.approx(40 * fit["sigma"] ** 2 / 0.01)
 
 
+def test_a_noise_level_that_falls_to_zero_is_no_estimate():
+    data = fi.Measurements([0.5], [1.0], fi.Scalar(1e-12, log=True))
+    with pytest.warns(fi.ConvergenceWarning, match="'sigma' falls to zero"):
+        fit = fi.minimize(fi.Problem(parabola(c=fi.Scalar(4.0)), data), max_iterations=1)
+    assert not fit.converged
+
+
 @pytest.mark.parametrize("start", [1e-9, 1.0, 1e9])
 @pytest.mark.parametrize("log", [False, True])
 def test_a_wild_start_is_not_taken_for_convergence(start, log):
