@@ -180,6 +180,8 @@ class Engine:
     def _solve_block(self, rhs: Array) -> Array:
         assert self.factor is not None
         if self._blocks is None or self._blocks[0] != len(rhs):
+            for old in self._blocks[1:] if self._blocks else ():
+                old.destroy()
             sizes = (self.matrix.sizes[0], (None, len(rhs)))
             B = PETSc.Mat().createDense(sizes, comm=self.matrix.comm)
             B.setUp()
@@ -192,8 +194,12 @@ class Engine:
 
     def _transpose(self) -> "Engine":
         """A second solver, since few preconditioners can be trusted to apply their transpose."""
-        if not self._current or self._transposed is None:
+        # It is refilled, not replaced: petsc4py does not free a parallel object that is dropped.
+        if self._transposed is None:
             self._transposed = Engine(self.matrix.transpose(PETSc.Mat()), self.options)
+        elif not self._current:
+            self.matrix.transpose(self._transposed.matrix)
+        if not self._current:
             self._transposed.setup()
             self._current = True
         return self._transposed

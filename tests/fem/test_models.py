@@ -112,6 +112,21 @@ def test_large_3d_problems_go_over_to_multigrid(monkeypatch, shape):
     assert close(iterative, direct, 1e-9)
 
 
+def test_the_transposed_solver_is_made_once_and_follows_the_matrix(monkeypatch):
+    V, made, build = space(1, 8), [], engines.Engine.__init__
+    monkeypatch.setattr(engines.Engine, "__init__", lambda *a: made.append(build(*a)))
+    form = lambda u, v, p: (p.k * u.dx(0) * v.dx(0) + (u.dx(0) - 1) * v) * dx
+    options = {"ksp_type": "gmres", "pc_type": "jacobi", "ksp_rtol": 1e-13}
+    unknown, bcs = {"k": fi.Scalar(1.0)}, [fi.dirichlet(V, 0.0)]
+    pde = fi.Steady(form, V, unknown, bcs=bcs, petsc_options=options)
+    forward = fi.Problem(pde, fi.Measurements([0.3], [0.0], 1.0)).forward
+    for k in (1.0, 2.0, 3.0):
+        readings = forward.at(np.array([k]))
+        assert readings.adjoint(np.ones(1)) == pytest.approx(readings.tangent(np.ones(1)))
+        del readings
+    assert len(made) == 2
+
+
 def test_an_indefinite_matrix_finds_a_solver_that_can_take_it():
     V = space(2, 64)
     x = ufl.SpatialCoordinate(V.mesh)
