@@ -88,7 +88,11 @@ def _quantity(observation: Points | Patches, symbols: Symbols) -> Expr:
 
 def _broken_space(symbols: Symbols, degree: int, shape: tuple[int, ...]) -> fem.FunctionSpace:
     cell = symbols.workspace.mesh.basix_cell()
-    return symbols.workspace.space(basix.ufl.element("DG", cell, degree, shape=shape or None))
+    # Nodes inside the cells keep clear of jumps at interfaces, and of 1/r on an axis.
+    variant = basix.LagrangeVariant.gl_centroid if degree else basix.LagrangeVariant.unset
+    return symbols.workspace.space(
+        basix.ufl.element("DG", cell, degree, variant, shape=shape or None)
+    )
 
 
 @_sensors.register

@@ -3,7 +3,7 @@
 import numpy as np
 import pytest
 import ufl
-from dolfinx import fem
+from dolfinx import fem, mesh
 from support import COMM, check_contract, close, halves, noisy, on, space
 from ufl import ds, dx, exp, grad, inner
 
@@ -251,6 +251,15 @@ def test_stages_in_sequence_continue_from_each_other():
     assert halved.predict(fi.Points([0.5], [1], stage=1)) == pytest.approx(3)
     with pytest.raises(ValueError, match="overlap in time"):
         first.then(first).predict(fi.Points([0.5], [0.5]))
+
+
+@pytest.mark.parametrize("cell", ["triangle", "quadrilateral"])
+def test_an_expression_is_read_beside_a_jump_and_beside_a_pole(cell):
+    V = fem.functionspace(mesh.create_unit_square(COMM, 2, 2, mesh.CellType[cell]), ("P", 1))
+    x = ufl.SpatialCoordinate(V.mesh)[0]
+    pde = fi.Steady(lambda u, v, p: (u - x) * v * dx, V)
+    quantity = lambda u, p: ufl.conditional(x < 0.5, 1, 10) * u / x
+    assert pde.predict(fi.Points([[0.4, 0.3], [0.6, 0.3]], of=quantity)) == pytest.approx([1, 10])
 
 
 def test_patches_boxes_and_expressions_read_closed_forms():
