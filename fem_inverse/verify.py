@@ -8,7 +8,7 @@ import numpy as np
 from .errors import SolveError
 from .maps import Map
 from .problem import Problem
-from .spaces import Array, Seed
+from .spaces import Array, Seed, Space
 
 NOISE = 1e-11  # the accuracy of a value, relative to the terms that make it up
 
@@ -70,7 +70,7 @@ def check_derivatives(
     else:
         f, forward, w = problem, problem, problem.codomain.normal(rng)
     space, point = f.domain, f.at(x)
-    directions = (1 + 0.5 * np.tanh(space.normal(rng, 2))) * space.scales
+    directions = (1 + 0.5 * np.tanh(space.normal(rng, 2))) * _scales(problem, space, x)
     directions *= np.where(x >= space.upper, -1, 1)
     pullback, asymmetry = point.pullback(w), 0.0
     for exact in (False, True):
@@ -110,6 +110,16 @@ def check_derivatives(
     if show and space.comm.rank == 0:
         print(check)
     return check
+
+
+def _scales(problem: Problem | Map, space: Space, x: Array) -> Array:
+    """Typical changes. That of a field in the user's units is its own size, unless it is zero."""
+    scales = space.scales.copy()
+    for name, parameter in problem.parameters.items() if isinstance(problem, Problem) else ():
+        if parameter.block.distributed is not None and not parameter.log:
+            part = space.slices[name]
+            scales[part] = space.norm(space.join({name: x[part]})) or 1.0
+    return scales
 
 
 def _ratio(error: float, size: float) -> float:

@@ -232,6 +232,15 @@ def test_contract(build):
     check_contract(build())
 
 
+@pytest.mark.parametrize("size", [1e-12, 2e11])
+def test_the_check_measures_the_orders_of_a_field_in_any_units(size):
+    V = space(1, 6)
+    form = lambda u, v, p: (p.k / size * u - 1) * v * dx
+    pde = fi.Steady(form, V, {"k": fi.Field(V, size)})
+    check = fi.check_derivatives(fi.Problem(pde, fi.Measurements([0.3], [2.0], 0.1)), show=False)
+    assert [check.gradient_order, check.hessian_order] == pytest.approx([2, 3], abs=0.1)
+
+
 def test_the_check_finds_a_wrong_gradient_and_a_wrong_hessian():
     from fem_inverse.maps import Explicit, Map
     from fem_inverse.spaces import Block, Space
