@@ -47,6 +47,8 @@ class Measurements:
         )
         first = values[0] if isinstance(values, list | tuple) and values else values
         numeric = not hasattr(first, "ufl_shape")  # the model knows how to read a Function
+        if numeric:
+            _check_rows(self.observation, np.shape(values))
         self.values = np.array(values, dtype=float).ravel() if numeric else values
         self.sigma: Any = {"sigma": sigma} if isinstance(sigma, Scalar) else sigma
         if self.sigma is not None and not isinstance(self.sigma, Mapping):
@@ -97,6 +99,17 @@ class Measurements:
         for part in list(parts.values())[1:]:
             part.skipped = 0
         return parts
+
+
+def _check_rows(observation: Observation, shape: tuple[int, ...]) -> None:
+    """A transposed table has the right size, and would be fitted in the wrong order."""
+    if observation.times is None or observation.paired or len(shape) != 2 or 1 in shape:
+        return
+    if shape[0] != len(observation.times) == shape[1]:
+        raise ValueError(
+            f"The values have shape {shape}, but there are {shape[1]} times. Give one row for "
+            "each time: transpose them."
+        )
 
 
 def read_measurements(

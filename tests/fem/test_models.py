@@ -296,6 +296,7 @@ def test_patches_boxes_and_expressions_read_closed_forms():
             "2 values.*3 readings",
         ),
         (lambda V: fi.Problem(drifting(V), fi.Measurements(SENSORS, [1, 2, 3])), "no noise level"),
+        (lambda V: fi.Measurements(fi.Points(SENSORS.x, [0, 1]), np.ones((3, 2))), "transpose"),
         (lambda V: fi.Problem(drifting(V), fi.Measurements(SENSORS, [1] * 3, [1, 0, 1])), "row 1"),
         (
             lambda V: fi.Problem(drifting(V), fi.Measurements([[0.5, 0.5], [2, 0]], [1, 2], 1)),
