@@ -299,6 +299,8 @@ def _blocks(
 ) -> tuple[dict[str, Any], dict[str, str]]:
     """Name each set of measurements or each cost, and find its experiment."""
     groups = {} if given is None else given if isinstance(given, Mapping) else {what: given}
+    for label in (label for label in (*models, *groups) if not isinstance(label, str)):
+        raise TypeError(f"Name experiments and data by strings: {str(label)!r}, not {label!r}.")
     blocks, experiments = {}, {}
     for label, group in groups.items():
         members = list(group) if isinstance(group, list | tuple) else [group]

@@ -289,6 +289,7 @@ def test_patches_boxes_and_expressions_read_closed_forms():
             "SpatialCoordinate",
         ),
         (lambda V: drifting(V, times=[0, 1, 1]), "strictly increasing"),
+        (lambda V: fi.Problem({1: drifting(V)}, {1: fi.Measurements(SENSORS, 0)}), "by strings"),
         (lambda V: drifting(V, scheme="euler"), "no scheme 'euler'"),
         (lambda V: fi.Field(V, lambda x: x[0] - 0.1, log=True), "positive starting value"),
         (
