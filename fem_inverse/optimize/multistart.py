@@ -91,6 +91,7 @@ def multistart(
         checkpoint: A folder in which finished starts are kept, for the same call to resume from.
         **options: Passed to `minimize`.
     """
+    starts = int(starts) if isinstance(starts, np.integer) else starts
     if not (starts if isinstance(starts, int) else len(starts)) > 0:
         raise ValueError("Give at least one start.")
     ensemble = problem.tasks(ensemble)

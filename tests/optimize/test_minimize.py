@@ -198,7 +198,7 @@ def two_wells(comm):
 
 def test_multistart_finds_the_deeper_well_with_or_without_an_ensemble():
     assert fi.minimize(two_wells(COMM))["c"] > 0
-    alone = fi.multistart(two_wells(COMM), 5)
+    alone = fi.multistart(two_wells(COMM), np.int64(5))
     ensemble = fi.Ensemble(COMM)
     shared = fi.multistart(two_wells(ensemble.comm), 5, ensemble=ensemble)
     assert shared.best["c"] == pytest.approx(-1)
