@@ -171,6 +171,10 @@ class Problem(Objective):
                 values = self.data[name].values
                 values = values if isinstance(values, np.ndarray) else model.flatten(values)
                 noise[name] = Gaussian(name, self.data[name], values, forward.codomain)
+                if not noise[name].count:
+                    raise ValueError(
+                        f"All values of {name!r} are missing (NaN). Check their source."
+                    )
             levels = [n for n in self.parameters if any(n == g.unknown for g in noise.values())]
             both = Stack([forward, select(self.space, levels)]) if levels else forward
             own_costs = [name for name in own if name in costs]

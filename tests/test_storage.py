@@ -1,3 +1,6 @@
+import dataclasses
+import sys
+
 import h5py
 import numpy as np
 import pandas as pd
@@ -107,3 +110,12 @@ def test_damage_is_found_and_a_failed_write_spoils_nothing(tmp_path):
         file.attrs["version"] = 99
     with pytest.raises(ValueError, match="Upgrade"):
         fi.load(path)
+
+
+def test_the_packages_records_have_distinct_names():
+    """Files name a record without its module, so that modules are free to move."""
+    modules = [m for name, m in sys.modules.items() if name.startswith("fem_inverse.")]
+    found = [(m, k) for m in modules for k in vars(m).values() if isinstance(k, type)]
+    own = {k for m, k in found if k.__module__ == m.__name__}
+    names = [k.__name__ for k in own if dataclasses.is_dataclass(k) or hasattr(k, "_fields")]
+    assert sorted(names) == sorted(set(names))

@@ -13,6 +13,8 @@ from ..errors import SolveError
 from ..spaces import Array
 
 Options = Mapping[str, Any]
+ACCURACY: dict[str, Any] = {"ksp_rtol": 1e-11, "ksp_atol": 0}
+"""For every Krylov solver unless the user says otherwise. PETSc's 1e-5 would spoil derivatives."""
 KRYLOV_FROM = {2: 2_000_000, 3: 50_000}
 """By dimension, the size of a scalar problem beyond which multigrid beats a factorisation."""
 REDUNDANT_UP_TO = 5000
@@ -62,7 +64,7 @@ def candidates(traits: Traits, symmetric: bool, positive: bool) -> list[Options]
     kind = "cholesky" if definite else "lu"
     found: list[Options] = []
     if traits.iterative and positive:
-        krylov = {"ksp_type": "cg" if symmetric else "gmres", "ksp_rtol": 1e-11, "ksp_atol": 0}
+        krylov = ACCURACY | {"ksp_type": "cg" if symmetric else "gmres"}
         krylov |= {"ksp_max_it": 500, "ksp_gmres_restart": 60}
         if traits.components == 1 and PETSc.Sys.hasExternalPackage("hypre"):
             amg = {"coarsen_type": "HMIS", "interp_type": "ext+i", "P_max": 4, "no_CF": True}

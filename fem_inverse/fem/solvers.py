@@ -11,7 +11,7 @@ from petsc4py import PETSc
 from ..spaces import Array, Indices, allsum
 from ..stepping.memory import Budget
 from .assembly import Matrix
-from .engines import Options, Traits
+from .engines import ACCURACY, Options, Traits
 from .halo import Halo
 from .systems import NullSpace, Structure, System, petsc_comm
 from .workspace import Workspace
@@ -58,7 +58,7 @@ class Pool:
         nullspace: NullSpace | None = None,
     ) -> None:
         self.workspace, self.fixed, self.nullspace = workspace, fixed, nullspace
-        self.options, self.budget = options and dict(options), budget
+        self.options, self.budget = options and ACCURACY | dict(options), budget
         self.halo = workspace.halo(workspace.V)
         self.traits = _traits(workspace.V, self.halo, many_solves)
         self.structure: Structure | None = None

@@ -1,7 +1,9 @@
 """The one loop of all descent methods: direction, line search, and the tests for stopping."""
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import dataclass
+from itertools import takewhile
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -15,6 +17,7 @@ from .newton import Direction, newton_search
 from .quasi_newton import QuasiNewton
 
 METHODS = ("newton", "gauss_newton", "lbfgs")
+SHORT = 0.5
 FLAT = 1e-9
 """Relative changes of the cost below this may be the solvers' noise, so slopes judge the step."""
 
@@ -113,6 +116,8 @@ def descend(
                 (None, 0.0, "") if spent else _line_search(objective, point, direction)
             )
             if trial is not None:
+                if method != "lbfgs" and fraction < SHORT and _crawling(history):
+                    trial, fraction = _leap(objective, point, direction, trial) or (trial, fraction)
                 break
             if 0 <= gain <= FLAT or reach <= FLAT:
                 trial, fraction = _overlooked(objective, point, tolerance)
@@ -125,6 +130,30 @@ def descend(
                 return Descent(point, False, f"no step lowers the cost. {cause}", history)
         search.accept(point, trial, fraction)
         point, moved = trial, space.norm(trial.x - point.x)
+
+
+def _crawling(history: list[Iterate]) -> bool:
+    """Whether the last 1, 4, 16, ... steps were short, so that leaps which fail grow rare."""
+    short = sum(1 for _ in takewhile(lambda it: 0 < it.fraction < SHORT, reversed(history)))
+    return short in (1, 4, 16, 64)
+
+
+def _leap(
+    objective: Objective, point: Point, direction: Direction, short: Point
+) -> tuple[Point, float] | None:
+    """A watchdog step: the full step, uphill, and then Gauss-Newton until it beats the short one.
+
+    In a narrow, curved valley, as under a weak prior, only tiny straight steps lower the cost.
+    """
+    search = newton_search(objective, gauss_newton=True)
+    with suppress(SolveError):
+        far: Point | None = objective.at(advance(objective.space, point.x, direction.path(1.0)))
+        for _ in range(10):
+            if far is not None:
+                far = _line_search(objective, far, search.direction(far, 0.01))[0]
+            if far is not None and far.value < short.value:
+                return far, 1.0
+    return None
 
 
 def _settled(history: list[Iterate], moved: float, size: float, tolerance: float) -> bool:

@@ -81,7 +81,7 @@ def test_pitfall_06_derivatives_keep_the_quadrature_of_a_coarse_mesh():
     "options",
     [
         {"ksp_type": "preonly", "pc_type": "lu", "pc_factor_mat_solver_type": "superlu_dist"},
-        {"ksp_type": "gmres", "pc_type": "hypre", "ksp_rtol": 1e-13},
+        {"ksp_type": "gmres", "pc_type": "hypre"},
     ],
 )
 def test_pitfall_06_all_sweeps_use_the_users_solver(options):

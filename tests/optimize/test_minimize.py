@@ -231,3 +231,21 @@ def test_an_ensemble_shares_out_the_experiments_of_a_table(tmp_path):
     assert shared.counts.steps == shared.counts.linearizations * len(
         range(ensemble.group, 3, COMM.size)
     )
+
+
+def test_an_unused_unknown_is_marked_and_data_without_values_are_refused():
+    pde = parabola(c=fi.Scalar(1.0), spare=fi.Scalar(2.0))
+    lines = str(fi.minimize(fi.Problem(pde, fi.Measurements([0.5], [1.0], 0.1)))).splitlines()
+    assert [line.split()[0] for line in lines if "no slope" in line] == ["spare"]
+    with pytest.raises(ValueError, match="are missing"):
+        fi.Problem(pde, fi.Measurements([0.5], [np.nan], 0.1))
+
+
+def test_the_narrow_valley_of_a_weak_prior_is_not_crawled_along():
+    V = space(1, 16)
+    pde = fi.models.heat_conduction(V, fi.Field(V), source=1.0, bcs=[fi.dirichlet(V, 0.0)])
+    truth = {"m": lambda x: np.sin(4 * x[0])}
+    data = fi.simulate(pde, np.linspace(0.1, 0.9, 9), truth, sigma=1e-3, seed=0)
+    fit = fi.minimize(fi.Problem(pde, data, prior={"m": fi.H1(V, 1e-6)}))
+    assert fit.converged
+    assert fit.counts.linearizations < 150
