@@ -29,7 +29,7 @@ from ..surrogates.surrogate import Runner, Surrogate, run_all
 from ..surrogates.triple_products import TripleProducts
 from .assembly import Matrix
 from .fields import function_of
-from .kronecker import RESTART, KroneckerSolver, KroneckerSum, multiply
+from .kronecker import RESTART, KroneckerSolver, KroneckerSum, compact, multiply
 from .solvers import Identity
 
 
@@ -81,7 +81,7 @@ class Projected:
             products = self.system.products
             pattern = matrix(products.nodes[0]).pattern
             pairs = zip(*products.matrices(lambda point: matrix(point).data), strict=True)
-            self._slopes[slot] = key, [(G, Matrix(pattern, data)) for G, data in pairs]
+            self._slopes[slot] = key, [(compact(G), Matrix(pattern, data)) for G, data in pairs]
         return self._slopes[slot][1]
 
 

@@ -9,6 +9,7 @@ from typing import Any
 
 import numpy as np
 from petsc4py import PETSc
+from scipy.sparse import csr_array
 
 from ..counters import TOTAL
 from ..errors import SolveError
@@ -19,8 +20,14 @@ from .halo import Halo
 from .systems import petsc_comm
 
 RESTART = 40
-KroneckerSum = list[tuple[Array, Matrix]]
-"""Pairs of a small dense G, which couples the rows, and a finite element matrix K."""
+KroneckerSum = list[tuple[Any, Matrix]]
+"""Pairs of a small G, which couples the rows, and a finite element matrix K."""
+
+
+def compact(G: Array) -> Any:
+    """A sparse G where most entries are mere rounding, as they are for affine coefficients."""
+    kept = np.abs(G) > 1e-14 * np.abs(G).max()
+    return csr_array(G * kept) if len(G) > 50 and kept.mean() < 0.05 else G
 
 
 def multiply(terms: KroneckerSum, x: Array) -> Array:
@@ -57,7 +64,7 @@ class KroneckerSolver:
         ksp.setType("gmres")
         ksp.getPC().setType("none")
         ksp.setGMRESRestart(RESTART)
-        ksp.setTolerances(rtol=1e-11, atol=0, max_it=1000)
+        ksp.setTolerances(rtol=1e-11, atol=0, max_it=4000)
         return ksp, *operator.createVecs()
 
     def mult(self, matrix: Any, x: Any, y: Any) -> None:
@@ -79,11 +86,15 @@ class KroneckerSystem:
     """One such sum, with Ullmann's preconditioner: the nearest `G ⊗ K` with the mean K."""
 
     def __init__(self, solver: KroneckerSolver, terms: KroneckerSum) -> None:
+        if not terms:
+            raise SolveError("The operator vanishes. Check that the form determines the state.")
         self.solver, self.terms = solver, terms
         mean = Matrix.sum([(G[0, 0], K) for G, K in terms])
         self.mean = solver.solver.factorize(None, lambda: mean)
         shares = allsum(solver.halo.comm, [K.data @ mean.data for _, K in terms])
-        nearest = sum(share * G for share, (G, _) in zip(shares, terms, strict=True))
+        nearest = np.zeros(terms[0][0].shape)
+        for share, (G, _) in zip(shares, terms, strict=True):
+            nearest = nearest + share * G
         sizes = np.linalg.eigvalsh(nearest)
         if not sizes[0] > 1e-14 * sizes[-1]:
             raise SolveError(

@@ -8,7 +8,7 @@ import numpy as np
 from ..parameters import Parameter, check_names
 from ..priors import Normal, Penalty
 from ..spaces import Array, Seed
-from .polynomials import TAIL, Basis
+from .polynomials import TAIL
 
 
 def distributions(
@@ -80,17 +80,17 @@ def _entries(name: str, parameter: Parameter, given: Any) -> list[Any]:
 
 
 class Trials(NamedTuple):
-    """Points for a test. Those of weight zero lie on the edge of the region."""
+    """Points for a test. Those of weight zero lie near the edge of the region."""
 
     points: Array
     weights: Array
 
 
 def trials(variables: list[Any], count: int, seed: Seed) -> Trials:
-    """A weighted Latin hypercube sample, and both ends of the region along each axis."""
+    """A weighted Latin hypercube sample, and the far tails along each axis."""
     from scipy.stats import norm, qmc
 
-    region, dimension = Basis.of(variables, 0), len(variables)
+    dimension = len(variables)
     shares = qmc.LatinHypercube(dimension, rng=np.random.default_rng(seed)).random(count)
     # Most of the error of an unbounded variable lies in its tails, which plain draws would miss.
     unbounded = np.array([np.isinf(v.support()).any() for v in variables])
@@ -100,5 +100,5 @@ def trials(variables: list[Any], count: int, seed: Seed) -> Trials:
     shares = np.clip(norm.cdf(z), TAIL, 1 - TAIL)
     drawn = np.column_stack([v.ppf(s) for v, s in zip(variables, shares.T, strict=True)])
     middle, axes = [v.median() for v in variables], np.eye(dimension, dtype=bool)
-    ends = [np.where(axes, end, middle) for end in (region.lower, region.upper)]
+    ends = [np.where(axes, [v.ppf(q) for v in variables], middle) for q in (TAIL, 1 - TAIL)]
     return Trials(np.vstack([drawn, *ends]), np.pad(weights / weights.sum(), (0, 2 * dimension)))

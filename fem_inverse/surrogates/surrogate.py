@@ -118,6 +118,7 @@ class Surrogate:
         }
         readings, levels = model.observe(own), problem.noise_levels(problem.initial)
         weights = {n: problem.noise[n].weights / levels[n] for n in own if n in problem.noise}
+        Basis.of(variables, 0)  # refuses what is no distribution
         test, history, exact = trials(variables, tests, seed), {}, None
         small = [p for p in DEGREES if p == 1 or math.comb(len(variables) + p, p) <= MOST_TERMS]
         for tried in small if degree is None else [degree]:

@@ -18,6 +18,7 @@ from .polynomials import Basis
 
 ROUNDING = 1e-14
 SLACK = 1e-3  # of what the basis itself truncates: smaller interactions are left out
+MANY = 32  # beyond this rank, so are the arrays that matter as little
 Index = tuple[int, ...]
 
 
@@ -92,6 +93,10 @@ class TripleProducts:
                 cut = SLACK * sizes.max()
             mixed = np.count_nonzero(level, axis=1) > 1
             matters |= dict(zip(level, effects > np.maximum(cut * mixed, rounding), strict=True))
+        if cut and len(arrays) > MANY:  # as for exp(Σ θᵢ φᵢ(x)), where every term adds to the rank
+            reach = self._norms[1, self.axes, list(matters)].prod(axis=1)
+            _, effects, turns = np.linalg.svd(reach[:, None] * surpluses, full_matrices=False)
+            surpluses, arrays = surpluses @ turns[effects > cut].T, turns[effects > cut] @ arrays
         return list(matters), surpluses, arrays.reshape(len(arrays), *first.shape)
 
     def _next(self, level: list[Index], matters: dict[Index, bool]) -> list[Index]:
