@@ -4,6 +4,7 @@ from ..fem.galerkin import stochastic_galerkin
 from ..surrogates.chaos import polynomial_chaos
 from ..surrogates.expansion import Expansion
 from ..surrogates.polynomials import Basis
+from ..surrogates.ranges import ranges_around
 from ..surrogates.surrogate import ExtrapolationWarning, Surrogate
 
 __all__ = [
@@ -12,5 +13,6 @@ __all__ = [
     "ExtrapolationWarning",
     "Surrogate",
     "polynomial_chaos",
+    "ranges_around",
     "stochastic_galerkin",
 ]

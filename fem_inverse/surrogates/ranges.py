@@ -5,19 +5,33 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..parameters import Parameter, check_names
+from ..bayes.laplace import laplace
+from ..distributions import Distribution
+from ..optimize.fit import Fit
+from ..parameters import Parameter
 from ..priors import Normal, Penalty
 from ..spaces import Array, Seed
 from .polynomials import TAIL
+
+
+def ranges_around(fit: Fit, deviations: float = 8.0) -> dict[str, tuple[Any, Any]]:
+    """Ranges for a surrogate that hold the posterior, as far as it is near to normal. Collective.
+
+    They reach so many standard deviations of the Laplace approximation to each side of a fit, in
+    the logarithm where `log=True`, and keep within the bounds.
+    """
+    if not 0 < deviations < np.inf:
+        raise ValueError(f"deviations must be a positive number, not {deviations}.")
+    problem = fit.problem
+    reach = deviations * np.sqrt(laplace(fit).variance())
+    lower, upper = (problem.unpack(problem.space.clip(fit.x + s * reach)) for s in (-1, 1))
+    return {name: (lower[name], upper[name]) for name in problem.parameters}
 
 
 def distributions(
     parameters: Mapping[str, Parameter], priors: Mapping[str, Penalty], over: Mapping[str, Any]
 ) -> list[Any]:
     """One SciPy distribution for each entry of the unknowns, on their natural scale."""
-    if not isinstance(over, Mapping):
-        raise TypeError('Give ranges by name, as in over={"k": (0.5, 2.0)}.')
-    check_names(over, parameters)
     found = []
     for name, parameter in parameters.items():
         if parameter.block.distributed is not None:
@@ -44,8 +58,8 @@ def _default(name: str, parameter: Parameter, prior: Penalty | None) -> Any:
         if parameter.log:
             return [stats.lognorm(std, scale=np.exp(mean)) for mean, std, _ in pairs]  # type: ignore[call-overload]
         return [stats.norm(mean, std) for mean, std, _ in pairs]
-    if hasattr(prior, "distribution"):
-        return prior.distribution  # type: ignore[union-attr]
+    if isinstance(prior, Distribution):
+        return prior.distribution
     raise ValueError(
         f"The surrogate needs a range for {name!r}, which has neither two bounds nor a prior "
         f"distribution. Give over={{{name!r}: (lower, upper)}}, or a SciPy distribution."

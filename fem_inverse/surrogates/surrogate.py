@@ -19,7 +19,7 @@ from ..maps import Map
 from ..model import Model
 from ..observations import Observation
 from ..optimize.fit import ConvergenceWarning
-from ..parameters import Parameter
+from ..parameters import Parameter, check_names
 from ..problem import Problem
 from ..spaces import Array, Readings, Seed
 from . import accuracy
@@ -109,8 +109,11 @@ class Surrogate:
             raise ValueError(f'outside must be "model" or "raise", not {outside!r}.')
         if not (tests >= 2 and all(tolerance > 0 for tolerance in tolerances)):
             raise ValueError("A surrogate needs at least 2 tests, and positive tolerances.")
+        if not isinstance(over, Mapping | None):
+            raise TypeError('Give ranges by name, as in over={"k": (0.5, 2.0)}.')
+        check_names(over or {}, problem.parameters)
         model = problem.model(experiment)
-        variables = distributions(model.parameters, problem.prior, {} if over is None else over)
+        variables = distributions(model.parameters, problem.prior, over or {})
         own = {
             name: observation
             for name, observation in problem.observations.items()

@@ -1,0 +1,105 @@
+"""Surrogates in Bayesian inversion, and the axisymmetric laser flash."""
+
+import numpy as np
+import pytest
+import ufl
+from scipy import optimize, special, stats
+from support import COMM, close, space
+
+import fem_inverse as fi
+
+ANY = {"tolerance": np.inf, "noise_tolerance": np.inf}
+X, SIGMA = np.linspace(0.1, 0.9, 9), 0.02
+THETA, WEIGHTS = np.polynomial.legendre.leggauss(200)
+
+
+@pytest.fixture(scope="module")
+def rod():
+    V = space(1, 8, ("P", 2), "self")
+    form = lambda u, v, p: (ufl.exp(p.theta) * u.dx(0) * v.dx(0) - p.f * v) * ufl.dx
+    unknowns = {"theta": fi.Scalar(0.0, bounds=(-1, 1)), "f": fi.Scalar(1.0)}
+    pde = fi.Steady(form, V, unknowns, bcs=[fi.dirichlet(V, 0.0)]).fix(f=1.0)
+    return fi.Problem(pde, fi.simulate(pde, X, {"theta": 0.3}, sigma=SIGMA, seed=0))
+
+
+def masses(problem, readings=None):
+    """The posterior probabilities of the nodes; by default from the closed-form solution."""
+    readings = np.outer(np.exp(-THETA), X * (1 - X) / 2) if readings is None else readings
+    misfits = np.square((readings - problem.data["data"].values) / SIGMA).sum(axis=1)
+    found = WEIGHTS * np.exp(-misfits / 2)
+    return found / found.sum()
+
+
+def test_the_posterior_converges_exponentially_in_the_degree(rod):
+    distances = []
+    for degree in (2, 4, 6, 8, 10):
+        cheap = rod.replace(model=fi.stochastic_galerkin(rod, degree=degree, **ANY))
+        found = masses(rod, cheap.forward.values(THETA[:, None]))
+        distances.append(np.linalg.norm(np.sqrt(found) - np.sqrt(masses(rod))))
+    assert (np.diff(np.log10(distances)) < -1.5).all()
+    assert distances[-1] < 1e-9
+
+
+@pytest.mark.filterwarnings("ignore::fem_inverse.ExtrapolationWarning")
+@pytest.mark.parametrize("case", ["accurate", "too narrow", "corrected"])
+def test_chains_on_a_surrogate_have_the_exact_mean(rod, case):
+    over, degree = {"accurate": ({}, 8), "too narrow": ({"theta": (0.3, 1)}, 6)}.get(case, ({}, 2))
+    cheap = rod.replace(model=fi.stochastic_galerkin(rod, over, degree, **ANY))
+    problem, coarse = (rod, cheap) if case == "corrected" else (cheap, None)
+    posterior = fi.sample(problem, coarse=coarse, ess=2000 if coarse else 400, warmup=96)
+    error = posterior.table.mcse["theta"]
+    assert abs(posterior.mean["theta"] - masses(rod) @ THETA) < 4 * error
+    assert (cheap.model().excursions > 0) == (case == "too narrow")
+    if case == "corrected":  # there was something to correct
+        biased = masses(rod, cheap.forward.values(THETA[:, None])) @ THETA
+        assert abs(posterior.mean["theta"] - biased) > 4 * error
+
+
+def test_ranges_follow_the_fit_and_the_prior(rod):
+    fit = fi.minimize(rod)
+    std = SIGMA / np.linalg.norm(np.exp(-fit["theta"]) * X * (1 - X) / 2)
+    assert fi.ranges_around(fit, 10)["theta"] == pytest.approx((fit["theta"] - 10 * std, 1), 1e-4)
+    V = rod.model().V
+    form = lambda u, v, p: (u.dx(0) * v.dx(0) - p.f * v) * ufl.dx
+    free = fi.Steady(form, V, {"f": fi.Scalar(1.0)}, bcs=[fi.dirichlet(V, 0.0)])
+    problem = fi.Problem(free, rod.data["data"], prior={"f": fi.Distribution(stats.gamma(3))})
+    readings = fi.stochastic_galerkin(problem).expansion("data")
+    assert close(readings.mean, 3 * X * (1 - X) / 2)
+    assert close(readings.variance, 3 * (X * (1 - X) / 2) ** 2)
+
+
+def test_each_experiment_has_its_own_surrogate(rod):
+    models = {"weak": rod.model(), "strong": rod.model().fix(f=2.0)}
+    data = {name: fi.simulate(model, X, sigma=SIGMA, seed=1) for name, model in models.items()}
+    problem = fi.Problem(models, data)
+    cheap = {name: fi.stochastic_galerkin(problem, degree=10, experiment=name) for name in models}
+    assert close(fi.minimize(problem.replace(model=cheap)).x, fi.minimize(problem).x, 1e-6)
+
+
+def test_galerkin_takes_null_spaces_sequences_and_explicit_steps():
+    V = space(1, 8, ("P", 2))
+    x, unknowns = ufl.SpatialCoordinate(V.mesh)[0], {"k": fi.Scalar(1.0, bounds=(0.5, 2), log=True)}
+    form = lambda u, v, p: (p.k * u.dx(0) * v.dx(0) - (1 - 2 * x) * v) * ufl.dx
+    decay = lambda u, u_t, v, p, t: (u_t + p.k * u) * v * ufl.dx
+    later = fi.Transient(decay, V, unknowns, times=np.linspace(0, 1, 81), scheme="ssprk2")
+    pde = fi.Steady(form, V, unknowns, nullspace=[1.0]).then(later)
+    end = fi.Points([0.0], [1.0])
+    surrogate = fi.stochastic_galerkin(fi.Problem(pde, cost=end), degree=12, tests=2)
+    step = 1.3 / 80
+    expected = (1 - step + step**2 / 2) ** 80 / (12 * 1.3)
+    assert surrogate.predict(end, k=1.3) == pytest.approx(expected, rel=1e-8)
+
+
+def test_the_disc_follows_its_bessel_series():
+    """After a short pulse the solution is the slab's times a series in the radius."""
+    unknowns = {"diffusivity": fi.Scalar(0.04), "biot": fi.Scalar(0.3)}
+    times, radius, spot, setting = np.array([14.0, 30, 100]), 3.0, 1.8, (COMM, 2.0, 1e-3, (0, 100))
+    slab = fi.models.laser_flash(*setting, unknowns).predict(fi.Points([2.0], times))
+    disc = fi.models.laser_flash(*setting, unknowns, radius=radius, spot=spot, cells=12)
+    j0, j1 = special.j0, special.j1
+    brackets = zip([0, *special.jn_zeros(1, 19)], special.jn_zeros(0, 20), strict=True)
+    rim = lambda g: g * j1(g) - 0.3 * radius / 2.0 * j0(g)
+    g = np.array([optimize.brentq(rim, *bracket) for bracket in brackets])
+    shares = 2 * radius / spot * j1(g * spot / radius) / (g * (j0(g) ** 2 + j1(g) ** 2))
+    series = slab * (np.exp(-0.04 * np.outer(times, g**2) / radius**2) @ shares)
+    assert disc.predict(fi.Points([[2.0, 0.0]], times)) == pytest.approx(series, abs=5e-4)
