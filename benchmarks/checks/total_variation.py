@@ -13,7 +13,7 @@ pde = fi.Steady(form, V, {"m": fi.Field(V)}, bcs=[fi.dirichlet(V, 0.0)])
 truth = {"m": lambda x: 1.0 * (np.abs(x[:2] - 0.5) < 0.26).all(axis=0)}
 data = fi.simulate(pde, fi.random_points(V.mesh, 400, 0), truth, sigma=0.002, seed=1)
 
-for penalty, least in ((fi.TotalVariation(V, 1.0), 5e-8), (fi.H1(V, 1.0), 1e-9)):
+for penalty, least in ((fi.TotalVariation(V, 1.0), 2e-7), (fi.H1(V, 1.0), 1e-8)):
     problem = fi.Problem(pde, data, prior={"m": penalty})
     sweep = fi.sweep_weights(problem, least * 2.0 ** np.arange(8))
     errors = [problem.space.norm(x - problem.pack(truth)) for x in sweep.x]

@@ -17,6 +17,7 @@ from ..optimize.fit import ConvergenceWarning, Fit
 from ..problem import Problem
 from ..progress import progress_bar
 from ..spaces import Array, Vector
+from .linear import fits_of
 from .rules import Rule, Search
 from .tikhonov import On, Tikhonov, scaled, weighable
 
@@ -176,7 +177,7 @@ def choose_weight(
     with count() as counts:
         for _ in range(10):
             current: Any = problem if build is None else build(size)
-            family = Tikhonov.of(weighable(current), on)
+            family = fits_of(weighable(current), on)
             unknown = len(family.problem.parameters) < len(current.parameters)
             if unknown and sigma is None and rule in ("discrepancy", "a_priori"):
                 raise ValueError(f"The rule {rule} needs a known noise level. Give sigma=.")
@@ -255,7 +256,7 @@ def sweep_weights(
     if not (len(wanted) and ((wanted > 0) & np.isfinite(wanted)).all()):
         raise ValueError(f"weights must be positive numbers, not {weights!r}.")
     with count() as counts, progress_bar(problem.everyone, "weights", progress, len(wanted)) as bar:
-        family = Tikhonov.of(weighable(problem), on)
+        family = fits_of(weighable(problem), on)
         for weight in np.sort(wanted)[::-1]:  # each fit is a good start for a rougher one
             family.solve(weight)
             bar.update()

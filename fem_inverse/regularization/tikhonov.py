@@ -14,7 +14,7 @@ import numpy as np
 
 from ..errors import SolveError
 from ..maps import Linear, Linearization
-from ..objective import FEW, Objective
+from ..objective import Objective
 from ..optimize.active_set import held
 from ..optimize.descent import descend
 from ..optimize.primal_dual import primal_dual
@@ -22,10 +22,9 @@ from ..parameters import check_names
 from ..priors import Action, Penalties, Quadratic
 from ..problem import Problem
 from ..spaces import Array
-from .subspace import USUAL, Data, Modes, Subspace, dots
+from .subspace import Data, Subspace
 
-EXACT, PROBES = 400, 16
-"""Traces are exact up to so many unknowns or readings, and beyond that from so many probes."""
+PROBES = 16
 On = str | Sequence[str] | None
 """The unknowns whose penalties are weighed; by default the fields, or all if no field has one."""
 
@@ -72,6 +71,8 @@ class Tikhonov:
     """
 
     linear = False
+    exact_up_to = 100
+    """Traces are exact up to this `rank`, and beyond it estimated from random probes."""
 
     def __init__(self, problem: Problem, on: On = None) -> None:
         if problem.experiments.keys() - problem.data.keys():
@@ -88,13 +89,8 @@ class Tikhonov:
             raise ValueError("No reading has a value, so there is nothing to weigh. Give data=.")
         self.sigma = float(np.sqrt(self.count / self.readings.pair(self.whitening, self.whitening)))
         self.penalty = Penalties(problem.space, {name: problem.prior[name] for name in names})
+        self.rank = min(problem.space.dimension, self.readings.dimension)  # at most
         self.solutions: dict[float, Solution] = {}
-
-    @staticmethod
-    def of(problem: Problem, on: On = None) -> "Tikhonov":
-        """The fastest kind that suits the problem."""
-        general = Tikhonov(problem, on)
-        return LinearTikhonov(problem, on) if general._is_linear() else general
 
     def factor(self, weight: Any) -> Any:
         """What multiplies the penalty in the library's cost, `χ²/2 + factor × penalty`."""
@@ -117,12 +113,13 @@ class Tikhonov:
         return Linear(self.problem.space, self.readings, push, pull)
 
     @cached_property
-    def _start(self) -> Linearization:
+    def start(self) -> Linearization:
+        """The model at the starting values."""
         return self.problem.forward.at(self.problem.initial)
 
-    def _smooth(self, y: Array) -> tuple[Array, Array, float]:
+    def smooth(self, y: Array) -> tuple[Array, Array, float]:
         """The direction that `y` asks for under the penalty, its readings, and its penalty."""
-        problem, J = self.problem, self._jacobian(self._start)
+        problem, J = self.problem, self._jacobian(self.start)
         load = problem.space.join(dict.fromkeys(self.names, 1.0)) * J.pull(y[None])[0]
         inverse = Objective(self.penalty, self.penalty.penalties).preconditioner(
             problem.initial, {}
@@ -133,10 +130,10 @@ class Tikhonov:
     @cached_property
     def scales(self) -> tuple[float, float]:
         """Two estimates, low and high, of the weight at which the penalty swamps all data."""
-        x, y = self.problem.initial, self.whitening * (self.values - self._start.value)
-        direction, image, size = self._smooth(y)
+        x, y = self.problem.initial, self.whitening * (self.values - self.start.value)
+        direction, image, size = self.smooth(y)
         if not size > 0:  # the start fits exactly
-            direction, image, size = self._smooth(y := self.readings.normal(0))
+            direction, image, size = self.smooth(y := self.readings.normal(0))
         if not size > 0:
             raise ValueError(
                 f"At the start the readings do not depend on {self.names}. Start elsewhere."
@@ -147,36 +144,6 @@ class Tikhonov:
             rise = self.norm(x + size / seen * direction) ** 2 - self.norm(x) ** 2
             high = max(low, size**2 / seen / rise / self.factor(1.0)) if rise > 0 else low
         return low, high
-
-    def _is_linear(self) -> bool:
-        """Whether the cost is quadratic and unbounded, by two long steps in the model."""
-        problem, space, readings = self.problem, self.problem.space, self.readings
-        others = [block for name, block in space.blocks.items() if name not in self.names]
-        if (
-            space.bounded
-            or not self.names
-            or len(self.names) < len(problem.prior)
-            or any(p.log for p in problem.parameters.values())
-            or any(n.unknown in space.blocks for n in problem.noise.values())
-            or any(block.distributed is not None or block.size > FEW for block in others)
-            or not all(isinstance(penalty, Quadratic) for penalty in problem.prior.values())
-        ):
-            return False
-        size = lambda y: np.sqrt(readings.pair(y, y))
-        start = self.whitening * self._start.value
-        reach = size(self.whitening * self.values) + size(start) + np.sqrt(self.count)
-        for step in (self._smooth(readings.normal(0))[0], space.normal(0) / np.sqrt(space.weights)):
-            image = self.whitening * self._start.tangent(step)
-            if not size(image) > 0:
-                return False
-            length = reach / size(image)
-            try:
-                there = self.whitening * problem.forward.at(problem.initial + length * step).value
-            except SolveError:
-                return False
-            if not size(there - start - length * image) <= 1e-8 * reach:
-                return False
-        return True
 
     def with_values(self, values: Array) -> "Tikhonov":
         """The same for other measured values."""
@@ -227,10 +194,9 @@ class Tikhonov:
         mask, penalty = 1.0 if free is None else free, problem.penalty.at(x)
         J = self._jacobian(problem.forward.at(x), mask)
         inverse = self._preconditioner(problem, x, free)
-        R = lambda dx: mask * _hessian(penalty, dx)
+        R = lambda dx: mask * hessian_action(penalty, dx)
         subspace = Subspace(J, R, lambda factor: inverse)
-        small = min(problem.space.dimension, self.readings.dimension) <= EXACT / 4
-        if small and (modes := subspace.modes(1.0)):
+        if self.rank <= self.exact_up_to and (modes := subspace.modes(1.0)):
             return modes.trace(1.0)
         return self._estimate(subspace, self._probes(seed), 1.0)
 
@@ -262,101 +228,8 @@ class Tikhonov:
         return Fits(*map(np.array, zip(*rows, strict=True)))
 
 
-class LinearTikhonov(Tikhonov):
-    """A linear model with quadratic penalties: one subspace serves all weights and data sets."""
-
-    linear = True
-
-    def __init__(self, problem: Problem, on: On = None) -> None:
-        super().__init__(problem, on)
-        prior: Any = problem.prior
-        names = self.names
-        starts = problem.space.split(problem.initial)
-        self.origin = problem.space.join(starts | {name: prior[name].mean for name in names})
-        self.offset = self._start.value + self._start.tangent(self.origin - problem.initial)
-        penalty = self.penalty.at(self.origin)
-        self.subspace = Subspace(
-            self._jacobian(self._start),
-            lambda dx: _hessian(penalty, dx),
-            lambda factor: self._preconditioner(scaled(problem, names, factor), self.origin),
-        )
-        self.data = self._data(self.values[None])
-        self.modes: Modes | None = None
-        self._kept: dict[int, Data] = {}
-
-    def _data(self, values: Array) -> Data:
-        return Data(self.whitening * (values - self.offset))
-
-    def with_values(self, values: Array) -> "LinearTikhonov":
-        other = copy.copy(self)
-        other.values, other.solutions, other.data = values, {}, self._data(values[None])
-        return other
-
-    def _modes(self, factor: float) -> Modes | None:
-        return self.modes if self.modes and factor >= self.modes.least else None
-
-    def _solve(self, weight: float, rough: bool) -> Solution:
-        factor, y = self.factor(weight), self.data.y[0]
-        if modes := self._modes(factor):
-            found = modes.solve(self.data, factor)
-        else:
-            found = self.subspace.solve(self.data, factor, limit=20 if rough else USUAL)
-            found = found._replace(coefficients=np.eye(1), basis=found.x)  # the basis will change
-        total = self.readings.pair(y, y)
-        chi2 = total - found.explained[0] - factor * found.penalty[0]
-        if chi2 < 1e-8 * total:  # too few digits are left
-            misfit = self.subspace.J.push(found.x)[0] - y
-            chi2 = self.readings.pair(misfit, misfit)
-        residual, norm = self.rms(chi2), np.sqrt(found.penalty[0])
-        vector = lambda: self.origin + found.x[0]
-        return Solution(weight, residual, norm, residual**2, found.converged, vector)
-
-    def trace(self, weight: float, seed: int) -> float:
-        factor = self.factor(weight)
-        small = min(self.problem.space.dimension, self.readings.dimension) <= EXACT
-        if small and not self._modes(factor):
-            self._decompose(factor / 100)
-        if modes := self._modes(factor):
-            return modes.trace(factor)
-        probes = self._kept[seed] = self._kept.get(seed) or self._probes(seed)
-        return self._estimate(self.subspace, probes, factor)
-
-    def _decompose(self, factor: float) -> None:
-        self.modes, self.data = self.subspace.modes(factor), Data(self.data.y, self.data.loads)
-
-    def expect(self, count: int, weight: float) -> None:
-        # A data set takes some tens of vectors, so these would fill the space anyway.
-        filling = 20 * count >= min(self.problem.space.dimension, self.readings.dimension)
-        if filling and not self._modes(self.factor(weight)):
-            self._decompose(self.factor(weight))
-
-    def fit_all(self, values: Array, weight: float | Chooser, exact: Array) -> Fits:
-        data, clean = self._data(values), self._data(exact).y
-        if not callable(weight):
-            weights, sound = np.full(len(values), weight), np.ones(len(values), bool)
-        else:
-            others = [self.with_values(row) for row in values]
-            if self.modes:  # one product of matrices is much faster than one for each row
-                data.modal = self.readings.pair(data.y, self.modes.images)
-                for other, row in zip(others, data.modal, strict=True):
-                    other.data.modal = row[None]
-            weights, sound = map(np.array, zip(*map(weight, others), strict=True))
-        factors = self.factor(weights)
-        if modes := self._modes(factors.min()):
-            found = modes.solve(data, factors)
-            x, squares = found.x, modes.distances(found.coefficients, clean)
-        else:
-            x, size = np.empty((len(values), len(self.origin))), 1 if callable(weight) else 8
-            for i in range(0, len(values), size):
-                found = self.subspace.solve(Data(data.y[i : i + size]), factors[i])
-                x[i : i + size] = found.x
-                sound[i : i + size] &= found.converged
-            errors = self.subspace.in_blocks(self.subspace.J.push, x) - clean
-            squares = dots(self.readings, errors, errors)
-        return Fits(weights, self.origin + x, self.rms(squares), sound)
-
-
-def _hessian(penalty: Linearization, dx: Array) -> Array:
+def hessian_action(penalty: Linearization, dx: Array) -> Array:
+    """The Hessian of a loss times each row."""
     return np.broadcast_to(penalty.curvature(np.ones(1), dx, False), dx.shape)
 
 

@@ -18,6 +18,7 @@ from ..optimize.fit import ConvergenceWarning
 from ..parameters import check_names
 from ..problem import Problem
 from ..progress import progress_bar
+from ..regularization.linear import fits_of
 from ..regularization.rules import Rule
 from ..regularization.subspace import BLOCK
 from ..regularization.tikhonov import Chooser, On, Tikhonov, hold_noise, weighable
@@ -134,7 +135,7 @@ class Sampler:
         self.true = Tikhonov(hold_noise(problem, self.truth), on)
         predicted = fitted.forward.at(self.x).value
         self.exact = self.true.values if exact_data else predicted
-        self.family = Tikhonov.of(fitted.with_readings(self.exact), on)
+        self.family = fits_of(fitted.with_readings(self.exact), on)
         self.measure = error_norms(fitted, self.x)
         miss = self.true.whitening * (predicted - self.exact)
         self.forward = self.true.rms(self.true.readings.pair(miss, miss)) if exact_data else np.nan

@@ -10,7 +10,7 @@ from support import close, space, unit
 
 import fem_inverse as fi
 from fem_inverse.regularization import subspace, tikhonov
-from fem_inverse.regularization.tikhonov import Tikhonov
+from fem_inverse.regularization.linear import LinearTikhonov, fits_of
 
 N = len(small.SENSORS)
 WIDE = (-1e3, 1e3)  # never reached, but they rule out the linear solver
@@ -47,7 +47,7 @@ def dense_weight(rule):
 @pytest.mark.parametrize("rule", ["a_priori", "self_consistent", "discrepancy", "gcv", "l_curve"])
 def test_each_rule_matches_a_dense_svd(rule, bounds):
     problem = small.problem(bounds=bounds)
-    assert Tikhonov.of(problem).linear == (bounds != WIDE)
+    assert fits_of(problem).linear == (bounds != WIDE)
     choice = fi.choose_weight(problem, rule, norm=1.2)
     assert choice.converged
     assert choice.weight == pytest.approx(dense_weight(rule), rel=3e-3)
@@ -121,17 +121,18 @@ def test_any_noise_mean_and_seminorm_give_the_dense_minimiser(seed, power, lengt
 
 def test_a_basis_that_must_restart_gives_the_same(monkeypatch):
     monkeypatch.setattr(subspace, "USUAL", 8)
-    family = Tikhonov.of(small.problem())
+    family = fits_of(small.problem())
     assert family.solve(1e-8).norm == pytest.approx(by_svd(1e-8)[1][0], rel=1e-5)
     assert family.subspace.restarts
 
 
 @pytest.mark.parametrize("bounds", [(None, None), WIDE], ids=["linear", "general"])
 def test_probes_estimate_the_trace_of_a_large_problem(bounds, monkeypatch):
-    monkeypatch.setattr(tikhonov, "EXACT", 0)
+    for kind in (tikhonov.Tikhonov, LinearTikhonov):
+        monkeypatch.setattr(kind, "exact_up_to", 0)
     monkeypatch.setattr(tikhonov, "PROBES", 200)
     trace = by_svd(1e-8)[2][0]
-    estimate = Tikhonov.of(small.problem(bounds=bounds)).trace(1e-8, seed=0)
+    estimate = fits_of(small.problem(bounds=bounds)).trace(1e-8, seed=0)
     assert 0 < abs(estimate - trace) < 4 * np.sqrt(2 * trace / 200)
 
 
@@ -142,7 +143,7 @@ def test_an_unknown_without_a_penalty_is_fitted_beside_the_field():
     pde = fi.Steady(form, V, unknowns, bcs=[fi.dirichlet(V, lambda p: p.level)])
     data = fi.simulate(pde, small.SENSORS, {"f": small.source, "level": 3.0}, sigma=1e-3, seed=0)
     problem = fi.Problem(pde, data, prior={"f": fi.H1(V, 1.0)})
-    assert Tikhonov.of(problem).linear
+    assert fits_of(problem).linear
     choice = fi.choose_weight(problem, "gcv")
     assert close(fi.minimize(fi.with_weight(problem, choice.weight)).x, choice.x, 1e-5)
     assert choice["level"] == pytest.approx(3.0, abs=2e-3)
@@ -179,7 +180,7 @@ def test_a_rule_with_each_penalty_within_bounds_on_a_nonlinear_model(kind):
     data = fi.simulate(pde, fi.random_points(M.mesh, 60, 0), {"m": block}, sigma=0.01, seed=1)
     penalty = getattr(fi, kind, fi.TotalVariation)(M, 1.0)
     problem = fi.Problem(pde, data, prior={"m": penalty})
-    assert not Tikhonov.of(problem).linear
+    assert not fits_of(problem).linear
     choice = fi.choose_weight(problem, "discrepancy")
     assert choice.converged and choice.fit.chi2 == pytest.approx(60, rel=1e-3)
     x, gradient = choice.x, choice.fit.problem.at(choice.x).gradient
@@ -189,7 +190,7 @@ def test_a_rule_with_each_penalty_within_bounds_on_a_nonlinear_model(kind):
 
 
 def test_degrees_of_freedom_within_bounds_are_the_derivative_of_the_fit():
-    family = Tikhonov.of(small.problem(bounds=(0.0, 1.3)))
+    family = fits_of(small.problem(bounds=(0.0, 1.3)))
     J, x = small.forward(), small.nodal(family.problem.unpack(family.solve(1e-7).vector())["f"])
     free = (x > 0) & (x < 1.3)
     H = (J.T @ J)[np.ix_(free, free)]

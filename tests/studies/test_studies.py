@@ -8,7 +8,7 @@ from scipy import stats
 from support import COMM, close, space
 
 import fem_inverse as fi
-from fem_inverse.regularization.tikhonov import LinearTikhonov
+from fem_inverse.regularization.linear import LinearTikhonov
 from fem_inverse.studies.norms import error_norms
 
 TRUTH, NORMS = {"f": small.source}, ["empirical", "L2", "H1", "H-1"]
