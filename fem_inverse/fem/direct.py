@@ -61,10 +61,17 @@ class Direct:
     def flatten(self, states: Any) -> Array:
         return entries_of(self.V, states)
 
+    def _entries(self, values: Mapping[str, Any]) -> Array:
+        known = self.fix(**values).known
+        return self.field.initial if known is None else known
+
     def solve(self, /, **values: Any) -> State:
         """The field, as the `final` state."""
-        known = self.fix(**values).known
-        return State(self.field.wrap(self.field.initial if known is None else known, self.name))
+        return State(self.field.wrap(self._entries(values), self.name))
+
+    def predict(self, observation: Observation, /, **values: Any) -> Array:
+        """The field's values at points."""
+        return self._read("readings", observation).at(self._entries(values)).value
 
     def _matrix(self, points: Observation) -> tuple[Indices, sparse.csr_array]:
         """This rank's readings, and the matrix that makes them from its local entries."""

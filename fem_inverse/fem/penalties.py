@@ -113,15 +113,12 @@ class SparsePenalty(FieldPenalty):
         """The Hessian, with enough mass that what the penalty ignores leaves it regular."""
         return self._regular
 
-    def _solver(self, free: Mask | None) -> Action:
-        return self._inverse(self._regular, free)
-
     @cached_property
     def _covariance(self) -> Action:
-        return self._solver(None)
+        return self._inverse(self._regular)
 
     def preconditioner(self, x: Array, free: Mask | None) -> Action:
-        return self._covariance if free is None else self._solver(free)
+        return self._covariance if free is None else self._inverse(self._regular, free)
 
 
 class L2(SparsePenalty):
@@ -131,8 +128,13 @@ class L2(SparsePenalty):
         super().__init__(space, mean, weight=weight)
         self.weight, self.matrix = weight, self._matrix(weight)
 
-    def _solver(self, free: Mask | None) -> Action:
-        return self._inverse(self.matrix, free, mass=True)
+    @cached_property
+    def _covariance(self) -> Action:
+        return self._inverse(self.matrix, mass=True)
+
+    def preconditioner(self, x: Array, free: Mask | None) -> Action:
+        # A mass matrix is so well conditioned that its inverse serves any set of free entries.
+        return self._covariance
 
 
 class H1(SparsePenalty):

@@ -21,6 +21,8 @@ from .linear import fits_of
 from .rules import Rule, Search
 from .tikhonov import On, Tikhonov, scaled, weighable
 
+COARSEST = 0.1
+"""The first mesh size, and the greatest."""
 SAME_MESH = 1.1
 """A mesh is kept while the size that the weight asks for is within this factor of its own."""
 
@@ -157,7 +159,7 @@ def choose_weight(
 
     Args:
         problem: A problem, or a function that builds it for a mesh size h. The mesh then follows
-            the weight as `h = λ^(1/4)`.
+            the weight as `h = λ^(1/4)`, up to 0.1.
         rule: "self_consistent", "gcv" and "l_curve" do not depend on the size of the declared
             noise level; "discrepancy" and "a_priori" do.
         on: The unknowns whose penalties are weighed; by default the fields.
@@ -173,7 +175,7 @@ def choose_weight(
     import pandas as pd
 
     options = Rule(rule, bounds, start, sigma, norm, decay, safety, seed)
-    build, size, path = problem if callable(problem) else None, 0.1, []
+    build, size, path = problem if callable(problem) else None, COARSEST, []
     with count() as counts:
         for _ in range(10):
             current: Any = problem if build is None else build(size)
@@ -185,17 +187,11 @@ def choose_weight(
                 search = Search(options, family, bar.update)
                 weight, converged, reason = search.run()
             path += [row if build is None else row | {"h": size} for row in search.path]
-            change = weight**0.25 / size
-            if build is None or 1 / SAME_MESH < change < SAME_MESH:
+            # A coarse mesh may hide the answer, but a failed search does not say how fine to go.
+            wanted = min(weight**0.25, COARSEST) if converged else min(size, COARSEST / 3)
+            if build is None or 1 / SAME_MESH < wanted / size < SAME_MESH:
                 break
-            if not converged:
-                # A coarse mesh may hide the answer, but a failed search does not say how fine.
-                if size < 0.03:
-                    break
-                size /= 2
-                continue
-            size *= change
-            options = replace(options, start=weight)
+            size, options = wanted, replace(options, start=weight if converged else start)
         else:
             converged, reason = False, "the weight and the mesh size do not settle"
         solution = family.solve(weight)

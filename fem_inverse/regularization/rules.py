@@ -131,7 +131,7 @@ class Search:
 
     def self_consistent(self) -> tuple[float, str]:
         usual = self.family.count ** (-1 / (1 + 1 / self.decay))
-        weight = float(np.clip(self.rule.start or usual * self.family.scales[1], *self.bounds))
+        weight = float(np.clip(self.rule.start or usual * self.family.scales[0], *self.bounds))
         for _ in range(200):
             # Far from the fixed point, a fit that is stopped early points the way as well.
             solution = self._fit(weight, rough=True)
@@ -173,13 +173,16 @@ class Search:
             if np.isnan(trace):
                 raise NoAnswer(weight, f"the trace at the weight {weight:.3g} did not converge")
             # Once the fit all but interpolates, the score is 0/0.
-            value = (
-                (solution.residual / (1 - trace / count)) ** 2 if trace < count - 0.1 else np.inf
-            )
+            spare = count - trace
+            value = (count * solution.residual / spare) ** 2 if spare > 0.1 else np.inf
             self._record(solution, trace=trace, gcv=value)
             return value
 
-        past = lambda best, last: last["trace"] > min(2 * best["trace"] + 10, count - 0.1)
+        def past(best: dict, last: dict) -> bool:
+            # Among the first few modes, one without signal may make a false minimum.
+            doubled = last["trace"] > min(2 * best["trace"] + 10, count - 0.1)
+            return doubled or (best["trace"] > 10 and last["weight"] < best["weight"] / 100)
+
         weight = self._least(score, past, "the cross-validation score is least")
         return weight, "the cross-validation score is least there"
 
@@ -187,16 +190,21 @@ class Search:
         def score(weight: float) -> float:
             solution = self._fit(weight)
             below, above = (self._fit(weight * np.exp(step)).norm for step in (-0.01, 0.01))
-            steepness, curvature = np.inf, 0.0
+            curvature = 0.0
             if below > above > 0:
                 # Optimality gives the curve's slope, so the curvature needs one derivative only.
-                steepness = s = solution.rest / (weight * solution.norm**2)
+                s = solution.rest / (weight * solution.norm**2)
                 e = np.log(above / below) / 0.01
                 curvature = -2 * s * (e + s + s * e) / (e * (1 + s**2) ** 1.5)
-            self._record(solution, steepness=steepness, curvature=curvature)
+            self._record(solution, curvature=curvature)
             return -curvature
 
-        past = lambda best, last: best["curvature"] > 0 and last["steepness"] > 3
+        def past(best: dict, last: dict) -> bool:
+            # A gap in the spectrum makes a lesser corner, which the true one may follow far behind.
+            far = last["norm"] > 100 * best["norm"] or last["weight"] < best["weight"] / 1e4
+            steep = last["residual"] ** 2 > last["weight"] * last["norm"] ** 2
+            return best["curvature"] > 0 and far and steep
+
         weight = self._least(score, past, "the L-curve has no corner: it bends most")
         if not score(weight) < 0:
             raise NoAnswer(weight, "the L-curve has no corner: it is concave throughout the search")
@@ -217,10 +225,20 @@ class Search:
         first = 0 if self.rule.bounds else int(np.argmax(grid <= 10 * self.family.scales[1]))
         scores, rows = np.full(len(grid), np.inf), {}
         for i in range(first, len(grid)):
-            scores[i], rows[i] = score(grid[i]), self.path[-1]
+            try:
+                scores[i], rows[i] = score(grid[i]), self.path[-1]
+            except NoAnswer:
+                if i <= np.argmin(scores) + 3 or i == first:
+                    raise
+                break  # fits fail where they overfit wildly, which is well past the least score
             best = int(np.argmin(scores))
             if not self.rule.bounds and i >= best + 3 and past(rows.get(best, rows[i]), rows[i]):
                 break
+        if self.rule.name == "l_curve" and not self.rule.bounds:
+            # The curve of a discrete problem ends in a point, and its last bend is no corner.
+            rises = np.flatnonzero(scores[first:i] < scores[first + 1 : i + 1])
+            if len(rises) and scores[: (end := first + rises[-1] + 2)].min() < 0:
+                scores[end:] = np.inf
         while (best := int(np.argmin(scores))) == first > 0:
             first -= 1
             scores[first] = score(grid[first])
@@ -233,10 +251,7 @@ class Search:
         )
         # On a plateau rounding makes minima, so a true one must lie below the ends by more.
         if not found.fun < min(scores[around]) - 1e-7 * abs(found.fun):
-            at_end = best in around
-            raise (
-                self._end(grid[best], what)
-                if at_end
-                else NoAnswer(grid[best], f"{what} on a plateau")
-            )
+            if best in around:
+                raise self._end(grid[best], what)
+            raise NoAnswer(grid[best], f"{what} on a plateau")
         return float(np.exp(found.x))

@@ -6,7 +6,7 @@ from dolfinx import fem
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy.optimize import brentq
-from support import close, space, unit
+from support import ROOT, close, space, unit
 
 import fem_inverse as fi
 from fem_inverse.regularization import subspace, tikhonov
@@ -86,10 +86,10 @@ def test_rules_without_a_noise_level_ignore_the_declared_one():
         fi.choose_weight(problem, "discrepancy")
 
 
-def test_the_reference_weight_from_starts_that_are_far_off(reference_data):
+def test_the_reference_weight_from_starts_that_are_far_off():
     V = space(2, 32)
     model = fi.models.parabolic_source(V, fi.Field(V), np.linspace(0, 1, 11))
-    data = fi.read_measurements(reference_data / "parabolic_source/measurements.csv", sigma=1.0)
+    data = fi.read_measurements(ROOT / "demos/data/parabolic_source.csv", sigma=1.0)
     problem = fi.Problem(model, data, prior={"f": fi.L2(V, 1.0)})
     for start in (1.167e-1, 1.167e-9):
         choice = fi.choose_weight(problem, start=start)
@@ -171,6 +171,15 @@ def test_on_a_blocky_coefficient_total_variation_beats_h1():
         assert 0 < np.argmin(curve) < 4, curve
         errors[type(penalty)] = min(curve)
     assert errors[fi.TotalVariation] < 0.8 * errors[fi.H1], errors
+
+
+def test_the_l_curve_passes_the_lesser_corner_that_a_gap_in_the_spectrum_makes():
+    M = space(2, 16)
+    pde = conductor(M)
+    data = fi.simulate(pde, fi.random_points(M.mesh, 300, 0), {"m": block}, sigma=0.002, seed=1)
+    choice = fi.choose_weight(fi.Problem(pde, data, prior={"m": fi.H1(M, 1.0)}), "l_curve")
+    lesser = choice.path.query("residual > 0.02")["curvature"].max()
+    assert choice.converged and lesser > 0 and 0.001 < choice.residual < 0.002
 
 
 @pytest.mark.parametrize("kind", ["L2", "H1", "H2", "TV", "jumps"])
