@@ -15,13 +15,33 @@ FEW = 50
 """Up to this many scalars are worth a sweep each, as for a dense Hessian."""
 
 
-class Point:
-    """A cost at `x`. Derivatives are dual vectors, computed when first asked for. Collective."""
+def is_few(space: Space) -> bool:
+    """Whether a space suits dense algebra."""
+    return space.replicated and space.size <= FEW
 
-    def __init__(self, cost: Map, x: Array) -> None:
+
+def small_blocks(space: Space) -> list[str]:
+    """The names of the blocks that hold a few scalars."""
+    return [n for n, b in space.blocks.items() if b.distributed is None and b.size <= FEW]
+
+
+def unit_vectors(space: Space, names: list[str]) -> Array:
+    """A row for each entry of these blocks."""
+    entries = np.flatnonzero(space.join(dict.fromkeys(names, 1.0)))
+    return 1.0 * (entries[:, None] == np.arange(space.size))
+
+
+class Point:
+    """A cost at `x`. Derivatives are dual vectors, computed when first asked for. Collective.
+
+    Args:
+        counted: False for a term beside a cost, which is no linearisation of its own.
+    """
+
+    def __init__(self, cost: Map, x: Array, counted: bool = True) -> None:
         self.space, self.x = cost.domain, np.array(x, dtype=float)
         self.x.flags.writeable = False
-        TOTAL.linearizations += 1
+        TOTAL.linearizations += counted
         self.linearization: Linearization = cost.at(self.x)
         self.value = float(self.linearization.value[0])
         if not np.isfinite(self.value):
@@ -64,13 +84,10 @@ class Objective:
     def scalar_curvatures(self, point: Point) -> dict[str, Array]:
         """The Gauss-Newton diagonal for the small blocks, whose scales nothing else tells."""
         space = self.space
-        small = [n for n, b in space.blocks.items() if b.distributed is None and b.size <= FEW]
-        entries = np.flatnonzero(space.join(dict.fromkeys(small, 1.0)))
-        if not len(entries):
+        if not (small := small_blocks(space)):
             return {}
-        units, diagonal = np.zeros((len(entries), space.size)), np.zeros(space.size)
-        units[np.arange(len(entries)), entries] = 1.0
-        diagonal[entries] = point.gauss_newton(units)[:, entries].diagonal()
+        units = unit_vectors(space, small)
+        diagonal = (units * point.gauss_newton(units)).sum(axis=0)
         diagonal = np.where(diagonal > 0, diagonal, space.weights)
         return {name: diagonal[space.slices[name]] for name in small}
 

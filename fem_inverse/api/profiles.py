@@ -1,3 +1,7 @@
 """Public names: profiles."""
 
-__all__: list[str] = []
+from ..profiles.ellipsoid import ellipsoid
+from ..profiles.profile import profile
+from ..regularization.ivanov import ivanov
+
+__all__ = ["ellipsoid", "ivanov", "profile"]

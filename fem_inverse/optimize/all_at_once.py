@@ -68,9 +68,9 @@ class AllAtOnce:
             self.through(fill).at(x)
         return states
 
-    def at(self, x: Array, states: Array) -> "KKTPoint":
+    def at(self, x: Array, states: Array, counted: bool = True) -> "KKTPoint":
         """The iterate with these unknowns and states."""
-        return KKTPoint(self, x, states)
+        return KKTPoint(self, x, states, counted)
 
     def value(self, x: Array, states: Array) -> float:
         """The cost alone, which takes no solve."""
@@ -154,7 +154,7 @@ class Condensed:
 class KKTPoint(Point):
     """An iterate. `gradient` and `hessian` are the Lagrangian's, reduced to `x`. Collective."""
 
-    def __init__(self, form: AllAtOnce, x: Array, states: Array) -> None:
+    def __init__(self, form: AllAtOnce, x: Array, states: Array, counted: bool) -> None:
         self.form, self.states = form, np.array(states)
         models: dict[SteppedMap, _Relaxed] = {}
         self._models = models
@@ -164,7 +164,7 @@ class KKTPoint(Point):
             return models[model]
 
         with np.errstate(all="ignore"):
-            super().__init__(form.through(relax) if form.places else form.cost, x)
+            super().__init__(form.through(relax) if form.places else form.cost, x, counted)
 
     def _flat(self, rows: Iterator[Array]) -> Array:
         flat = np.zeros(self.form.size)

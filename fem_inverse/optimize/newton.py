@@ -7,7 +7,7 @@ from functools import partial
 import numpy as np
 
 from ..linalg import Conjugates, capacity, conjugate_gradients
-from ..objective import FEW, Objective, Point
+from ..objective import Objective, Point, is_few
 from ..spaces import Array, Mask
 from .active_set import bounded_step, held
 
@@ -152,5 +152,4 @@ class DenseNewton(NewtonCG):
 
 def newton_search(objective: Objective, gauss_newton: bool) -> NewtonCG:
     """Dense algebra for a few scalars, else conjugate gradients."""
-    few = objective.space.replicated and objective.space.size <= FEW
-    return (DenseNewton if few else NewtonCG)(objective, gauss_newton)
+    return (DenseNewton if is_few(objective.space) else NewtonCG)(objective, gauss_newton)

@@ -88,6 +88,23 @@ def descend_all_at_once(
         point = trial
 
 
+def consistent_states(form: AllAtOnce, x: Array) -> Array:
+    """The states at a fixed `x`, by all-at-once steps from the models' guesses. Collective."""
+    if not form.places:
+        return np.zeros(0)
+    point, cause = form.at(x, form.start(x)), "Give the model a better guess."
+    for _ in range(100):
+        if point.infeasibility <= 1e-5:
+            return point.states + point.correction
+        model = point.condensed(False)
+        penalty = max(least_penalty(point, model), FLAT)
+        trial, _, cause = line_search(point, model, Direction.along(0 * x), penalty)
+        if trial is None:
+            break
+        point = trial
+    raise SolveError(f"The all-at-once iteration found no states at these parameters. {cause}")
+
+
 def _free_gradient(point: KKTPoint, model: Condensed) -> Array:
     return ~held(point.space, point.x, model.gradient) * model.gradient
 

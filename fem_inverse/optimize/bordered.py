@@ -1,0 +1,310 @@
+"""The bordered system of a constrained Newton step, for a few scalars and for fields alike.
+
+It gives the step `s` that minimises `g·s + s·Hs/2` subject to `a·s = d`, to bounds, and to a
+quadratic ball. The problem is solved densely in a subspace. That holds all scalars from the start,
+and grows by preconditioned residuals for fields (Davidson's method), so that each Hessian action
+serves every later right-hand side and every multiplier.
+"""
+
+from collections.abc import Callable
+from dataclasses import dataclass, replace
+from typing import NamedTuple
+
+import numpy as np
+from scipy import linalg
+
+from ..linalg import Action, capacity
+from ..objective import FEW, is_few, small_blocks, unit_vectors
+from ..spaces import Array, Mask, Space
+
+ROUNDS = 60
+FAINT = 1e-9
+"""The curvature that is given to directions which nothing determines, so that steps are finite."""
+
+
+class Ball(NamedTuple):
+    """The constraint `value + gradient·s + s·precision(s)/2 <= limit`.
+
+    Attributes:
+        least: The multiplier when the ball does not bind. It picks one among equally good steps.
+        guess: A multiplier near the true one, at which the Lagrangian is convex.
+    """
+
+    value: float
+    gradient: Array
+    precision: Action
+    limit: float
+    least: float
+    guess: float
+
+
+@dataclass(frozen=True, eq=False)
+class Move:
+    """A solution of the bordered system.
+
+    Attributes:
+        multiplier, weight: The multipliers of the equation and of the ball.
+        pressure: Those of the bounds.
+        change: `g·s + s·Hs/2`.
+        gap: How much the Lagrangian falls, which measures how far from optimal `s = 0` is.
+        damping: The multiple of the metric that was added to the Hessian.
+        feasible: Whether the constraints can be met at all.
+        definite: Whether the Hessian is positive on the steps that they allow.
+        solved: Whether the iterations converged.
+    """
+
+    step: Array
+    multiplier: float
+    weight: float
+    pressure: Array
+    change: float
+    gap: float
+    damping: float
+    feasible: bool
+    definite: bool
+    solved: bool
+
+
+class _Subspace:
+    """An orthonormal basis on the free entries, its images, and the projected operators."""
+
+    def __init__(self, system: "Bordered", free: Mask) -> None:
+        self.system, self.free, self.count = system, free, 0
+        self.operators = [system.hessian] + ([system.ball.precision] if system.ball else [])
+        self._rows = np.empty((1 + len(self.operators), 16, system.space.size))
+        self.projected = np.empty((len(self.operators), 0, 0))
+        self.preconditioner: Action | None = None
+
+    @property
+    def rows(self) -> Array:
+        """The basis, followed by its image under each operator."""
+        return self._rows[:, : self.count]
+
+    def extend(self, vectors: Array) -> bool:
+        """Add what is new in these vectors, and say whether there was anything."""
+        system, pair, old = self.system, self.system.space.pair, self.count
+        for vector in self.free * vectors:
+            size = system.norm(vector)
+            for _ in range(2):
+                vector = vector - pair(self.rows[0], system.metric * vector) @ self.rows[0]
+            rest = system.norm(vector)
+            if rest > 1e-11 * size and self.count < max(FEW, capacity(system.space) // 2):
+                if self.count == self._rows.shape[1]:
+                    self._rows = np.concatenate([self._rows, np.empty_like(self._rows)], axis=1)
+                self._rows[0, self.count] = vector / rest
+                self.count += 1
+        if self.count == old:
+            return False
+        self.projected = np.pad(self.projected, [(0, 0), *[(0, self.count - old)] * 2])
+        basis = self.rows[0]
+        for images, matrix, operator in zip(
+            self.rows[1:], self.projected, self.operators, strict=True
+        ):
+            images[old:] = operator(basis[old:])
+            matrix[old:] = pair(images[old:], basis)
+            matrix[:, old:] = matrix[old:].T.copy()
+        return True
+
+    def precondition(self, dual: Array) -> Array:
+        if self.preconditioner is None:
+            self.preconditioner = self.system.preconditioner(self.free)
+        return self.preconditioner(dual)
+
+
+class Bordered:
+    """Solves with one Hessian, whatever the gradient and the constraints. Collective.
+
+    Args:
+        hessian: Its action on a block.
+        metric: The diagonal of the norm in which steps are limited.
+        preconditioner: For a mask of free entries, an approximate inverse of the penalties.
+        convexity: The Hessian is at least this multiple of what the preconditioner inverts.
+        accuracy: The error that is allowed in the least value.
+    """
+
+    def __init__(
+        self,
+        space: Space,
+        hessian: Action,
+        metric: Array,
+        preconditioner: Callable[[Mask], Action],
+        convexity: float,
+        accuracy: float,
+        ball: Ball | None = None,
+    ) -> None:
+        self.space, self.hessian, self.metric, self.ball = space, hessian, metric, ball
+        self.preconditioner, self.convexity, self.accuracy = preconditioner, convexity, accuracy
+        self._subspace: _Subspace | None = None
+
+    def norm(self, step: Array) -> float:
+        return float(np.sqrt(self.space.pair(self.metric * step, step)))
+
+    def solve(
+        self,
+        gradient: Array,
+        row: Array | None = None,
+        shift: float = 0.0,
+        bounds: tuple[Array, Array] | None = None,
+        radius: float = np.inf,
+    ) -> Move:
+        """The step with `row·s = shift` within `bounds`, damped to about `radius` in the metric."""
+        space = self.space
+        lower, upper = bounds or (np.full(space.size, -np.inf), np.full(space.size, np.inf))
+        low, high = lower >= 0, (upper <= 0) & (lower < 0)
+        damping, fewest, patience, ones = FAINT, np.inf, 3, np.ones(space.size)
+        for _ in range(ROUNDS):
+            fixed = np.where(low, lower, np.where(high, upper, 0.0))
+            move = self._on_face(gradient, row, shift, ~(low | high), fixed, radius, damping)
+            below, above = move.step < lower, move.step > upper
+            pulled = (lower < upper) & ((low & (move.pressure < 0)) | (high & (move.pressure > 0)))
+            # Entries whose release would gain nothing may stay, or rounding would toggle them.
+            gain = np.abs(move.pressure) * np.minimum(upper - lower, self.metric**-0.5)
+            if space.pair(pulled * gain, ones) <= self.accuracy:
+                pulled &= False
+            wrong = space.pair(1.0 * (below | above | pulled), ones)
+            if not wrong:
+                return move
+            fewest, patience = (wrong, 3) if wrong < fewest else (fewest, patience - 1)
+            if patience < 0:  # the primal-dual active set may cycle unless the diagonal is strong
+                pull = np.sqrt(space.pair(pulled * move.pressure / self.metric, move.pressure))
+                damping = max(10 * move.damping, 0.1 * pull)
+                fewest, patience = np.inf, 3
+            low, high = (low & ~pulled) | below, (high & ~pulled) | above
+        return replace(move, step=np.clip(move.step, lower, upper), solved=False)
+
+    def _start(self, free: Mask) -> _Subspace:
+        space = self.space
+        if self._subspace is None or space.any(self._subspace.free != free):
+            self._subspace = _Subspace(self, free)
+            self._subspace.extend(unit_vectors(space, small_blocks(space)))
+        return self._subspace
+
+    def _on_face(
+        self,
+        gradient: Array,
+        row: Array | None,
+        shift: float,
+        free: Mask,
+        fixed: Array,
+        radius: float,
+        damping: float,
+    ) -> Move:
+        """Solve on the free entries; the others take the step `fixed`."""
+        space, pair, ball = self.space, self.space.pair, self.ball
+        subspace, complete = self._start(free), is_few(space)
+        moved = space.any(fixed != 0)
+        offsets = [f(fixed[None])[0] if moved else 0 * fixed for f in subspace.operators]
+        duals = [gradient + offsets[0], 0 * fixed if row is None else row]
+        shift -= pair(duals[1], fixed)
+        slack = 0.0
+        if ball:
+            slack = ball.limit - ball.value - pair(ball.gradient + offsets[1] / 2, fixed)
+            duals.append(ball.gradient + offsets[1])
+        if not complete:
+            subspace.extend(np.array([subspace.precondition(dual) for dual in duals[1:]]))
+        faint = 1e-10 * np.sqrt(pair(duals[1] / self.metric, duals[1]))
+        while True:
+            small = _Projected(subspace.projected, pair(np.array(duals), subspace.rows[0]), faint)
+            y = small.solve(shift, ball, slack, radius, damping)
+            damping, weight = small.damping, small.weight
+            step, *images = y @ subspace.rows + [fixed, *offsets]
+            slope = gradient + images[0] + small.multiplier * duals[1]
+            slope += damping * self.metric * step
+            if ball:
+                slope += weight * (ball.gradient + images[1])
+            change = pair(gradient + images[0] / 2, step)
+            solved = complete or (small.stuck and not small.feasible)
+            if solved or not small.definite:
+                break
+            direction = subspace.precondition(free * slope)
+            error = pair(free * slope, direction) / (2 * (self.convexity + weight))
+            scale = abs(change) + (weight * ball.value if ball and not small.feasible else 0)
+            solved = error <= self.accuracy + 1e-6 * scale
+            if solved or not subspace.extend(direction[None]):
+                # A residual that the subspace already holds is rounding.
+                solved = solved or subspace.count < max(FEW, capacity(space) // 2)
+                break
+        gap = -change
+        if ball:
+            growth = pair(ball.gradient + images[1] / 2, step)
+            gap -= weight * growth
+            if weight > ball.least:
+                gap += (weight - ball.least) * abs(ball.limit - ball.value - growth)
+        verdict = (small.feasible, small.definite, solved)
+        return Move(step, small.multiplier, weight, ~free * slope, change, gap, damping, *verdict)
+
+
+class _Projected:
+    """The problem in an orthonormal basis, solved in the null space of its equation.
+
+    Args:
+        matrices: The Hessian, and the ball's precision if there is one.
+        vectors: The gradient, the row, and the ball's gradient if there is one.
+        faint: A row that is shorter than this cannot move its quantity.
+    """
+
+    def __init__(self, matrices: Array, vectors: Array, faint: float) -> None:
+        self.matrices, self.vectors = (matrices + matrices.swapaxes(1, 2)) / 2, vectors
+        self.stuck, self.faint = np.linalg.norm(vectors[1]) <= faint, faint
+        self.multiplier = self.weight = self.damping = 0.0
+        self.feasible = self.definite = True
+
+    def solve(
+        self, shift: float, ball: Ball | None, slack: float, radius: float, damping: float
+    ) -> Array:
+        row, H = self.vectors[1], self.matrices[0]
+        if self.stuck:
+            null, base = np.eye(len(row)), 0 * row
+        else:
+            null, base = linalg.qr(row[:, None])[0][:, 1:], shift * row / (row @ row)
+        guess = ball.guess if ball else 0.0
+        values, axes = np.linalg.eigh(null.T @ (H + guess * self.matrices[-1]) @ null)
+        axes, least = null @ axes, values.min(initial=0)
+        self.definite = least > -1e-3 - 1e-10 * values.max(initial=0)
+        damping = max(damping, 1e-14 * values.max(initial=0), -2 * least)
+        gradient = self.vectors[0] + H @ base
+        for _ in range(30):
+            scaled = axes / np.sqrt(values + damping)
+            free = -scaled @ (gradient @ scaled)
+            if ball:
+                free = self._within(ball, slack, base, gradient, scaled)
+            length = float(np.linalg.norm(free))
+            if length <= radius or not self.feasible or (slack < 0 and damping > 1e-3):
+                break
+            # At least the curvature along this step, times what it overshoots by.
+            curvature = np.square(free @ axes) @ (values + damping) / length**2
+            damping = max(2 * damping, damping + curvature * (length / radius - 0.9) / 2)
+        y, self.damping = base + free, damping
+        slope = self.vectors[0] + H @ y + damping * free
+        if ball:
+            slope += self.weight * (self.vectors[2] + self.matrices[1] @ y)
+        if not self.stuck:
+            self.multiplier = -float((slope + damping * base) @ row / (row @ row))
+        elif abs(shift) > self.faint:  # a huge multiplier frees any bound that can help
+            self.multiplier, self.feasible = -np.sign(shift) * 1e10 / (self.faint or 1.0), False
+        return y
+
+    def _within(self, ball: Ball, slack: float, base: Array, gradient: Array, axes: Array) -> Array:
+        """The step along `axes`, which whiten the Hessian at the guess, that stays in the ball."""
+        from scipy.optimize import brentq
+
+        P, outward = self.matrices[1], self.vectors[2]
+        slack -= (outward + P @ base / 2) @ base
+        curvatures, turn = np.linalg.eigh(axes.T @ P @ axes)
+        curvatures, axes = np.maximum(curvatures, 0), axes @ turn
+        along, out = gradient @ axes, (outward + P @ base) @ axes
+
+        def step(weight: float) -> Array:
+            return -(along + weight * out) / (1 + (weight - ball.guess) * curvatures)
+
+        def excess(logarithm: float) -> float:
+            z = step(np.exp(logarithm))
+            return float((out + curvatures * z / 2) @ z - slack)
+
+        convex = ball.guess - (1 - 1e-6) / curvatures.max(initial=1e-300)
+        self.weight, self.feasible = max(ball.least, convex), True
+        if excess(np.log(self.weight)) > 0:
+            ends = np.log([self.weight, max(self.weight, 1e10 / ball.limit)])
+            self.feasible = excess(ends[1]) < 0
+            self.weight = np.exp(brentq(excess, *ends) if self.feasible else ends[1])
+        return axes @ step(self.weight)

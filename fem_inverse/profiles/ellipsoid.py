@@ -1,0 +1,131 @@
+"""Confidence ellipsoids and intervals from the curvature at the optimum."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from ..objective import Point
+from ..optimize.bordered import Bordered
+from ..optimize.constrained import Node
+from ..optimize.fit import Fit
+from ..parameters import check_names
+from ..problem import Problem
+from ..regularization.ivanov import IvanovFit
+from ..spaces import Array
+from . import pictures
+from .quantities import Wanted, caveats, natural, program_of, quantities, threshold
+
+
+@dataclass(frozen=True, eq=False, repr=False)
+class Ellipsoid:
+    """The result of `ellipsoid`. Only `plot` is collective.
+
+    Attributes:
+        logs: For each quantity, whether `centre` and `covariance` hold its logarithm.
+        covariance: A quantity that the data do not determine has an infinite variance.
+        matrix: Which curvature was used.
+    """
+
+    problem: Problem
+    names: list[str]
+    logs: list[bool]
+    centre: Array
+    covariance: Array
+    level: float
+    matrix: str
+    notes: list[str]
+
+    def intervals(self, level: float | None = None) -> dict[str, tuple[float, float]]:
+        """The interval of each quantity on its own, on the natural scale."""
+        rise = threshold(self.level if level is None else level)
+        half = np.sqrt(2 * rise * self.covariance.diagonal())
+        ends = map(natural, np.column_stack([self.centre - half, self.centre + half]), self.logs)
+        return {
+            n: (float(low), float(high)) for n, (low, high) in zip(self.names, ends, strict=True)
+        }
+
+    def contains(self, values: Mapping[str, float], level: float | None = None) -> bool:
+        """Whether values of some or all quantities lie in their joint confidence region."""
+        check_names(values, self.names)
+        rows = [self.names.index(name) for name in values]
+        rows = [row for row in rows if np.isfinite(self.covariance[row, row])]
+        given = [(np.log if self.logs[row] else float)(values[self.names[row]]) for row in rows]
+        covariance = self.covariance[np.ix_(rows, rows)]
+        std = np.sqrt(covariance.diagonal())
+        offset = (given - self.centre[rows]) / std
+        precision = np.linalg.pinv(covariance / np.outer(std, std), hermitian=True)
+        rise = threshold(self.level if level is None else level, max(len(rows), 1))
+        return bool(offset @ precision @ offset <= 2 * rise)
+
+    def __repr__(self) -> str:
+        lines = [f"{100 * self.level:g}% intervals by the {self.matrix}"]
+        width, estimates = max(map(len, self.names)), map(natural, self.centre, self.logs)
+        for (name, (low, high)), value in zip(self.intervals().items(), estimates, strict=True):
+            note = "" if np.isfinite(high) else "  not determined"
+            lines.append(f"  {name:{width}}  {value:<11.6g}  [{low:.6g}, {high:.6g}]{note}")
+        return "\n".join(lines + [f"  {note}" for note in self.notes])
+
+    def plot(self, path: str | Path | None = None) -> Any:
+        """Draw the joint region of each pair of the first seven quantities."""
+        return pictures.ellipsoid(self, path)
+
+
+def covariance(system: Bordered, rows: Array) -> Array:
+    """`rows H⁻¹ rowsᵀ`, or NaN if the Hessian is not positive. Collective."""
+    pair, steps, loose = system.space.pair, [], []
+    for row in rows:
+        # A unit shift of unit cost makes the solver's absolute accuracy a relative one.
+        size = 1 / (np.sqrt(pair(row / system.metric, row)) or 1.0)
+        for _ in range(2):
+            move = system.solve(-size * row)
+            step, size = move.step / size, size / np.sqrt(max(-move.change, 1e-300))
+            if move.change >= 0 or not move.definite:
+                break
+        if not (move.definite and move.solved):
+            return np.full((len(rows), len(rows)), np.nan)
+        steps.append(step)
+        # The variance is unbounded if it is the solver's faint damping that limits it.
+        loose.append(move.damping * system.norm(step) ** 2 > 0.1 * pair(row, step))
+    matrix = pair(rows, np.array(steps))
+    matrix = np.where(np.logical_or.outer(loose, loose), np.nan, (matrix + matrix.T) / 2)
+    matrix[loose, loose] = np.inf
+    return matrix
+
+
+def ellipsoid(
+    fit: Fit, of: Wanted = None, *, level: float = 0.95, fisher: bool = False
+) -> Ellipsoid:
+    """The confidence region of a quadratic approximation to the cost. Collective.
+
+    It is exact for a linear model with Gaussian noise, and ignores bounds. Otherwise see `profile`.
+
+    Args:
+        of: The quantities, as for `profile`. They are linearised at the optimum.
+        fisher: Use the Fisher matrix, which leaves out the model's second derivatives, in place of
+            the full Hessian.
+    """
+    threshold(level)
+    if isinstance(fit, IvanovFit):
+        raise ValueError("An ellipsoid cannot respect an Ivanov constraint. Use profile.")
+    program = program_of(fit, 1e-7)
+    problem, wanted = fit.problem, quantities(fit.problem, of)
+    points = [Point(quantity.map, fit.x, counted=False) for quantity in wanted]
+    system = Node(program, program.pack(fit.x)).system(exact=not fisher)
+    matrix = covariance(system, np.array([point.gradient for point in points]))
+    if np.isnan(matrix.diagonal()).any():
+        raise ValueError(
+            "The Hessian is not positive here, as on a bound or a saddle, or could not be "
+            "inverted. Use fisher=True, or profile."
+        )
+    notes = caveats(fit)
+    if problem.space.any((fit.x <= problem.space.lower) | (fit.x >= problem.space.upper)):
+        notes.append("The optimum lies on a bound, which these intervals ignore. Use profile.")
+    names, logs = [q.name for q in wanted], [q.log for q in wanted]
+    centre, used = (
+        np.array([p.value for p in points]),
+        "Fisher matrix" if fisher else "full Hessian",
+    )
+    return Ellipsoid(problem, names, logs, centre, matrix, level, used, notes)
