@@ -59,7 +59,7 @@ def _evolution(u: Any, u_t: Any, v: Any, p: Any, t: Any) -> Any:
     return u_t * v * ufl.dx(degree=6) + balance(u, v, p)
 
 
-def simulated(comm: MPI.Comm, seed: Seed = 0, patches: int = 60, steps: int = 20) -> Problem:
+def simulated(comm: MPI.Comm, seed: Seed = 0, patches: int = 60, steps: int = 16) -> Problem:
     """Kaltenbacher's example: six unknowns, and 71 readings of a gradient that forms from nothing.
 
     The readings are `s1` times the amounts in 60 patches at t = 100, `s2` times the whole amount
@@ -69,11 +69,11 @@ def simulated(comm: MPI.Comm, seed: Seed = 0, patches: int = 60, steps: int = 20
     edges = np.linspace(-LENGTH, LENGTH, patches + 1)
     domain = _line(comm, edges)
     unknowns = _unknowns({"D": 0.2, "a": 2e-4, "J": 400.0, "w": 1.0, "s1": 2e-3, "s2": 2e-4})
-    V, times = fem.functionspace(domain, ("P", 2)), np.linspace(0, 100, steps + 1)
-    model = Transient(_evolution, V, unknowns, times=times, scheme="sdirk2")
+    V, times = fem.functionspace(domain, ("P", 2)), np.linspace(10, 100, 10)
+    model = Transient(_evolution, V, unknowns, times=_grid(times, steps), scheme="sdirk2")
     observations = {
         "profile": Patches(_regions(domain, edges), of=lambda u, p: p.s1 * u, mean=False),
-        "time course": Functional(lambda u, p: p.s2 * u * ufl.dx, np.linspace(10, 100, 10)),
+        "time course": Functional(lambda u, p: p.s2 * u * ufl.dx, times),
         "amount": Functional(lambda u, p: u * ufl.dx),
     }
     rng = np.random.default_rng(seed)
@@ -92,7 +92,7 @@ def _read(path: Path, along: str | None) -> dict[str, Array]:
 
 
 def _grid(readings: Array, steps: int) -> Array:
-    """Times that include the readings, with shorter steps early on, when the jumps smooth out."""
+    """Times that include the readings, with shorter steps early on, when change is fast."""
     knots = np.unique([0.0, *readings])
     shares = (knots / knots[-1]) ** (1 / 3)
     counts = np.maximum(np.rint(steps * np.diff(shares)), 1).astype(int)

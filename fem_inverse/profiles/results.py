@@ -159,6 +159,7 @@ class Profile:
             size = len(branch.values)
             at = np.interp(np.linspace(0, size - 1, count * size), range(size), branch.values)
             rise = cubic(branch.values, branch.rises, branch.slopes)(at) if size > 1 else 0 * at
+            rise = np.maximum(rise, branch.rises.min())  # a cubic dips before a kink
             sides.append(np.array([natural(at, self.log), rise]))
         values, rises = np.hstack([sides[0][:, ::-1], sides[1]])
         return values, rises

@@ -10,7 +10,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..optimize.constrained import Node, Settled
+from ..optimize.constrained import Node, Settled, residual
 from ..spaces import Array
 
 
@@ -67,13 +67,18 @@ def _size(node: Node, change: Array, exact: bool) -> float:
     return float(np.sqrt(abs(node.space.pair(node.system(exact).hessian(dx)[0], dx[0]))))
 
 
+def _error(node: Node, local: Array, exact: bool) -> float:
+    """The error of a step. Fisher's path also lags beside the profile, by less as `γ` grows."""
+    return max(_size(node, local, exact), 0.0 if exact else residual(node.solve()) / 2)
+
+
 def ode(here: Settled, past: Past | None, shift: float, exact: bool) -> tuple[Node, float]:
     """An explicit step for the solved form, by Bogacki and Shampine's pair of orders 3 and 2."""
     node, slopes = here.node, [_velocity(here.node, shift, exact)]
     for weights in ([1 / 2], [0, 3 / 4], [2 / 9, 1 / 3, 4 / 9]):
         node = Node(node.program, here.node.y + np.dot(weights, slopes))
         slopes.append(_velocity(node, shift, exact))
-    return node, _size(node, np.dot([-5 / 72, 1 / 12, 1 / 9, -1 / 8], slopes), exact)
+    return node, _error(node, np.dot([-5 / 72, 1 / 12, 1 / 9, -1 / 8], slopes), exact)
 
 
 def dae(here: Settled, past: Past | None, shift: float, exact: bool) -> tuple[Node, float]:
@@ -89,7 +94,7 @@ def dae(here: Settled, past: Past | None, shift: float, exact: bool) -> tuple[No
         defect = y + (first + _velocity(node, shift, exact)) / 2 - node.y
         if _size(node, defect, exact) <= enough:
             # Milne's estimate: the corrector's error is a known share of the predictor's.
-            return node, _size(node, node.y - guess, exact) / 5
+            return node, _error(node, (node.y - guess) / 5, exact)
         # The retraction's own derivative is known, and keeps the iteration stable.
         node = Node(node.program, node.y + defect / (1.0 if exact else 1.5))
     return node, np.inf
