@@ -65,7 +65,7 @@ class Move:
     solved: bool
 
 
-class _Subspace:
+class Subspace:
     """An orthonormal basis on the free entries, its images, and the projected operators."""
 
     def __init__(self, system: "Bordered", free: Mask) -> None:
@@ -134,7 +134,7 @@ class Bordered:
     ) -> None:
         self.space, self.hessian, self.metric, self.ball = space, hessian, metric, ball
         self.preconditioner, self.convexity, self.accuracy = preconditioner, convexity, accuracy
-        self._subspace: _Subspace | None = None
+        self._subspace: Subspace | None = None
 
     def norm(self, step: Array) -> float:
         return float(np.sqrt(self.space.pair(self.metric * step, step)))
@@ -163,7 +163,9 @@ class Bordered:
                 pulled &= False
             wrong = space.pair(1.0 * (below | above | pulled), ones)
             if not wrong:
-                return move
+                # Damping against cycles hides what a longer step could gain.
+                hidden = (damping - FAINT) * self.norm(move.step) * min(radius, 1.0)
+                return replace(move, gap=move.gap + hidden)
             fewest, patience = (wrong, 3) if wrong < fewest else (fewest, patience - 1)
             if patience < 0:  # the primal-dual active set may cycle unless the diagonal is strong
                 pull = np.sqrt(space.pair(pulled * move.pressure / self.metric, move.pressure))
@@ -172,10 +174,11 @@ class Bordered:
             low, high = (low & ~pulled) | below, (high & ~pulled) | above
         return replace(move, step=np.clip(move.step, lower, upper), solved=False)
 
-    def _start(self, free: Mask) -> _Subspace:
+    def subspace(self, free: Mask) -> Subspace:
+        """The subspace on these entries, with all that earlier solves on them have added."""
         space = self.space
         if self._subspace is None or space.any(self._subspace.free != free):
-            self._subspace = _Subspace(self, free)
+            self._subspace = Subspace(self, free)
             self._subspace.extend(unit_vectors(space, small_blocks(space)))
         return self._subspace
 
@@ -191,7 +194,7 @@ class Bordered:
     ) -> Move:
         """Solve on the free entries; the others take the step `fixed`."""
         space, pair, ball = self.space, self.space.pair, self.ball
-        subspace, complete = self._start(free), is_few(space)
+        subspace, complete = self.subspace(free), is_few(space)
         moved = space.any(fixed != 0)
         offsets = [f(fixed[None])[0] if moved else 0 * fixed for f in subspace.operators]
         duals = [gradient + offsets[0], 0 * fixed if row is None else row]

@@ -14,6 +14,7 @@ from .active_set import advance
 from .all_at_once import AllAtOnce, KKTPoint
 from .bordered import Ball, Bordered, Move
 from .descent import FLAT, Iterate
+from .low_rank import LowRankBordered
 from .sqp import consistent_states
 
 RADIUS = 2.0
@@ -40,6 +41,16 @@ class Program:
     limit: float | None = None
     least: float = 0.0
     quantity: AllAtOnce | None = None
+
+    @property
+    def unregularised(self) -> bool:
+        """Whether some field has no penalty, be it in the cost or in the ball."""
+        return bool(self.space.blocks.keys() - small_blocks(self.space) - self.problem.prior.keys())
+
+    @property
+    def boxed(self) -> bool:
+        """Whether bounds are all that holds some field. Steps then use the Fisher matrix only."""
+        return self.limit is None and self.unregularised and self.space.bounded
 
     def pack(self, x: Array, weight: float = 0.0) -> Array:
         """The iterate at `x`, with states that meet their equations."""
@@ -119,12 +130,12 @@ class Node:
             action = terms[0].hessian(block, exact)
             return action + multiplier * terms[1].hessian(block, True) if multiplier else action
 
-        ball, fields = None, self.space.blocks.keys() - small_blocks(self.space)
+        ball = None
         if self.penalty is not None and program.limit is not None:
             penalty = (self.penalty.value, self.penalty.gradient, self.penalty.hessian)
             ball = Ball(*penalty, program.limit, program.least, self.weight)
-        convexity = 0.0 if ball else 1.0 if fields <= set(problem.prior) else 1e-6
-        self._systems[exact] = Bordered(
+        convexity = 0.0 if ball else 1e-6 if program.unregularised else 1.0
+        self._systems[exact] = (LowRankBordered if program.boxed and not exact else Bordered)(
             self.space,
             hessian,
             self.metric,
@@ -138,6 +149,7 @@ class Node:
     def solve(self, shift: float = 0.0, exact: bool = False, radius: float = RADIUS) -> Move:
         """The step that shifts the quantity. An indefinite Hessian gives way to Fisher's."""
         row = self.terms[1].gradient if len(self.terms) > 1 else None
+        exact = exact and not self.program.boxed
         bounds = (self.space.lower - self.x, self.space.upper - self.x)
         move = self.system(exact).solve(self.terms[0].gradient, row, shift, bounds, radius)
         return self.solve(shift, False, radius) if exact and not move.definite else move
@@ -213,10 +225,10 @@ def _improve(
     node: Node, move: Move, exact: bool, radius: float
 ) -> tuple[Node | None, float, float, str]:
     """A better node, the next radius, and the fraction of the full step; or why there is none."""
-    norm, cause = node.system(exact).norm, "Is the model smooth here?"
+    norm, cause = node.system(False).norm, "Is the model smooth here?"
     full = norm(move.step)
     # Until the states are right, the cost is only known to within what they still change.
-    doubt = sum(abs(t.point.corrected_value - t.point.value) for t in node.terms[:1])
+    doubt = abs(node.value - node.terms[0].point.value)
     doubt += FLAT * abs(node.value) * (move.gap <= FLAT * abs(node.value))
     for _ in range(12):
         if norm(move.step) > radius:

@@ -14,6 +14,7 @@ from .steppers import Method, Past
 
 STRIDE = 1.05
 """The aim for one step, in standard deviations: in the root of twice the rise of the cost."""
+CORRECTIONS = 100
 FAR = 1e6
 """A profile that is still below the threshold after a change by this factor is flat."""
 
@@ -82,7 +83,7 @@ class Follower:
         for name, block in space.blocks.items():
             if block.dimension > 1 and f"the bound of {name}[0]" not in shares:
                 shares[f"the bounds of {name}"] = space.pair(force, space.join({name: 1.0}))
-        if program.limit is not None and program.limit < np.inf:
+        if program.limit is not None:
             weight = move.weight - (start.weight if start else program.least)
             shares["the Ivanov ball"] = 2 * weight * program.limit
         return shares
@@ -153,7 +154,7 @@ class Follower:
         last, root = self.rows[-1], _root(self.rows[-1].rise)
         slope, stride = self.sign * last.slope, self._aim() - root
         if len(self.rows) == 1:
-            return min(std * stride, stride**2 / 2 / slope if slope > 0 else np.inf, np.inf)
+            return np.fmin(std * stride, stride**2 / 2 / slope if slope > 0 else np.inf)
         if root < 0.2 or slope <= 0:
             return np.inf
         # A parabola for the quantity as a function of the root, through the point before.
@@ -178,7 +179,7 @@ class Follower:
             factor = min(4.0, 0.9 * (allowed / max(error, 1e-300)) ** (1 / 3))
             if error > allowed:
                 return None, max(factor, 0.3), ("failure", "the integration step became too short")
-            point = settle(node, self.method.exact, self.method.corrections)
+            point = settle(node, self.method.exact, CORRECTIONS)
         except SolveError as error:
             return None, 0.4, ("failure", str(error))
         if point.failure:

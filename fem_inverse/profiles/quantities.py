@@ -140,6 +140,11 @@ def caveats(fit: Fit) -> list[str]:
             f"intervals are too narrow, by about {np.sqrt(fit.chi2 / freedom):.2g} times if the "
             "noise is merely understated."
         )
-    if problem.prior and not isinstance(fit, IvanovFit):
+    if isinstance(fit, IvanovFit):
+        if fit.active:
+            notes.append(
+                "The Ivanov constraint binds the fit. The intervals assume that the truth meets it."
+            )
+    elif problem.prior:
         notes.append("The cost includes the priors, which narrow the intervals as data would.")
     return notes

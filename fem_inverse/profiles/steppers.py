@@ -101,19 +101,18 @@ def dae(here: Settled, past: Past | None, shift: float, exact: bool) -> tuple[No
 
 
 class Method(NamedTuple):
-    """A stepper, whether it uses the full Hessian, and how many corrections it may need."""
+    """A stepper, and whether it uses the full Hessian."""
 
     stepper: Stepper
     exact: bool
-    corrections: int
 
 
 METHODS = {
-    "adaptive": Method(predictor, False, 12),
-    "optimize0": Method(zeroth_order, False, 50),
-    "optimize1": Method(first_order, False, 50),
-    "hessian_ode": Method(partial(ode, exact=True), True, 12),
-    "hessian_dae": Method(partial(dae, exact=True), True, 12),
-    "fisher_ode": Method(partial(ode, exact=False), False, 12),
-    "fisher_dae": Method(partial(dae, exact=False), False, 12),
+    "adaptive": Method(predictor, False),
+    "optimize0": Method(zeroth_order, False),
+    "optimize1": Method(first_order, False),
+    "hessian_ode": Method(partial(ode, exact=True), True),
+    "hessian_dae": Method(partial(dae, exact=True), True),
+    "fisher_ode": Method(partial(ode, exact=False), False),
+    "fisher_dae": Method(partial(dae, exact=False), False),
 }

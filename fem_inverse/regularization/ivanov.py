@@ -28,6 +28,7 @@ class IvanovFit(Fit):
         radius: That of the constraint, as given or as chosen.
         pointwise: Whether it bounds each entry, and not the norm.
         weight: The factor on the prior with which Tikhonov regularisation has the same optimum.
+            It is zero for pointwise bounds.
         slope: The derivative of the least cost with respect to the radius.
         active: Whether the constraint binds.
     """
@@ -65,9 +66,7 @@ def constraint(
     boxed = Space(space.comm, blocks)
     if space.any(boxed.lower > boxed.upper):
         raise ValueError(f"No value within the bounds is within {radius:g} of the prior's mean.")
-    corner = centre + radius * space.join(dict.fromkeys(problem.prior, 1.0))
-    size = problem.penalty.at(corner).value[0] or radius**2
-    return Program(problem, boxed, cost, tolerance, np.inf, tolerance / size)
+    return Program(problem.replace(prior={}), boxed, cost, tolerance)
 
 
 def _fit(
@@ -138,7 +137,7 @@ def ivanov(
     *,
     pointwise: bool = False,
     safety: float = 1.0,
-    tolerance: float = 1e-4,
+    tolerance: float = 1e-3,
     max_iterations: int = 200,
     progress: bool = True,
     checkpoint: str | Path | None = None,
@@ -151,7 +150,8 @@ def ivanov(
     Args:
         radius: By default the discrepancy principle chooses it, so that `χ² = safety² n` for `n`
             readings.
-        pointwise: Bound `|x - mean|` at each entry of the unknowns that have a prior instead.
+        pointwise: Bound `|x - mean|` at each entry of the unknowns that have a prior instead. The
+            priors then give nothing but their means.
         tolerance: The error that is allowed in the least cost, which is `χ²/2`.
         checkpoint: A folder in which the discrepancy principle keeps its finished fits.
     """

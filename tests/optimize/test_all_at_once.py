@@ -4,6 +4,7 @@ from functools import cache
 
 import numpy as np
 import pytest
+from dolfinx import fem, mesh
 from support import COMM, close, space
 from ufl import dx
 
@@ -14,6 +15,10 @@ from fem_inverse.optimize.sqp import descend_all_at_once
 from fem_inverse.spaces import allsum
 
 
+def balance(u, v, p):
+    return (p.k * u.dx(0) * v.dx(0) + u**3 * v - p.f * v) * dx
+
+
 @cache
 def problem_of(kind):
     V = space(1, 16)
@@ -21,9 +26,6 @@ def problem_of(kind):
     source = fi.Field(V, 5.0, bounds=(0, 9.0)) if field else fi.Scalar(5.0)
     unknowns = {"k": fi.Scalar(0.3, log=True), "f": source}
     bcs = [fi.dirichlet(V, 0.2)]
-
-    def balance(u, v, p):
-        return (p.k * u.dx(0) * v.dx(0) + u**3 * v - p.f * v) * dx
 
     if kind == "transient":
         times = np.linspace(0, 0.5, 6)
@@ -59,6 +61,21 @@ def test_the_condensed_model_is_the_reduced_one_to_second_order(kind):
         states = form.norm(point.moved(x).states - solved)
         errors.append([gradient, states, abs(point.corrected_value - reduced.value)])
     assert np.log10(np.divide(*errors)) == pytest.approx(2, abs=0.1)
+
+
+def test_experiments_may_be_shared_out():
+    ensemble = fi.Ensemble(COMM)
+    V = fem.functionspace(mesh.create_unit_interval(ensemble.comm, 16), ("P", 1))
+    unknowns = {"k": fi.Scalar(0.3, log=True), "f": fi.Scalar(5.0)}
+    pde = fi.Steady(balance, V, unknowns, bcs=[fi.dirichlet(V, 0.2)])
+    models = {"weak": pde.fix(f=2.0), "strong": pde.fix(f=10.0)}
+    data = {
+        n: fi.simulate(m, [0.1, 0.5], {"k": 0.1}, sigma=0.02, seed=0) for n, m in models.items()
+    }
+    problem = fi.Problem(models, data, ensemble=ensemble)
+    fits = {name: fi.minimize(problem, formulation=name) for name in ("reduced", "all_at_once")}
+    reduced, together = (list(fi.profile(f, formulation=n).interval()) for n, f in fits.items())
+    assert together == pytest.approx(reduced, rel=1e-4)
 
 
 def test_multipliers_price_the_defects():

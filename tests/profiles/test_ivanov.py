@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 from dolfinx import fem
 from scipy import optimize, stats
-from support import halves, space
+from support import halves, on, space
 from ufl import dx, exp
 
 import fem_inverse as fi
@@ -23,23 +23,37 @@ def temperatures(m):
 
 
 @cache
+def state_space():
+    return space(1, CELLS)
+
+
+def rod_model(m, power=None):
+    V = state_space()
+    form = lambda u, v, p: (exp(p.m) * u.dx(0) * v.dx(0) - p.power * v) * dx
+    bcs = [fi.dirichlet(V, 0.0, on(0, 0))]
+    model = fi.Steady(form, V, {"m": m, "power": power or fi.Scalar(1.0)}, bcs=bcs)
+    return model if power else model.fix(power=1.0)
+
+
+@cache
 def rod():
-    V = space(1, CELLS)
+    V = state_space()
     M = fem.functionspace(V.mesh, ("DG", 0))
-    form = lambda u, v, p: (exp(p.m) * u.dx(0) * v.dx(0) - v) * dx
-    bcs = [fi.dirichlet(V, 0.0, lambda x: np.isclose(x[0], 0))]
-    model = fi.Steady(form, V, {"m": fi.Field(M)}, bcs=bcs)
+    model = rod_model(fi.Field(M))
     data = fi.simulate(model, SENSORS, {"m": lambda x: 0.6 * np.sin(7 * x[0])}, sigma=SIGMA, seed=0)
     means = fi.Patches(halves(V.mesh), of=lambda u, p: p.m)
     return fi.Problem(model, data, prior={"m": fi.L2(M, 1.0)}), means
 
 
-def dense(radius, pointwise, half=None, value=None, weight=0.0):
+def dense(radius, pointwise, half=None, value=None, weight=0.0, lower=None, power=1.0):
     """The least cost, perhaps with the mean over one half given."""
     values = rod()[0].data["data"].values
 
     def cost(m):
-        return np.sum((temperatures(m) - values) ** 2) / (2 * SIGMA**2) + weight * np.mean(m**2) / 2
+        return (
+            np.sum((power * temperatures(m) - values) ** 2) / (2 * SIGMA**2)
+            + weight * np.mean(m**2) / 2
+        )
 
     constraints = (
         [] if pointwise else [{"type": "ineq", "fun": lambda m: radius**2 - np.mean(m**2)}]
@@ -51,7 +65,7 @@ def dense(radius, pointwise, half=None, value=None, weight=0.0):
         np.zeros(CELLS),
         jac="3-point",
         method="SLSQP",
-        bounds=[(-radius, radius)] * CELLS if pointwise else None,
+        bounds=[(-radius, radius)] * CELLS if pointwise else [(lower, None)] * CELLS,
         constraints=constraints,
         options={"ftol": 1e-13, "maxiter": 500},
     )
@@ -70,7 +84,7 @@ def dense(radius, pointwise, half=None, value=None, weight=0.0):
     ],
 )
 def test_the_fit_matches_a_dense_solve(radius, pointwise, active):
-    fit = fi.ivanov(rod()[0], radius, pointwise=pointwise)
+    fit = fi.ivanov(rod()[0], radius, pointwise=pointwise, tolerance=1e-4)
     assert fit.converged
     assert fit.active == active
     assert fit.cost == pytest.approx(dense(radius, pointwise), abs=2e-4)
@@ -113,6 +127,28 @@ def test_profiles_within_pointwise_bounds_match_a_dense_solve():
     )
     assert tuple(unseen) == pytest.approx((-0.55, 0.55), abs=1e-3)
     assert unseen.lower.closed_by == unseen.upper.closed_by == "other bound"
+
+
+def test_a_ball_and_declared_bounds_hold_together():
+    problem, means = rod()
+    field = fi.Field(problem.parameters["m"].space, bounds=(-0.1, None))
+    problem = problem.replace(model=rod_model(field))
+    fit = fi.ivanov(problem, 0.4)
+    assert fit.cost == pytest.approx(dense(0.4, False, lower=-0.1), abs=2e-3)
+    seen, unseen = fi.profile(fit, means).intervals().values()
+    rises = [dense(0.4, False, 0, end, lower=-0.1) - fit.cost for end in seen]
+    assert rises == pytest.approx([RISE] * 2, abs=0.01)
+    assert unseen.low == pytest.approx(-0.1, abs=1e-3)
+    assert "bounds of m" in unseen.lower.detail
+
+
+def test_a_scalar_beside_the_field_is_left_free():
+    problem, _ = rod()
+    field = problem.parameters["m"]
+    fit = fi.ivanov(problem.replace(model=rod_model(field, fi.Scalar(1.0, log=True))), 0.4)
+    interval = fi.profile(fit, "power").interval()
+    rises = [dense(0.4, False, power=end) - fit.cost for end in interval]
+    assert rises == pytest.approx([RISE] * 2, abs=0.01)
 
 
 def test_a_tikhonov_profile_takes_the_prior_for_data():
