@@ -1,7 +1,7 @@
 """How well is the mean of a coefficient known where there are sensors, and where there are none?
 
-The state solves -0.003 Δu + exp(m) u = 1. The true m has a bump in each of two regions, and only the
-left one is observed. A Tikhonov penalty counts as data, and so gives a narrow interval even on the
+The state solves -0.003 Δu + exp(m) u = 1. The true m has a bump in each of two regions, and only
+the left is observed. A Tikhonov penalty counts as data, and so gives a narrow interval even on the
 right. An Ivanov constraint only rules out what is too large, and leaves that profile flat.
 """
 

@@ -1,7 +1,7 @@
 """Profile likelihoods for the gradient of the protein Pom1p in fission yeast.
 
-By default: the example of Kaltenbacher's talk "Uncertainty quantification and adjoint based gradient
-computation", with 6 unknowns and 71 simulated readings. Under mpirun the ranks share the branches.
+By default: the example of Kaltenbacher's talk "Uncertainty quantification and adjoint based
+gradient computation", with 6 unknowns and 71 simulated readings. Ranks share the branches out.
 """
 
 import argparse

@@ -1,8 +1,8 @@
 """All profiles of the Pom1 model, against pyPESTO with fides driving the same objective.
 
-It fits the tables in $FEM_INVERSE_REFERENCE_DATA/pom1, or else simulated readings. The peer gets
-the Fisher matrix and our tolerance, and chooses its steps itself, as we do. `tuned_peer_s` is its time
-with a fixed step that was found, knowing the measured data's intervals, to be just accurate enough.
+It fits the tables in $FEM_INVERSE_REFERENCE_DATA/pom1, or else simulated readings. The peer
+gets the Fisher matrix and our tolerance, and chooses its steps itself, as we do. `tuned_peer_s` is
+its time with a fixed step that was found, knowing the measured data's intervals, to just suffice.
 """
 
 import json

@@ -128,7 +128,8 @@ def measured(comm: MPI.Comm, folder: str | Path, cells: int = 16, steps: int = 3
 
     folder = Path(folder)
     shape, amount = _read(folder / "profile.csv", "x"), _read(folder / "total_amount.csv", None)
-    models, data = {"steady": steady}, {}
+    models: dict[str, Any] = {"steady": steady}
+    data: dict[str, Any] = {}
     data["steady"] = [
         measurements(shape, Points(shape["at"], of=lambda u, p: p.s1 * u)),
         measurements(amount, Functional(lambda u, p: [2 * u * ufl.dx] * len(amount["value"]))),

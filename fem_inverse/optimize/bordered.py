@@ -159,7 +159,7 @@ class Bordered:
             pulled = (lower < upper) & ((low & (move.pressure < 0)) | (high & (move.pressure > 0)))
             # Entries whose release would gain nothing may stay, or rounding would toggle them.
             gain = np.abs(move.pressure) * np.minimum(upper - lower, self.metric**-0.5)
-            if space.pair(pulled * gain, ones) <= self.accuracy:
+            if space.pair(gain, 1.0 * pulled) <= self.accuracy:
                 pulled &= False
             wrong = space.pair(1.0 * (below | above | pulled), ones)
             if not wrong:

@@ -23,7 +23,7 @@ RADIUS = 2.0
 
 @dataclass(frozen=True, eq=False)
 class Program:
-    """Minimise `cost` within the bounds of `space`, with `quantity` at the value that it has.
+    """Minimise `cost` within the bounds of `space`, with `quantity` held at some value.
 
     An iterate is one flat array: `x`, the multipliers of the quantity and of the ball, and any
     states of the cost and of the quantity. So iterates can be extrapolated and integrated.
@@ -75,6 +75,16 @@ class Term:
         if exact not in self._matrices:
             self._matrices[exact] = self.point.hessian(np.eye(block.shape[1]), exact)
         return block @ self._matrices[exact]
+
+
+class Target(NamedTuple):
+    """The value that the quantity should have, and by how much it may miss it."""
+
+    value: float
+    slack: float
+
+
+ANYWHERE = Target(0.0, np.inf)
 
 
 class Node:
@@ -161,9 +171,10 @@ class Node:
         states = [p.states + p.state_step(x - self.x, fraction * p.defects) for p in points]
         return np.concatenate([x, [move.multiplier, move.weight], *states])
 
-    def merit(self, move: Move) -> float:
-        """The Lagrangian of the quantity, plus an exact penalty for leaving the ball."""
+    def merit(self, move: Move, target: Target) -> float:
+        """The augmented Lagrangian of the quantity, plus an exact penalty for leaving the ball."""
         merit, program = self.value + move.multiplier * self.quantity, self.program
+        merit += ((self.quantity - target.value) / target.slack) ** 2 / 8
         if self.penalty is not None and program.limit is not None:
             excess = max(self.penalty.value - program.limit, 0.0)
             merit += program.least * self.penalty.value + 2 * move.weight * excess
@@ -186,7 +197,9 @@ class Settled(NamedTuple):
     exact: bool
 
 
-def settle(node: Node, exact: bool = False, max_iterations: int = 200) -> Settled:
+def settle(
+    node: Node, target: Target = ANYWHERE, exact: bool = False, max_iterations: int = 200
+) -> Settled:
     """Take Newton steps in a trust region until the cost is least to the tolerance. Collective.
 
     Args:
@@ -200,14 +213,16 @@ def settle(node: Node, exact: bool = False, max_iterations: int = 200) -> Settle
         failure = "" if move.solved else "the bordered system was not solved"
         failure = failure if move.feasible else "the constraints cannot be met"
         tolerance = max(program.tolerance, 1e-13 * abs(node.value))
-        close = move.gap <= tolerance and node.infeasibility <= max(0.1 * tolerance, 1e-10)
-        if close or not move.feasible:
+        # A profile adds the change that is left to its cost; a fit reports the cost as it is.
+        error = move.gap if program.quantity else max(move.gap, abs(move.change))
+        close = error <= tolerance and node.infeasibility <= max(0.1 * tolerance, 1e-10)
+        if (close and abs(node.quantity - target.value) <= target.slack) or not move.feasible:
             return Settled(node, move, failure, history, exact)
         if len(history) > max_iterations:
             return Settled(
                 node, move, f"{max_iterations} iterations were not enough", history, exact
             )
-        trial, radius, fraction, cause = _improve(node, move, exact, radius)
+        trial, radius, fraction, cause = _improve(node, move, target, exact, radius)
         if trial is None:
             rounding = move.gap <= FLAT * abs(node.value) and node.infeasibility <= FLAT
             failure = failure if rounding else f"no step lowers the cost. {cause}"
@@ -222,25 +237,31 @@ def residual(move: Move) -> float:
 
 
 def _improve(
-    node: Node, move: Move, exact: bool, radius: float
+    node: Node, move: Move, target: Target, exact: bool, radius: float
 ) -> tuple[Node | None, float, float, str]:
     """A better node, the next radius, and the fraction of the full step; or why there is none."""
     norm, cause = node.system(False).norm, "Is the model smooth here?"
-    full = norm(move.step)
+    full, shift = norm(move.step), 0.0
+    if (
+        target is not ANYWHERE
+        and (aimed := node.solve(target.value - node.quantity, exact)).feasible
+    ):
+        move, shift = aimed, target.value - node.quantity
     # Until the states are right, the cost is only known to within what they still change.
     doubt = abs(node.value - node.terms[0].point.value)
     doubt += FLAT * abs(node.value) * (move.gap <= FLAT * abs(node.value))
     for _ in range(12):
         if norm(move.step) > radius:
-            move = node.solve(exact=exact, radius=radius)
+            move = node.solve(shift, exact, radius)
         fraction = min(1.0, 1.5 * radius / max(norm(move.step), 1e-300))
         length = fraction * norm(move.step)
         try:
             trial = Node(node.program, node.after(move, fraction))
-            gain = node.merit(move) - trial.merit(move)
-            if gain + doubt >= 1e-4 * fraction * move.gap:
+            gain = node.merit(move, target) - trial.merit(move, target) + doubt
+            promised = fraction * (move.gap - move.multiplier * shift)
+            if gain >= 1e-4 * promised:
                 trial.terms[0].gradient  # noqa: B018 (an adjoint that fails rejects the step too)
-                good = gain + doubt >= 0.4 * fraction * move.gap
+                good = gain >= 0.4 * promised
                 radius = min(RADIUS, max(radius, 3 * length)) if good else 0.6 * length or radius
                 return trial, radius, length / (full or 1.0), ""
         except SolveError as error:

@@ -84,7 +84,7 @@ class _Dual:
             change = np.linalg.solve(matrix + np.diag(ones), slope)
 
             def along(t: float, z: Array = z, change: Array = change) -> float:
-                return self._slope(z + t * change, damping) @ change
+                return float(self._slope(z + t * change, damping) @ change)
 
             overshoots = along(1) < -1e-3 * (slope @ change) < 0
             z = z + change * (

@@ -77,13 +77,10 @@ def covariance(system: Bordered, rows: Array) -> Array:
     """`rows H⁻¹ rowsᵀ`, or NaN if the Hessian is not positive. Collective."""
     pair, steps, loose = system.space.pair, [], []
     for row in rows:
-        # A unit shift of unit cost makes the solver's absolute accuracy a relative one.
-        size = 1 / (np.sqrt(pair(row / system.metric, row)) or 1.0)
-        for _ in range(2):
-            move = system.solve(-size * row)
-            step, size = move.step / size, size / np.sqrt(max(-move.change, 1e-300))
-            if move.change >= 0 or not move.definite:
-                break
+        # For so large a gradient it is the solver's relative accuracy that counts.
+        size = 1e9 / (np.sqrt(pair(row / system.metric, row)) or 1.0)
+        move = system.solve(-size * row)
+        step = move.step / size
         if not (move.definite and move.solved):
             return np.full((len(rows), len(rows)), np.nan)
         steps.append(step)

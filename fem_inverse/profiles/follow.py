@@ -6,7 +6,7 @@ import numpy as np
 
 from ..errors import SolveError
 from ..optimize.bordered import Move
-from ..optimize.constrained import RADIUS, Node, Settled, residual, settle
+from ..optimize.constrained import RADIUS, Node, Settled, Target, residual, settle
 from ..spaces import Vector
 from .quantities import Quantity, scalars
 from .results import Branch, crossing
@@ -78,7 +78,8 @@ class Follower:
         if own is not None:
             force[own] = 0.0
         shares = {
-            f"the bound of {q.name}": force[q.entry] for q in scalars(program.problem).values()
+            f"the bound of {q.name}": float(force[q.entry])
+            for q in scalars(program.problem).values()
         }
         for name, block in space.blocks.items():
             if block.dimension > 1 and f"the bound of {name}[0]" not in shares:
@@ -179,21 +180,24 @@ class Follower:
             factor = min(4.0, 0.9 * (allowed / max(error, 1e-300)) ** (1 / 3))
             if error > allowed:
                 return None, max(factor, 0.3), ("failure", "the integration step became too short")
-            point = settle(node, self.method.exact, CORRECTIONS)
+            target = Target(last.value + shift, length / 4)
+            if abs(node.quantity - target.value) > 2 * target.slack:
+                return None, 0.5, ("failure", "the quantity cannot be moved further")
+            point = settle(node, target, self.method.exact, CORRECTIONS)
         except SolveError as error:
             return None, 0.4, ("failure", str(error))
         if point.failure:
             return None, 0.4, ("failure", point.failure)
         new = self._row(point)
         moved = new.value - last.value
-        if moved / shift < 0.05:
+        if not moved * shift > 0:
             return None, 0.4, ("failure", "the quantity cannot be moved further")
         # The trapezoidal rule fails where a cubic would not follow the profile, as at a kink.
         defect = abs(new.rise - last.rise - moved * (new.slope + last.slope) / 2)
         if defect > 3 * np.sqrt(self.program.tolerance) and new.rise > -self.goal:
             return None, 0.5, ("failure", failure)
         if _root(new.rise) > _root(self.goal) + 0.15:
-            ends = np.array([last[:3], new[:3]]).T
-            nearer = crossing(*ends, (_root(self.goal) + 0.04) ** 2 / 2)
+            values, rises, slopes = np.array([last[:3], new[:3]]).T
+            nearer = crossing(values, rises, slopes, (_root(self.goal) + 0.04) ** 2 / 2)
             return None, np.clip((nearer - last.value) / shift, 0.1, 0.95), ("failure", failure)
         return point, factor if len(point.history) <= 6 else min(factor, 1.5), ("", "")

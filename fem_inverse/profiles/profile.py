@@ -15,6 +15,7 @@ from ..optimize.constrained import Node
 from ..optimize.fit import ConvergenceWarning, Fit
 from ..optimize.sqp import consistent_states, is_all_at_once
 from ..progress import progress_bar
+from ..regularization.ivanov import IvanovFit
 from ..spaces import Array
 from .ellipsoid import covariance
 from .follow import Follower
@@ -73,8 +74,9 @@ def profile(
             own, shared = replace(program, quantity=form), optimum()
             y = np.concatenate([shared.y, consistent_states(form, fit.x)])
             origin = Node(own, y, shared.terms[0])
-            free = origin.system(exact=True)
-            std = float(np.sqrt(covariance(free, origin.terms[1].gradient[None])[0, 0]))
+            row, std = origin.terms[1].gradient, np.nan
+            if not isinstance(fit, IvanovFit):
+                std = float(np.sqrt(covariance(origin.system(exact=True), row[None])[0, 0]))
             found = Follower(origin, quantity, sign, METHODS[method], goal).follow(std, max_points)
         bar.update(groups.groups)
         return found, std, counts

@@ -90,7 +90,7 @@ def quantities(problem: Problem, wanted: Wanted) -> list[Quantity]:
     if wanted is None:
         found = list(scalars(problem).values())
     else:
-        listed = wanted if isinstance(wanted, list | tuple) else [wanted]
+        listed: Any = wanted if isinstance(wanted, list | tuple) else [wanted]
         items = wanted.items() if isinstance(wanted, Mapping) else [(None, one) for one in listed]
         found = [quantity for label, one in items for quantity in _expand(problem, label, one)]
     if not found:

@@ -113,7 +113,8 @@ class Profile:
 
     Attributes:
         log: Whether the branches and `std` hold its logarithm.
-        std: The standard deviation of the quadratic approximation by the full Hessian.
+        std: The standard deviation of the quadratic approximation by the full Hessian. It is NaN
+            under an Ivanov constraint, or where the Hessian is not positive.
         level: The highest confidence level that it was followed for.
         bounds: Those of an unknown, on the natural scale.
     """

@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from ..checkpoint import Checkpoint
-from ..counters import count
+from ..counters import Counts, count
 from ..optimize.all_at_once import AllAtOnce
 from ..optimize.constrained import Node, Program, settle
 from ..optimize.descent import Descent
@@ -86,12 +86,11 @@ def _fit(
         at_radius = np.isclose(np.abs(node.x + move.step - centre), radius, rtol=1e-9, atol=0)
         slope = -space.pair(np.abs(move.pressure), constrained * at_radius)
     reason = failure or f"the cost is least to within {tolerance:.0e}"
-    with count() as counts:
-        fit = Fit.of(problem, Descent(problem.at(node.x), not failure, reason, history), counts)
-    plain = {field.name: getattr(fit, field.name) for field in fields(fit)} | {"cost": node.value}
+    fit = Fit.of(problem, Descent(problem.at(node.x), not failure, reason, history), Counts())
+    plain: dict[str, Any] = {field.name: getattr(fit, field.name) for field in fields(fit)}
+    plain |= {"cost": node.value, "weight": float(move.weight), "slope": float(slope)}
     active = bool(-slope * radius > tolerance)
-    outcome = {"weight": float(move.weight), "slope": float(slope), "active": active}
-    return IvanovFit(**plain, radius=float(radius), pointwise=pointwise, **outcome)
+    return IvanovFit(**plain, radius=float(radius), pointwise=pointwise, active=active)
 
 
 def _first_radius(problem: Problem, x: Array, pointwise: bool) -> float:
@@ -105,14 +104,14 @@ def _first_radius(problem: Problem, x: Array, pointwise: bool) -> float:
     return (space.norm(step) if pointwise else np.sqrt(fall)) * fall / curvature
 
 
-def _discrepancy(solve: Any, radius: float, target: float) -> IvanovFit:
+def _discrepancy(solve: Any, radius: float, target: float, tolerance: float) -> IvanovFit:
     """Newton's method for `χ = √target` in the radius, kept within a bracket."""
     low, high, first = 0.0, np.inf, radius
     for _ in range(60):
         fit = solve(radius)
         if not fit.converged:
             return fit
-        if abs(fit.chi2 - target) <= 1e-3 * target:
+        if abs(fit.chi2 - target) <= max(1e-3 * target, 4 * tolerance):
             return replace(fit, reason=f"χ² meets the discrepancy target {target:.6g}")
         low, high = (radius, high) if fit.chi2 > target else (low, radius)
         if fit.chi2 > target and not fit.active:
@@ -186,7 +185,7 @@ def ivanov(
 
         if radius is None:
             target = safety**2 * sum(n.count for n in noise)
-            fit = _discrepancy(solve, _first_radius(problem, x, pointwise), target)
+            fit = _discrepancy(solve, _first_radius(problem, x, pointwise), target, tolerance)
         else:
             fit = solve(radius)
     if not fit.converged:

@@ -21,7 +21,7 @@ class BoundEquation:
         self.residual = equation.residual.bind(parameters)
         self.boundary = [operator.bind(parameters) for operator in equation.boundary]
         self.guess = None if equation.guess is None else equation.guess.bind(parameters)
-        self.requires = equation.requires and equation.requires.operator.bind(parameters)
+        self.requires = equation.requires.operator.bind(parameters) if equation.requires else None
         self.shared: dict[Weights, Factorization] = {}
 
     def factorize(self, at: Evaluation, level: int, weights: Weights) -> Factorization:
@@ -80,6 +80,7 @@ class Segment:
         steps = self.window.steps[first : first + len(states)]
         times = np.array([step.time if step.reached is None else step.reached for step in steps])
         found = self.bound.requires.on(times, lambda slot: states, False).value()
+        assert found is not None
         # Times zero, the sum leaves out the states that are not finite, which have their own error.
         with np.errstate(all="ignore"):
             broken = allsum(self.layout.comm, found + 0 * states.sum(axis=2, keepdims=True)) > 0
