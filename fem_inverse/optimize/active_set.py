@@ -26,6 +26,7 @@ def bounded_step(
     gradient: Array,
     hessian: Callable[[Array], Array],
     solve: Callable[[Array, Mask | None], tuple[Array, Array]],
+    tolerance: float = 0.0,
 ) -> Array:
     """Minimise `gradient · s + s · hessian(s) / 2` with `x + s` within the bounds. Collective.
 
@@ -36,6 +37,7 @@ def bounded_step(
     Args:
         solve: Gives `s` and `hessian(s)` such that the latter equals its first argument on the
             free entries, and `s` is zero on the others.
+        tolerance: Stop early, once the quadratic's gradient has fallen by this factor.
     """
     if not space.bounded:
         return solve(-gradient, None)[0]
@@ -43,6 +45,7 @@ def bounded_step(
     active = held(space, x, gradient)
     step, slope = np.zeros_like(x), gradient
     best, least, seen = None, 0.0, []
+    enough = tolerance * space.dual_norm(~active * gradient)
     for _ in range(ROUNDS):
         change, image = solve(-slope, ~active if space.any(active) else None)
         step, slope = step + change, slope + image
@@ -56,6 +59,8 @@ def bounded_step(
         value = space.pair(gradient + moved, clipped) / 2
         if value < least and space.pair(gradient, clipped) < 0:
             best, least = clipped, value
+            if space.dual_norm(~held(space, advance(space, x, best), moved) * moved) < enough:
+                break
         pressed = ((step <= lower) & (slope >= 0)) | ((step >= upper) & (slope <= 0))
         seen.append(active)
         active, step, slope = outside | (active & pressed), clipped, moved

@@ -79,7 +79,7 @@ class NewtonCG:
             self._learn(found.conjugates)
             return found.solution, found.image
 
-        return bounded_step(space, point.x, point.gradient, hessian, solve)
+        return bounded_step(space, point.x, point.gradient, hessian, solve, 2 * tolerance)
 
     def _learn(self, conjugates: Conjugates) -> None:
         self.learned.append(conjugates)
