@@ -181,8 +181,6 @@ class Follower:
             if error > allowed:
                 return None, max(factor, 0.3), ("failure", "the integration step became too short")
             target = Target(last.value + shift, length / 4)
-            if abs(node.quantity - target.value) > 2 * target.slack:
-                return None, 0.5, ("failure", "the quantity cannot be moved further")
             point = settle(node, target, self.method.exact, CORRECTIONS)
         except SolveError as error:
             return None, 0.4, ("failure", str(error))

@@ -161,6 +161,15 @@ def test_nonlinear_profiles_match_variable_projection(method):
             assert not points.corrections.any()
 
 
+def test_a_prediction_is_followed_while_a_logarithm_runs_away():
+    unknowns = {"a": fi.Scalar(1.0, log=True), "b": fi.Scalar(1.0, log=True)}
+    fit = fit_of(lambda a, b: np.array([a, b]), [1.0, 0.05], 0.1, **unknowns)
+    difference = Formula(lambda a, b: np.array([a - b]), **unknowns).observe({})
+    interval = fi.profile(fit, difference @ fit.problem.natural).interval()
+    # On the way up b reaches zero, and from there on a alone moves.
+    assert agree(interval, (0.95 - 0.1 * Z * np.sqrt(2), 1 + 0.1 * np.sqrt(Z**2 - 0.25)))
+
+
 def test_an_estimated_noise_level_is_profiled_out():
     values = np.random.default_rng(1).normal(3, 0.5, 8)
     fit = fit_of(lambda m: m + 0 * T, values, fi.Scalar(1.0, log=True), m=fi.Scalar(1.0))
