@@ -159,9 +159,9 @@ class Bordered:
             pulled = (lower < upper) & ((low & (move.pressure < 0)) | (high & (move.pressure > 0)))
             # Entries whose release would gain nothing may stay, or rounding would toggle them.
             gain = np.abs(move.pressure) * np.minimum(upper - lower, self.metric**-0.5)
-            if space.pair(gain, 1.0 * pulled) <= self.accuracy:
+            if space.pair(np.where(pulled, gain, 0.0), ones) <= self.accuracy:
                 pulled &= False
-            wrong = space.pair(1.0 * (below | above | pulled), ones)
+            wrong = space.pair((below | above | pulled).astype(float), ones)
             if not wrong:
                 # Damping against cycles hides what a longer step could gain.
                 hidden = (damping - FAINT) * self.norm(move.step) * min(radius, 1.0)

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 
 from ..errors import SolveError
+from ..objective import small_blocks
 from ..optimize.bordered import Move
 from ..optimize.constrained import RADIUS, Node, Settled, Target, residual, settle
 from ..spaces import Vector
@@ -70,31 +71,35 @@ class Follower:
         """Whether a constraint binds at the optimum, so that the profile may start with a slope."""
         return self.space.any(self.origin.move.pressure != 0)
 
-    def _constraints(self, move: Move, start: Move | None) -> dict[str, float]:
-        """What the rise of the cost would lose if each constraint gave way by its own size."""
+    def _constraints(self, node: Node, move: Move, start: Move | None) -> dict[str, float]:
+        """What the rise of the cost would lose if each constraint gave way by its own size.
+
+        The constraints on a field bind almost always, so they count for less.
+        """
         space, program, own = self.space, self.program, self.quantity.entry
         force = np.abs(move.pressure) - (np.abs(start.pressure) if start else 0.0)
-        force *= np.minimum(space.scales, space.upper - space.lower)
+        sizes = space.scales * np.sqrt(space.weights / node.metric)
+        force *= np.minimum(sizes, space.upper - space.lower)
         if own is not None:
             force[own] = 0.0
         shares = {
-            f"the bound of {q.name}": float(force[q.entry])
-            for q in scalars(program.problem).values()
+            f"the bound of {name}": float(force[other.entry])
+            for name, other in scalars(program.problem).items()
         }
-        for name, block in space.blocks.items():
-            if block.dimension > 1 and f"the bound of {name}[0]" not in shares:
-                shares[f"the bounds of {name}"] = space.pair(force, space.join({name: 1.0}))
+        usual = 0.1 * abs(move.multiplier * (node.quantity - self.origin.node.quantity))
+        usual *= start is not None
+        for name in space.blocks:
+            if name not in small_blocks(space):
+                shares[f"the bounds of {name}"] = space.pair(force, space.join({name: 1.0})) - usual
         if program.limit is not None:
             weight = move.weight - (start.weight if start else program.least)
-            shares["the Ivanov ball"] = 2 * weight * program.limit
+            shares["the Ivanov ball"] = 2 * weight * program.limit - usual
         return shares
 
     def _pressing(self, point: Settled) -> str:
-        """The constraints on which the position of this point depends to a fair degree."""
-        distance = point.node.quantity - self.origin.node.quantity
-        fair = 0.1 * abs(point.move.multiplier * distance) + self.program.tolerance
-        shares = self._constraints(point.move, self.origin.move)
-        return " and ".join(name for name, share in shares.items() if share > fair)
+        """The constraints on which the position of this point depends."""
+        shares = self._constraints(point.node, point.move, self.origin.move)
+        return " and ".join(name for name, share in shares.items() if share > 0.05)
 
     def follow(self, std: float, max_points: int) -> Branch:
         """The branch, given the standard deviation of the quadratic approximation."""
@@ -170,7 +175,7 @@ class Follower:
         try:
             model = here.node.solve(shift, here.exact)
             if not model.feasible:
-                shares = self._constraints(model, None)
+                shares = self._constraints(here.node, model, None)
                 names = [n for n, s in shares.items() if s > 1e-3 * max(shares.values())]
                 return None, 0.5, ("other bound", f"it cannot pass {' and '.join(names)}")
             if (rise := model.change - here.move.change) > 3 * room:

@@ -1,7 +1,7 @@
 """The scalar quantities that intervals are asked for, and the program that their fit solves."""
 
 from collections.abc import Iterator, Mapping, Sequence
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 

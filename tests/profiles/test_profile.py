@@ -205,6 +205,15 @@ def test_pitfall_22_another_bound_closes_the_profile(method, log):
     assert tuple(result["k2"].interval()) == (0.5, 4)
 
 
+@pytest.mark.parametrize("log", [False, True])
+def test_pitfall_22_holds_for_a_distant_bound(log):
+    unknowns = {"k1": fi.Scalar(1.0, log=log), "k2": fi.Scalar(1.0, log=log, bounds=(0.5, 1e5))}
+    fit = fit_of(lambda k1, k2: np.array([k1 / k2]), [2.0], 0.1, **unknowns)
+    upper = fi.profile(fit, "k1").interval().upper
+    assert upper.detail == "closed by the bound of k2"
+    assert upper.value == pytest.approx(1e5 * (2 + 0.1 * Z), rel=1e-3)
+
+
 def test_a_quantity_that_bounds_confine_says_so():
     unknowns = {name: fi.Scalar(0.5, bounds=(0, 1)) for name in "ab"}
     fit = fit_of(lambda a, b: np.array([a, b]), [0.5, 0.4], 10.0, **unknowns)
