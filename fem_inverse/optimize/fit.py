@@ -60,7 +60,7 @@ class Fit:
             n.sum_of_squares(predictions[k]) / levels[k] ** 2 for k, n in problem.noise.items()
         )
         outcome = (point.x, point.value, descent.converged, descent.reason, descent.history)
-        return cls(problem, *outcome, predictions, chi2, counts, _describe(problem, point))
+        return cls(problem, *outcome, predictions, chi2, counts, describe(problem, point.x, point.gradient))
 
     @property
     def iterations(self) -> int:
@@ -126,9 +126,9 @@ def _vetted(problem: Problem, descent: Descent) -> Descent:
     return replace(descent, converged=False, reason=reason)
 
 
-def _describe(problem: Problem, point: Point) -> list[str]:
+def describe(problem: Problem, x: Array, gradient: Array | None = None) -> list[str]:
     """One line for each unknown."""
-    lines, comm, x = [], problem.comm, point.x
+    lines, comm = [], problem.comm
     for name, entries in problem.entries(x).items():
         block, variable = problem.space.blocks[name], x[problem.space.slices[name]]
         bound = int(np.sum((variable <= block.lower) | (variable >= block.upper)))
@@ -150,7 +150,7 @@ def _describe(problem: Problem, point: Point) -> list[str]:
             else f" ({bound} at a bound)"
         )
         part = problem.space.slices[name]
-        felt = point.gradient[part].any() or (x[part] != problem.initial[part]).any()
+        felt = gradient is None or gradient[part].any() or (x[part] != problem.initial[part]).any()
         if not comm.allreduce(bool(felt)) and name not in problem.prior:
             note += " (still its start: the cost has no slope in it)"
         lines.append(f"  {name}  {text}{note}")
