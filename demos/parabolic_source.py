@@ -20,7 +20,7 @@ parser.add_argument("--small", action="store_true", help="a coarse mesh and few 
 parser.add_argument("--out", type=Path, default=Path("out/parabolic_source"), metavar="DIR")
 args = parser.parse_args()
 
-cells, steps = (24, 8) if args.small else (64, 50)
+cells, steps = (16, 3) if args.small else (64, 50)
 report = fi.Report(args.out, MPI.COMM_WORLD)
 V = fem.functionspace(mesh.create_unit_square(MPI.COMM_WORLD, cells, cells), ("P", 1))
 source, penalty = fi.Field(V), {"f": fi.L2(V, 1.0)}
