@@ -20,7 +20,7 @@ parser.add_argument("--small", action="store_true", help="a coarse mesh and few 
 parser.add_argument("--out", type=Path, default=Path("out/parabolic_source"), metavar="DIR")
 args = parser.parse_args()
 
-cells, steps = (16, 3) if args.small else (64, 50)
+cells, steps, spread, noise = (16, 3, 5, 1.0) if args.small else (64, 50, 100, 0.1)
 report = fi.Report(args.out, MPI.COMM_WORLD)
 V = fem.functionspace(mesh.create_unit_square(MPI.COMM_WORLD, cells, cells), ("P", 1))
 source, penalty = fi.Field(V), {"f": fi.L2(V, 1.0)}
@@ -36,7 +36,7 @@ choice = fi.choose_weight(problem, "self_consistent")
 report.print(choice)
 choice.plot(report / "choice.png")
 
-weights = choice.weight * np.array([100, 0.01, 1])
+weights = choice.weight * np.array([spread, 1 / spread, 1])
 sweep = fi.sweep_weights(problem, weights)
 titles = [
     f"{name}: {w:.2g}"
@@ -50,7 +50,7 @@ sources = {}
 for T in (1, 0.1, 0.01, 0.001):
     model = heating(T)
     size = np.sqrt(np.mean(model.predict(data.observation, **square) ** 2))
-    readings = fi.simulate(model, data.observation, square, sigma=0.1 * size, seed=0)
+    readings = fi.simulate(model, data.observation, square, sigma=noise * size, seed=0)
     found = fi.choose_weight(fi.Problem(model, readings, prior=penalty))
     sources[f"T = {T}, weight {found.weight:.2g}"] = found["f"]
 report.fields("times.png", sources)
