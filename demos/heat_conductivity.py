@@ -17,8 +17,10 @@ import fem_inverse as fi
 parser = argparse.ArgumentParser(description=__doc__)
 geometry = parser.add_mutually_exclusive_group()
 geometry.add_argument("--n", type=int, default=64, help="cells a side of the unit square")
+geometry.add_argument("--small", dest="n", action="store_const", const=8, help="the same as --n 8")
 geometry.add_argument("--mesh", type=Path, help="a Gmsh or XDMF mesh; data are simulated on it")
 parser.add_argument("--data", type=Path, metavar="CSV", help="readings: x, y, value, sigma")
+parser.add_argument("--laplace", action="store_true", help="add the posterior's uncertainty")
 parser.add_argument("--out", type=Path, default=Path("out/heat_conductivity"), metavar="DIR")
 args = parser.parse_args()
 
@@ -56,4 +58,12 @@ fit = fi.minimize(fi.Problem(pde, data, prior={"m": prior}))
 report.print(fit)
 fit.plot(report / "fit.png")
 fit.write(report / "fit.vtu")
-report.summary(cost=fit.cost, converged=fit.converged, iterations=fit.iterations)
+summary = {"cost": fit.cost, "converged": fit.converged, "iterations": fit.iterations}
+if args.laplace:
+    posterior = fi.laplace(fit)
+    report.print(posterior)
+    posterior.plot(report / "laplace.png")
+    fi.write_paraview(report / "laplace.vtu", {"standard deviation": posterior.std["m"]})
+    summary |= {"eigenvalues": posterior.eigenvalues[:50], "rank": posterior.rank}
+    summary["converged"] &= posterior.converged
+report.summary(**summary)

@@ -9,7 +9,7 @@ import numpy as np
 from ..ensemble import Ensemble
 from ..problem import Problem
 from ..spaces import Array, Vector, allsum
-from .kernel import Kernel, Moves, Tuning, Walker
+from .kernel import Kernel, Tuning, Walker
 
 PROBES = 6
 """At so many of its entries a field is traced, beside its mean."""
@@ -148,30 +148,32 @@ class Runner:
 
     def warm(self, chains: Chains, kernel: Kernel, count: int, tune: bool, learn: bool) -> Chains:
         """A leg of the warm-up, which may tune the step size and learn the rest."""
-        batches = -(-count // kernel.batch)
+        batches, thinning = -(-count // kernel.batch), 1 + count // 1000
+        learn = learn and chains.tuning.factor.size > 0
 
         def run(walkers: list[Walker]) -> list:
-            logs, kept = np.zeros((batches, len(walkers))), []
+            logs = np.zeros((batches, len(walkers)))
+            kept: list[list[Array]] = [[] for _ in walkers]
             for batch in range(batches):
                 moves = kernel.move(walkers, chains.tuning, kernel.batch)
-                kept += [moves] * (learn and chains.tuning.factor.size > 0)
                 for chain, (walker, own) in enumerate(zip(walkers, moves, strict=True)):
                     # Robbins-Monro, with a gain that starts high enough to mend a bad scale.
                     change = tune * (own.acceptance - kernel.acceptance) * 2 / (1 + batch) ** 0.6
                     walker.step = min(kernel.largest, walker.step * np.exp(change))
                     logs[batch, chain] = np.log(walker.step)
-            histories: list[Sequence[Moves]] = list(zip(*kept, strict=True))
-            summaries: list = [kernel.summarize(moves, chains.tuning) for moves in histories]
-            means = logs[batches // 2 :].mean(axis=0)
-            return list(zip(means, summaries or [None] * len(walkers), strict=True))
+                    if learn:
+                        slopes = own.points if own.gradients is None else own.gradients
+                        kept[chain].append(np.stack([own.points, slopes], 1)[::thinning].copy())
+            return list(zip(logs[batches // 2 :].mean(axis=0), kept, strict=True))
 
         moved, outcomes = self._leg(chains, kernel, run)
-        logs, summaries = zip(*outcomes, strict=True)
+        logs, kept = zip(*outcomes, strict=True)
         tuning = chains.tuning
         if tune:
             tuning = replace(tuning, step=float(np.exp(np.mean(logs))))
-        if summaries[0] is not None:
-            tuning = kernel.learn(tuning, sum(summaries) / len(logs), count * len(logs))
+        if learn:
+            rows = np.array([np.concatenate(own) for own in kept])
+            tuning = kernel.learn(tuning, rows[:, :, 0], rows[:, :, 1], count * len(logs))
         return replace(moved, tuning=tuning, tally={})
 
     def draw(self, chains: Chains, count: int) -> Chains:

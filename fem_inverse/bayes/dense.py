@@ -57,6 +57,6 @@ def power(matrix: Array, exponent: float) -> Array:
 
 
 def scatter(rows: Array) -> Array:
-    """The covariance of some rows."""
-    centred = rows - rows.mean(axis=0)
-    return centred.T @ centred / len(rows)
+    """The covariance within chains, from an array of chains and rows."""
+    centred = (rows - rows.mean(axis=1, keepdims=True)).reshape(-1, rows.shape[-1])
+    return centred.T @ centred / len(centred)

@@ -8,6 +8,7 @@ from ..spaces import Array
 from .dense import Whole, power, scatter
 from .kernel import Kernel, Moves, Tuning, Walker, probability
 from .target import Target
+from .warp import Warp
 
 DURATION = 3.0
 """The longest trajectory, in standard deviations of the slowest unknown."""
@@ -17,7 +18,7 @@ DIVERGENT = 1000.0
 
 
 class Hamiltonian(Kernel):
-    """Leapfrog trajectories of random length, which are reflected at bounds."""
+    """Leapfrog trajectories of random length, in warped unknowns, reflected at bounds."""
 
     acceptance, batch, pace = 0.8, 1, 20
 
@@ -34,27 +35,31 @@ class Hamiltonian(Kernel):
         return moves
 
     def _trajectory(self, walker: Walker, tuning: Tuning) -> tuple:
-        whole, rng, factor = self.whole, walker.rng, tuning.factor
+        whole, rng, factor, warp = self.whole, walker.rng, tuning.factor, tuning.warp
+        assert warp is not None
         if walker.gradient is None:
             walker.gradient = self.target.gradient(walker.x)[1]
         momentum = rng.standard_normal(len(factor))
         # A step size that varies frees a chain from regions that are stiffer than most.
         step = walker.step * rng.uniform(0.6, 1.4)
         leaps = min(MOST_LEAPS, 1 + int(rng.uniform(0.3, 1) * tuning.duration / walker.step))
-        x, force = whole.gather(walker.x), factor @ whole.gather(walker.gradient)
-        start = walker.potential + momentum @ momentum / 2
+        x = whole.gather(walker.x)
+        u, (stretch, slope) = warp.forward(x), warp.pull(x, whole.gather(walker.gradient))
+        start, force = walker.potential + stretch + momentum @ momentum / 2, factor @ slope
+        walls = warp.forward(np.clip([whole.lower, whole.upper], -1e300, 1e300))
         for _ in range(leaps):
-            x, momentum = self._drift(x, momentum - step / 2 * force, factor, step)
-            potential, gradient = (
-                self.target.gradient(whole.local(x)) if np.isfinite(x).all() else (np.inf, 0 * x)
-            )
-            rise = potential - start
-            if rise < DIVERGENT:
-                force = factor @ whole.gather(gradient)
-                momentum = momentum - step / 2 * force
-                rise += momentum @ momentum / 2
+            u, momentum = _drift(u, momentum - step / 2 * force, factor, step, *walls)
+            potential = rise = np.inf
+            if np.isfinite(u).all():
+                x = np.clip(warp.backward(u), whole.lower, whole.upper)
+                potential, gradient = self.target.gradient(whole.local(x))
+                with np.errstate(over="ignore", invalid="ignore"):
+                    stretch, slope = warp.pull(x, whole.gather(gradient))
+                    force = factor @ slope
+                    momentum = momentum - step / 2 * force
+                    rise = float(potential + stretch + momentum @ momentum / 2 - start)
             if not rise < DIVERGENT:
-                walker.tally["divergent"] += int(np.isfinite(rise))
+                walker.tally["divergent"] += int(np.isfinite(potential))
                 break
         accepted = rise < rng.standard_exponential()
         walker.count(potential, accepted)
@@ -62,36 +67,43 @@ class Hamiltonian(Kernel):
             walker.x, walker.potential, walker.gradient = whole.local(x), potential, gradient
         return walker.x, walker.potential, probability(rise), walker.gradient
 
-    def _drift(self, x: Array, momentum: Array, factor: Array, time: float) -> tuple[Array, Array]:
-        """Move freely, and bounce off the bounds. After too many bounces `x` is infinite."""
-        lower, upper = self.whole.lower, self.whole.upper
-        for _ in range(10 + 2 * len(x)):
-            velocity = momentum @ factor
-            end = x + time * velocity
-            crossing = np.flatnonzero((end < lower) | (end > upper))
-            if not len(crossing):
-                return end, momentum
-            delays = (np.clip(end, lower, upper) - x)[crossing] / velocity[crossing]
-            normal = factor[:, crossing[delays.argmin()]]
-            x, time = np.clip(x + delays.min() * velocity, lower, upper), time - delays.min()
-            momentum = momentum - 2 * (momentum @ normal) / (normal @ normal) * normal
-        return np.full_like(x, np.inf), momentum
+    def learn(self, tuning: Tuning, points: Array, gradients: Array, steps: int) -> Tuning:
+        """A geometric mean of the covariance of the draws and the inverse of the gradients'.
 
-    def summarize(self, moves: Sequence[Moves], tuning: Tuning) -> Array:
-        points = self.whole.gather(np.concatenate([part.points for part in moves]))
-        gradients = self.whole.gather(np.concatenate([part.gradients for part in moves]))
-        whitened = np.linalg.solve(tuning.factor.T, points.T).T, gradients @ tuning.factor.T
-        return np.array([scatter(rows) for rows in whitened])
-
-    def learn(self, tuning: Tuning, summary: Array, draws: int) -> Tuning:
-        """The geometric mean of the covariance of the draws and the inverse of the gradients'.
-
-        For a Gaussian that is exact from any draws that span the space, however correlated.
+        With equal weights it is exact for a Gaussian, from any draws that span the space. Skewed
+        posteriors mix best with the draws' own covariance, which takes over as they grow many.
         """
-        old, size = tuning.factor, summary.shape[1]
-        points, gradients = summary + min(1.0, size / draws) * np.eye(size)
-        root, inverse = power(gradients, 0.5), power(gradients, -0.5)
-        covariance = inverse @ power(root @ points @ root, 0.5) @ inverse
+        assert tuning.warp is not None
+        x, size = self.whole.gather(points), len(tuning.factor)
+        if not np.ptp(x, axis=1).any(axis=0).all():
+            return tuning
+        warp = Warp.fit(x.reshape(-1, size)) if steps >= 100 else tuning.warp
+        u, slopes = warp.forward(x), warp.pull(x, self.whole.gather(gradients))[1]
+        old = tuning.factor * u.std(axis=(0, 1)) / tuning.warp.forward(x).std(axis=(0, 1))
+        doubt = min(1.0, size / steps)
+        spread, stiffness = (
+            scatter(whitened) + doubt / 2 * np.eye(size)
+            for whitened in (u @ np.linalg.inv(old), slopes @ old.T)
+        )
+        root, inverse = power(stiffness, 0.5), power(stiffness, -0.5)
+        covariance = inverse @ power(root @ spread @ root, 1 - doubt / 2) @ inverse
         factor = power(covariance, 0.5) @ old
-        slowest = np.max(np.sum(old * (summary[0] @ old), axis=0) / np.square(factor).sum(axis=0))
-        return Tuning(tuning.step, factor, DURATION * np.sqrt(max(slowest, 1.0)))
+        slowest = np.max(u.var(axis=1).mean(axis=0) / np.square(factor).sum(axis=0))
+        return Tuning(tuning.step, factor, DURATION * np.sqrt(max(slowest, 1.0)), warp)
+
+
+def _drift(
+    u: Array, momentum: Array, factor: Array, time: float, lower: Array, upper: Array
+) -> tuple[Array, Array]:
+    """Move freely, and bounce off the bounds. After too many bounces `u` is infinite."""
+    for _ in range(10 + 2 * len(u)):
+        velocity = momentum @ factor
+        end = u + time * velocity
+        crossing = np.flatnonzero((end < lower) | (end > upper))
+        if not len(crossing):
+            return end, momentum
+        delays = (np.clip(end, lower, upper) - u)[crossing] / velocity[crossing]
+        normal = factor[:, crossing[delays.argmin()]]
+        u, time = np.clip(u + delays.min() * velocity, lower, upper), time - delays.min()
+        momentum = momentum - 2 * (momentum @ normal) / (normal @ normal) * normal
+    return np.full_like(u, np.inf), momentum

@@ -10,6 +10,7 @@ import numpy as np
 
 from ..spaces import Array
 from .target import Target
+from .warp import Warp
 
 
 @dataclass(frozen=True, eq=False)
@@ -21,11 +22,13 @@ class Tuning:
         factor: Whitens the unknowns: `z @ factor` has about the posterior's covariance. It is
             empty for samplers that learn none.
         duration: The longest Hamiltonian trajectory.
+        warp: What the unknowns go through before they are whitened.
     """
 
     step: float
     factor: Array = field(default_factory=lambda: np.zeros((0, 0)))
     duration: float = 0.0
+    warp: Warp | None = None
 
 
 @dataclass(eq=False)
@@ -92,12 +95,8 @@ class Kernel(ABC):
     def move(self, walkers: Sequence[Walker], tuning: Tuning, count: int) -> list[Moves]:
         """Take `count` steps with each walker."""
 
-    def summarize(self, moves: Sequence[Moves], tuning: Tuning) -> Array:
-        """What `learn` needs to know of one chain's moves. It is averaged over the chains."""
-        return np.zeros(0)
-
-    def learn(self, tuning: Tuning, summary: Array, draws: int) -> Tuning:
-        """A better tuning, from so many draws of the warm-up."""
+    def learn(self, tuning: Tuning, points: Array, gradients: Array, steps: int) -> Tuning:
+        """A better tuning, from a selection of so many steps, as arrays of chains and rows."""
         return tuning
 
 

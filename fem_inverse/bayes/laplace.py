@@ -57,8 +57,8 @@ class Laplace:
 
     @property
     def error(self) -> float:
-        """By what share any standard deviation may be too large, for want of more rank."""
-        return float(np.sqrt(1 + self.spectrum.remainder) - 1)
+        """By what share any standard deviation may be off, for want of more rank."""
+        return _excess(self.spectrum)
 
     @cached_property
     def _gaussian(self) -> Reference:
@@ -180,7 +180,7 @@ def laplace(
     Args:
         fit: Or a problem, which is fitted first.
         rank: Use at most so many directions, whatever the accuracy.
-        accuracy: The share by which any standard deviation may be too large. It decides the rank.
+        accuracy: The share by which any standard deviation may be off. It decides the rank.
         tolerance: The relative error that is allowed in each eigenvalue.
         max_rank: Without `rank`, give up at so many directions.
         hessian: "gauss_newton", which is always positive, or "full".
@@ -204,12 +204,15 @@ def laplace(
             "combination of the unknowns open, or the fit is no minimum. Give priors, fix an "
             'unknown, or use hessian="gauss_newton".'
         )
-    excess = np.sqrt(1 + spectrum.remainder) - 1
-    reason = f"standard deviations are at most {excess:.2%} too large for want of more rank"
+    excess = _excess(spectrum)
+    reason = f"standard deviations are at most {excess:.2%} off for want of more rank"
     doubts = {
         "the fit did not converge": not fit.converged,
         "the fit lies on a bound, which a Gaussian ignores. Use sample": space.any(
             (fit.x <= space.lower) | (fit.x >= space.upper)
+        ),
+        "the data outweigh the prior so far that rounding swamps it. Narrow the prior": (
+            spectrum.values.max(initial=0.0) > 1e11
         ),
         f"{reason}. Raise max_rank or the tolerance": not spectrum.converged,
     }
@@ -218,6 +221,10 @@ def laplace(
         warnings.warn(f"The Laplace approximation is in doubt: {doubt}", ConvergenceWarning, 2)
     scalars = _scalars(problem, Reference(space, priors, fit.x, spectrum))
     return Laplace(problem, fit.x, spectrum, doubt is None, doubt or reason, scalars, scales)
+
+
+def _excess(spectrum: Spectrum) -> float:
+    return float(np.sqrt(1 + spectrum.remainder) - 1)
 
 
 def _scalars(problem: Problem, gaussian: Reference) -> dict[str, tuple[Array, Array]]:

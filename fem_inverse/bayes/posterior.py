@@ -54,10 +54,13 @@ class Posterior:
         table = diagnose(draws, traces.labels)
         # A flat posterior has a constant potential; an unknown that is constant has never moved.
         judged = table if np.ptp(draws[..., -1]) > 1e-9 else table[:-1]
-        least, worst = judged.ess.min(), judged.r_hat.max()
+        least, worst = table.ess[:-1].min(), judged.r_hat.max()
         reason = f"the least effective sample size is {least:.0f}, and R-hat is up to {worst:.3f}"
         # R-hat cannot come closer to 1 than about one over the effective size of a chain.
         converged = least >= ess and worst <= 1 + 0.01 * max(1, 400 / ess)
+        if converged and judged.ess.min() < ess / 4:
+            reason = f"the potential's effective sample size is only {judged.ess.min():.0f}"
+            converged = False
         if converged and (spread := _disagreement(problem, chains.moments)) > 1.1 + 20 / ess:
             converged, reason = False, f"the chains differ in a field, with R-hat {spread:.2f}"
         if not converged:
@@ -162,7 +165,10 @@ class Posterior:
         panels = field_panels(self.problem, vectors)
         worst = np.argsort(self.table.ess.to_numpy()[:-1], kind="stable")[: 2 if panels else 4]
         for column in sorted(worst):
-            shown = {"draws": self.traces[..., column], "label": self.table.index[column]}
+            draws, label = self.traces[..., column], self.table.index[column]
+            if draws.min() > 0 and draws.max() > 20 * np.median(draws):
+                draws, label = np.log10(draws), f"log₁₀ {label}"
+            shown = {"draws": draws, "label": label}
             panels += [partial(_marginal, **shown), partial(_trace, **shown)]
         title = "" if self.converged else "NOT CONVERGED"
         return plot.figure(self.problem.everyone, panels, path, title, 4 if len(panels) > 6 else 2)
@@ -206,7 +212,7 @@ def _disagreement(problem: Problem, moments: list[Moments]) -> float:
 def _marginal(axes: Any, draws: Array, label: str) -> None:
     ends = tuple(np.quantile(draws, [0.001, 0.995]))
     for chain in draws:
-        axes.hist(chain, 30, ends, density=True, histtype="step")
+        axes.hist(chain, 30, range=ends, density=True, histtype="step")
     axes.set(xlabel=plot.plain(label), ylabel="density of each chain")
 
 

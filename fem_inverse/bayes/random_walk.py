@@ -54,17 +54,14 @@ class RandomWalk(Kernel):
         records = zip(walkers, jumps[:, :count], tried[:, :count], accepted[:, :count], strict=True)
         return [_retrace(*record) for record in records]
 
-    def summarize(self, moves: Sequence[Moves], tuning: Tuning) -> Array:
-        points = self.whole.gather(np.concatenate([part.points for part in moves]))
-        return scatter(np.linalg.solve(tuning.factor.T, points.T).T)
-
-    def learn(self, tuning: Tuning, summary: Array, draws: int) -> Tuning:
-        size, mean = len(summary), summary.trace() / len(summary)
+    def learn(self, tuning: Tuning, points: Array, gradients: Array, steps: int) -> Tuning:
+        covariance = scatter(self.whole.gather(points) @ np.linalg.inv(tuning.factor))
+        size, mean = len(covariance), covariance.diagonal().mean()
         if not mean > 0:
             return tuning
         # An independent draw takes about 3d steps, and the old covariance counts as d of those.
-        trust = draws / (draws + 3 * size**2)
-        shape = trust * summary / mean + (1 - trust) * np.eye(size)
+        trust = steps / (steps + 3 * size**2)
+        shape = trust * covariance / mean + (1 - trust) * np.eye(size)
         return replace(tuning, factor=power(shape, 0.5) @ tuning.factor)
 
 

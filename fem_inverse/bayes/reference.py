@@ -82,7 +82,10 @@ class Reference:
 
 
 def curvatures(objective: Objective, point: Point) -> dict[str, Array]:
-    """The scale of the Hessian's diagonal for each unknown that has no Gaussian prior."""
+    """The scale of the Hessian's diagonal for each unknown that has no Gaussian prior.
+
+    A normal prior counts as none if it is so vague that updating it would cancel every digit.
+    """
     found, space = objective.scalar_curvatures(point), objective.space
     others = [n for n in space.blocks if not isinstance(objective.prior.get(n), Quadratic)]
     for name in others:
@@ -90,6 +93,10 @@ def curvatures(objective: Objective, point: Point) -> dict[str, Array]:
             raise ValueError(
                 f"This method needs a Gaussian prior for the field {name!r}, such as Matern."
             )
+    for name, curvature in found.items():
+        prior = objective.prior.get(name)
+        if isinstance(prior, Normal) and (curvature * prior.std**2 > 1e9).any():
+            others.append(name)
     return {name: found.get(name, space.weights[space.slices[name]]) for name in others}
 
 

@@ -27,6 +27,7 @@ from .posterior import Posterior
 from .random_walk import RandomWalk
 from .reference import Reference, curvatures, gaussian_priors, informed
 from .target import Target
+from .warp import Warp
 
 METHODS = ("random_walk", "hamiltonian", "pcn", "laplace_pcn")
 WINDOWS = (1, 1, 2, 4, 6, 2)
@@ -122,7 +123,7 @@ def sample(
 
         while state.legs < len(windows):
             last = state.legs == len(windows) - 1
-            tune, learn = step_size is None, 0 < state.legs and not last
+            tune, learn = step_size is None, state.legs > 0 and not last
             state = runner.warm(state, kernel if last else inner, windows[state.legs], tune, learn)
             keep()
         while True:
@@ -203,7 +204,8 @@ def _sampler(
         spread = lambda rng, count: whole.local(rng.standard_normal((count, size)) @ factor)
         if method == "random_walk":
             return RandomWalk(target, whole), Tuning(step or 2.38 / size**0.5, factor), spread
-        return Hamiltonian(target, whole), Tuning(step or size**-0.25, factor, DURATION), spread
+        tuning = Tuning(step or size**-0.25, factor, DURATION, Warp.none(size))
+        return Hamiltonian(target, whole), tuning, spread
     scales = curvatures(target, mode)
     priors = gaussian_priors(target, mode.x, scales)
     spectrum = informed(mode, Reference(space, priors), above=0.03, tolerance=1e-2)
@@ -223,17 +225,19 @@ def _starts(
     spread: Any,
     seed: list[int],
 ) -> Array:
-    """Twice as wide as the Laplace approximation, but drawn in where that leaves the posterior."""
+    """From the Laplace approximation, but drawn in where that leaves the posterior."""
     space = mode.space
     if given is None:
-        deviations = 2 * spread(np.random.default_rng(seed), chains)
+        deviations = spread(np.random.default_rng(seed), chains)
+        usual = space.dimension / 2 + 3 * space.dimension**0.5  # the rise of a Gaussian's potential
         given = np.tile(mode.x, (chains, 1))
         for x, deviation in zip(given, deviations, strict=True):
-            # Mirrored at the bounds, so that a mode on one is no obstacle.
-            for share in 0.5 ** np.arange(12):
+            # Scalars start twice as wide, for R-hat to judge. A field would be slow to shrink.
+            for share in 0.5 ** np.arange(-space.replicated, 12):
+                # Mirrored at the bounds, so that a mode on one is no obstacle.
                 trial = space.clip(2 * space.clip(x + share * deviation) - x - share * deviation)
                 found = [target.potentials(trial[None])[0] for target in targets]
-                if np.isfinite(found).all() and found[0] < mode.value + 10 + 2 * space.dimension:
+                if np.isfinite(found).all() and found[0] < mode.value + 10 + share**2 * usual:
                     x[:] = trial
                     break
     for target in targets:

@@ -11,9 +11,16 @@ from ..fem.boundary import dirichlet
 from ..fem.expansions import Parameterized, PiecewiseConstant, parameterize
 from ..fem.fields import Field
 from ..fem.model import Steady
+from ..measurements import Measurements
+from ..observations import Points
+from ..priors import Normal
+from ..spaces import Array
 
 SENSORS = np.array([(i / 14, j / 14) for i in range(1, 14) for j in range(1, 14)])
 """The benchmark's 169 points, in its order."""
+SIGMA = 0.05
+PRIOR = Normal(4.0, 2.0)
+"""The benchmark's prior, `exp(-(ln θ)²/8) dθ`, as a density of ln θ. Its mean is not zero."""
 
 
 def membrane(comm: MPI.Comm, cells: int = 32, regions: int = 8) -> Parameterized:
@@ -35,3 +42,17 @@ def membrane(comm: MPI.Comm, cells: int = 32, regions: int = 8) -> Parameterized
 
     pde = Steady(form, V, {"theta": Field(M, 1.0)}, bcs=[dirichlet(V, 0.0)])
     return parameterize(pde, theta=PiecewiseConstant(M, region, 1.0, log=True))
+
+
+def true_stiffness(regions: int = 8) -> Array:
+    """1, with one soft square and one stiff one."""
+    centres = (np.arange(regions) + 0.5) / regions
+    soft, stiff = (1.0 * (np.abs(centres - middle) <= 0.125) for middle in (0.25, 0.75))
+    return 10 ** (np.outer(stiff, stiff) - np.outer(soft, soft)).ravel()
+
+
+def simulated_readings(comm: MPI.Comm, cells: int = 128, regions: int = 8) -> Measurements:
+    """Readings like the benchmark's: of the true stiffness on a finer mesh, and free of noise."""
+    sensors = Points(SENSORS)
+    values = membrane(comm, cells, regions).predict(sensors, theta=true_stiffness(regions))
+    return Measurements(sensors, values, SIGMA)
