@@ -1,4 +1,4 @@
-"""The Laplace approximation and pCN on the conductivity problem, and Matérn fields at a boundary."""
+"""Laplace and pCN on the conductivity problem, and Matérn fields at a boundary."""
 
 import warnings
 from pathlib import Path

@@ -4,7 +4,7 @@ Both sides use our model. Ours is `fi.sample` at its defaults, timed from the se
 an effective sample size of 1,000. The walk is too slow to go so far: its time is extrapolated from
 its time a step, and from the better of its measured efficiency and the reported 10⁴ steps a sample.
 
-With FEM_INVERSE_REFERENCE_DATA the readings are the benchmark's, and the published means are checked.
+FEM_INVERSE_REFERENCE_DATA gives it the benchmark's readings, and the published means to check.
 """
 
 import argparse

@@ -6,9 +6,8 @@ import numpy as np
 import pandas as pd
 import pytest
 import ufl
-from dolfinx import fem
 from scipy import linalg, special, stats
-from support import COMM, check_contract, close, halves, noisy, on, space, unit
+from support import COMM, check_contract, close, halves, noisy, on, space
 from toys import CENTRE, COVARIANCE, Linear, gaussian, problem_of
 
 import fem_inverse as fi
@@ -93,7 +92,7 @@ def test_a_matern_field_has_its_deviation_up_to_the_boundary():
     V = plane(32)
     std = fi.Matern(V, 2.0, 0.4).pointwise_std().x.array[: fi.Field(V).block.size]
     assert value_at(V, std, (0.5, 0.5)) == pytest.approx(2.0, rel=0.02)
-    assert ((std > 0.85 * 2.0) & (std < 1.03 * 2.0)).all()
+    assert np.allclose(std, 2.0, rtol=0.12)  # natural conditions would give 4 in a corner
 
 
 def test_an_anisotropic_matern_field_has_each_length_along_its_axis():

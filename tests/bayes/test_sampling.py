@@ -71,7 +71,7 @@ def test_pitfall_25_a_logarithm_has_no_jacobian_in_fits_and_profiles():
     law = stats.gamma(3, scale=0.5)
     fit = fi.minimize(unobserved(fi.Scalar(2.0, log=True), k=fi.Distribution(law)))
     assert fit["k"] == pytest.approx(1.0, rel=1e-6)  # with the Jacobian it would be 1.5
-    low, high = tuple(fi.profile(fit, "k").interval(0.95))[:2]
+    low, high = fi.profile(fit, "k").interval(0.95)
     drops = law.logpdf(1.0) - law.logpdf([low, high])
     assert drops == pytest.approx(stats.chi2(1).ppf(0.95) / 2, rel=1e-2)
 
