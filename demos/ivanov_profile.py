@@ -19,7 +19,7 @@ import fem_inverse as fi
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--n", type=int, default=40, help="cells a side, a multiple of 10")
 parser.add_argument("--radius", type=float, default=4.0, help="the known bound on the H¹ norm of m")
-parser.add_argument("--small", action="store_true", help="a coarse mesh")
+parser.add_argument("--small", action="store_true", help="a coarse mesh and four sensors")
 parser.add_argument("--out", type=Path, default=Path("out/ivanov_profile"), metavar="DIR")
 args = parser.parse_args()
 
@@ -44,7 +44,8 @@ def mean_around(centre):
 
 
 pde = fi.Steady(absorption, V, {"m": fi.Field(V)})
-sensors = [(x, y) for x in np.linspace(0.05, 0.35, 5) for y in np.linspace(0.3, 0.7, 6)]
+across, along = (2, 2) if args.small else (5, 6)
+sensors = [(x, y) for x in np.linspace(0.05, 0.35, across) for y in np.linspace(0.3, 0.7, along)]
 data = fi.simulate(pde, sensors, {"m": truth}, sigma=0.01, seed=0)
 problem = fi.Problem(pde, data, prior={"m": fi.H1(V, 1.0)})
 means = {name: mean_around(centre) for name, centre in CENTRES.items()}

@@ -64,14 +64,16 @@ def profile(
     wanted, groups = quantities(problem, of), problem.tasks(ensemble)
 
     @cache
-    def optimum() -> Node:
-        return Node(program, program.pack(fit.x, getattr(fit, "weight", 0.0)))
+    def optimum() -> tuple[Node, Counts]:
+        with count() as counts:
+            node = Node(program, program.pack(fit.x, getattr(fit, "weight", 0.0)))
+        return node, counts
 
-    def branch(task: tuple[Quantity, int]) -> tuple[Branch, float, Counts]:
-        quantity, sign = task
+    def branch(task: tuple[Quantity, int]) -> tuple[Branch, float, Counts, Counts]:
+        (quantity, sign), (shared, setup) = task, optimum()
         with count() as counts:
             form = AllAtOnce(quantity.map, program.cost.comm, relaxed)
-            own, shared = replace(program, quantity=form), optimum()
+            own = replace(program, quantity=form)
             y = np.concatenate([shared.y, consistent_states(form, fit.x)])
             origin = Node(own, y, shared.terms[0])
             row, std = origin.terms[1].gradient, np.nan
@@ -79,7 +81,7 @@ def profile(
                 std = float(np.sqrt(covariance(origin.system(exact=True), row[None])[0, 0]))
             found = Follower(origin, quantity, sign, METHODS[method], goal).follow(std, max_points)
         bar.update(groups.groups)
-        return found, std, counts
+        return found, std, counts, setup
 
     # Consecutive tasks go to different groups, and the sides alternate so as to balance them.
     tasks = [(q, sign * (-1) ** i) for i, q in enumerate(wanted) for sign in (-1, 1)]
@@ -93,13 +95,13 @@ def profile(
         Checkpoint(checkpoint, problem, "profile", settings | {"max_points": max_points}) as saved,
         progress_bar(groups.everyone, "branches", progress, len(tasks)) as bar,
     ):
-        branches, stds, work = zip(*saved.map(groups, branch, tasks), strict=True)
+        branches, stds, work, setups = zip(*saved.map(groups, branch, tasks), strict=True)
     profiles = {}
     for i, q in enumerate(wanted):
         sides = branches[2 * i : 2 * i + 2][:: (-1) ** i]
         profiles[q.name] = Profile(q.name, q.log, stds[2 * i], level, q.bounds, *sides)
     better, notes = _better(branches, tolerance)
-    counts = Counts(*map(sum, zip(*map(astuple, work), strict=True)))
+    counts = Counts(*map(sum, zip(*map(astuple, [setups[0], *work]), strict=True)))
     result = Profiles(problem, profiles, method, better, notes + caveats(fit), counts)
     if not result.converged:
         causes = notes + [branch.detail for branch in branches if branch.ending == "failure"]

@@ -187,7 +187,7 @@ class Profiles:
     Attributes:
         better: The best point that was met, if its cost is below the fit's. Fit again from there.
         notes: Why the intervals may mislead, such as a model that does not fit.
-        counts: The work done, added up over the groups of an ensemble.
+        counts: The work of all branches together. The optimum counts once in any ensemble.
     """
 
     problem: Problem

@@ -314,6 +314,7 @@ def test_an_ensemble_a_restart_and_a_file_give_the_same(folder, monkeypatch):
     resumed = fi.profile(fit, **options)
     loaded = fi.load(fi.save(whole, folder / "profiles.h5"), whole.problem)
     assert resumed.intervals() == whole.intervals() == loaded.intervals()
+    assert resumed.counts.linearizations == whole.counts.linearizations
 
 
 def test_the_formulations_agree_on_a_transient_nonlinear_model(monkeypatch):
