@@ -19,12 +19,12 @@ import fem_inverse as fi
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--n", type=int, default=40, help="cells a side, a multiple of 10")
 parser.add_argument("--radius", type=float, default=4.0, help="the known bound on the H¹ norm of m")
-parser.add_argument("--small", action="store_true", help="a coarse mesh and four sensors")
+parser.add_argument("--small", action="store_true", help="a coarse mesh and nine sensors")
 parser.add_argument("--out", type=Path, default=Path("out/ivanov_profile"), metavar="DIR")
 args = parser.parse_args()
 
-report = fi.Report(args.out, MPI.COMM_WORLD)
-domain = mesh.create_unit_square(MPI.COMM_WORLD, *[10 if args.small else args.n] * 2)
+report, ensemble = fi.Report(args.out, MPI.COMM_WORLD), fi.Ensemble(MPI.COMM_WORLD)
+domain = mesh.create_unit_square(ensemble.comm, *[10 if args.small else args.n] * 2)
 V, CENTRES = fem.functionspace(domain, ("P", 1)), {"observed": 0.2, "unobserved": 0.8}
 
 
@@ -44,7 +44,7 @@ def mean_around(centre):
 
 
 pde = fi.Steady(absorption, V, {"m": fi.Field(V)})
-across, along = (2, 2) if args.small else (5, 6)
+across, along = (3, 3) if args.small else (5, 6)
 sensors = [(x, y) for x in np.linspace(0.05, 0.35, across) for y in np.linspace(0.3, 0.7, along)]
 data = fi.simulate(pde, sensors, {"m": truth}, sigma=0.01, seed=0)
 problem = fi.Problem(pde, data, prior={"m": fi.H1(V, 1.0)})
@@ -56,7 +56,7 @@ fits = {
     "Tikhonov": fi.minimize(problem.replace(prior={"m": fi.H1(V, weight)})),
     "Ivanov": fi.ivanov(problem, args.radius),
 }
-profiles = {kind: fi.profile(fit, means) for kind, fit in fits.items()}
+profiles = {kind: fi.profile(fit, means, ensemble=ensemble) for kind, fit in fits.items()}
 for kind in fits:
     report.print(f"\n{kind}\n{fits[kind]}\n{profiles[kind]}")
 report.print("\nThe true means:", ", ".join(f"{name} {mean:.3f}" for name, mean in true.items()))

@@ -60,7 +60,9 @@ class Fit:
             n.sum_of_squares(predictions[k]) / levels[k] ** 2 for k, n in problem.noise.items()
         )
         outcome = (point.x, point.value, descent.converged, descent.reason, descent.history)
-        return cls(problem, *outcome, predictions, chi2, counts, describe(problem, point.x, point.gradient))
+        return cls(
+            problem, *outcome, predictions, chi2, counts, describe(problem, point.x, point.gradient)
+        )
 
     @property
     def iterations(self) -> int:
