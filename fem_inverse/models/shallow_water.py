@@ -12,6 +12,7 @@ import numpy as np
 import ufl
 from dolfinx import fem
 from dolfinx import mesh as meshes
+from mpi4py import MPI
 from numpy.typing import ArrayLike
 from ufl import dot, grad, inner, outer, sqrt
 
@@ -282,3 +283,30 @@ def _widths(mesh: meshes.Mesh) -> fem.Function:
         return _by_cell(mesh, lengths[:, 0])
     twice_area = np.abs(np.cross(corners - corners[:, :1], edges)[..., 2].sum(axis=1))
     return _by_cell(mesh, twice_area / lengths.sum(axis=1))
+
+
+def tidal_channel(comm: MPI.Comm, *, cells: int = 25, duration: float = 60.0) -> Transient:
+    """The channel of Trappler et al., "Parameter control in the presence of uncertainties".
+
+    It is 100 m long, with a rough rising bed and a wall at its end. At its mouth the level is
+    `20 + 5 sin(2πt/P)`. The friction is `K (1 + ripple sin(2πx/100))`, and "K", "P" and "ripple"
+    are unknown. Their study takes K = 0.2, P = 15 and ripple = 1 as true, and fits K with none.
+    Without friction the ebb nearly bares the far end, and on over 30 cells it does.
+    """
+    channel = meshes.create_interval(comm, cells, (0.0, 100.0))
+    bed = fem.Function(fem.functionspace(channel, ("P", 1)))
+    bed.interpolate(lambda y: y[0] / 10 + np.cos(y[0] / 3) / 2 + 3 / (1 + np.exp(150 - 3 * y[0])))
+    ripples = fem.Function(bed.function_space)
+    ripples.interpolate(lambda y: np.sin(np.pi * y[0] / 50))
+    model = shallow_water(
+        channel,
+        {"K": Scalar(0.2, bounds=(0, 1)), "P": Scalar(15.0), "ripple": Scalar(0.0)},
+        level=20.0,
+        bed=bed,
+        friction=lambda p: p.K * (1 + p.ripple * ripples),
+        boundaries=[Tide(lambda y: y[0] < 50, 20.0, 5.0, lambda p: p.P)],
+        times=np.linspace(0, duration, 1 + int(np.ceil(cells * duration / 4))),
+        degree=0,
+    )
+    assert isinstance(model, Transient)
+    return model

@@ -1,0 +1,1 @@
+"""Calibration that holds up when some parameters are uncertain conditions."""
