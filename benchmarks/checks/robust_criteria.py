@@ -19,6 +19,7 @@ parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--table", type=Path, default=Path("out/channel_table.npy"), help="a cache")
 parser.add_argument("--seeds", type=int, default=10, help="of the kriging route")
 parser.add_argument("--scenarios", type=int, default=32, help="of the adjoint route; 0 skips it")
+parser.add_argument("--skip", type=int, default=0, help="so many criteria, by the adjoint route")
 args = parser.parse_args()
 
 channel = tidal_channel(MPI.COMM_SELF)
@@ -95,7 +96,7 @@ for seed in range(args.seeds):
         found = zip(*(np.interp(front.x[:, 0], K, v) for v in (means, variances)), strict=True)
         beaten = max(np.minimum(1 - means / m, 1 - variances / v).max() for m, v in found)
         print(f"Pareto front of {len(front.x)} points, beaten in both by at most {beaten:.3%}")
-for criterion in BRUTE if args.scenarios else ():
+for criterion in list(BRUTE)[args.skip :] if args.scenarios else ():
     options = {"scenarios": args.scenarios, "tolerance": 1e-3, "progress": False}
     show("adjoint", fi.calibrate(problem, period, criterion, **options))
 passed = sum(gap <= 0.01 for gap in worst)

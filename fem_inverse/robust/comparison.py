@@ -32,7 +32,7 @@ class Comparison:
 
     Attributes:
         values: A column for each criterion, and "misfit": the mean cost without penalties.
-        errors: Their Monte Carlo standard errors. A sample's extremes have none.
+        errors: Their Monte Carlo standard errors. Extremes and tiny samples have none.
         gaps, gap_errors: The differences from the first row. All rows share their scenarios, so
             these errors are mostly far smaller.
         costs: For each estimate the cost in each scenario; infinite where the model failed.
@@ -153,7 +153,7 @@ def compare(
         with np.errstate(invalid="ignore"):
             value = criterion.value(seen)
             again = np.array([criterion.value(seen[:, chosen]) for chosen in resamples])
-            again = again * (np.nan if criterion.over == "box" else 1.0)
+            again = again * (np.nan if criterion.over == "box" or len(batches) < 5 else 1.0)
             found = value, again.std(axis=0), value - value[0], (again - again[:, :1]).std(axis=0)
         for table, column in zip(tables, found, strict=True):
             table[title] = column

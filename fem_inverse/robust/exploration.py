@@ -107,13 +107,18 @@ def explore(
 
 def _round(split: Conditions, kriging: Kriging, guides: list, seed: list[int]) -> list[Array]:
     """The next runs. Each is chosen as if the earlier ones had given what kriging predicts."""
-    proposals, count = [], 64 * min(split.space.size, 4)
-    for number, criterion in enumerate(guides):
-        landscape = Landscape(split, kriging, criterion, count, 2e-3, [*seed, number])
-        proposals.append(landscape.proposal())
-        kriging = kriging.believing(proposals[-1])
-    lower, upper = box(split)
+    (lower, upper), count = box(split), 64 * min(split.space.size, 4)
     shares = unit_design("sobol", 1024, len(lower), np.random.default_rng(seed))
-    points = lower + np.clip(1.1 * shares - 0.05, 0, 1) * (upper - lower)  # some on the faces
-    scale = kriging(points) if kriging.kernel.log else 1.0
-    return [*proposals, points[(kriging.std(points) / scale).argmax()]]
+    anywhere = lower + np.clip(1.1 * shares - 0.05, 0, 1) * (upper - lower)  # some on the faces
+    proposals = []
+    for number, criterion in enumerate([*guides, None]):
+        if criterion is not None:
+            point = Landscape(split, kriging, criterion, count, 2e-3, [*seed, number]).proposal()
+        # A run that all but repeats another would tell nothing.
+        if criterion is None or (abs(kriging.points - point) < 2e-3 * (upper - lower)).all(1).any():
+            scale = kriging(anywhere) if kriging.kernel.log else 1.0
+            best = (kriging.std(anywhere) / scale).argmax()
+            point, anywhere = anywhere[best], np.delete(anywhere, best, axis=0)
+        proposals.append(point)
+        kriging = kriging.believing(point)
+    return proposals

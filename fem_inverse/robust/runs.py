@@ -208,7 +208,7 @@ class Runs:
             axes.figure.colorbar(
                 axes.contourf(ks[:, 0], us[:, 0], costs, 30, cmap="bone_r"), ax=axes
             )
-            axes.plot(self.points[:, 0], self.points[:, space.size], "k.", markersize=3)
+            axes.plot(self.points[:, 0], self.points[:, space.size], "k.", markersize=3, zorder=3)
             axes.set(ylabel=plot.plain(split.labels[0]), title="J(k, u) and the runs")
 
         def statistics(axes: Any) -> None:
@@ -224,7 +224,7 @@ class Runs:
 
         def marked(axes: Any, draw: plot.Panel) -> None:
             draw(axes)
-            axes.set(xlabel=label)
+            axes.set(xlabel=label, xlim=axes.get_xlim())
             lines = [axes.axvline(k, color=f"C{i}", lw=1.2) for i, k in enumerate(marks.values())]
             if lines and draw is minimizers:
                 axes.figure.legend(
