@@ -38,7 +38,7 @@ others = {
     "variance": C.Variance(),
     "tail_mean": C.ConditionalValueAtRisk(0.9),
     "under_200": C.Probability(200),
-    "regret_within": C.RelativeRegret(alpha=1.002),
+    "regret_1_percent": C.RelativeRegret(alpha=1.01),
     "likeliest_minimizer": C.MostLikelyMinimizer(),
 }
 criteria = {"mean_conditions": C.MeanConditions()} | guides | ({} if args.small else others)
