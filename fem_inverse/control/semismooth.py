@@ -1,6 +1,7 @@
 """The semismooth Newton method for the whole KKT system."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
 from typing import Any
 
@@ -42,45 +43,54 @@ def semismooth_newton(
         tolerance: For the relative KKT residual.
     """
     check_settings(problem, tolerance, max_iterations)
-    space, form = problem.space, AllAtOnce(problem.cost, problem.everyone)
-    history: list[Iterate] = []
-    residuals: list[KKTResidual] = []
     with count() as counts, progress_bar(problem.everyone, "Newton", progress) as bar:
-        anchor = space.clip(problem.vector(start))
-        point = form.at(anchor, form.start(anchor, solve=True))
-        scale, least, best, stale = gradient_scale(problem, point), np.inf, anchor, 0
-        while True:
-            residuals.append(residual := kkt_residual(point, scale))
-            history.append(Iterate(point.value, scale * residual.stationarity, 1.0))
-            if reason := sqp.verdict(residual.total, tolerance, len(history) - 1, max_iterations):
-                break
-            stale += 1
-            if residual.total < least:
-                least, best, stale = residual.total, point.x, 0
-            accuracy = sqp.forcing(residual.total, tolerance)
-            trial = _newton_step(problem, point, accuracy) if stale < PATIENCE else None
-            if trial is None:
-                solved = _better(problem, anchor, best)
-                moved, _, cause = sqp.step(newton_search(problem, False), solved, 0.03)
-                if moved is None:
-                    reason = f"neither Newton's step nor a line search makes progress. {cause}"
-                    break
-                anchor, least = moved.x, np.inf
-                trial = form.at(anchor, form.start(anchor, solve=True))
-            point = trial
-            bar.update()
-        converged = residual.total <= tolerance
-        solved = _better(problem, point.x) if converged else _better(problem, anchor, point.x)
-        if converged and not _same_state(point, solved, tolerance):
-            converged = False
-            reason = (
-                "the optimal state is on another branch than the model's own solve finds. Give "
-                "the model a guess= nearer to the target, or use sqp."
-            )
-        if not converged:
-            residuals[-1] = kkt_residual(solved, scale)
-    descent = Descent(solved, converged, reason, history)
+        x = problem.space.clip(problem.vector(start))
+        descent, residuals = _iterate(problem, x, tolerance, max_iterations, bar.update)
     return OptimalControl.conclude(problem, descent, counts, residuals=residuals)
+
+
+def _iterate(
+    problem: Problem, anchor: Array, tolerance: float, limit: int, tick: Callable[[], Any]
+) -> tuple[Descent, list[KKTResidual]]:
+    form, history, residuals = AllAtOnce(problem.cost, problem.everyone), [], []
+    try:
+        point = form.at(anchor, form.start(anchor, solve=True))
+    except SolveError:  # the model need not have a solution for the first control
+        point = form.at(anchor, form.start(anchor))
+    scale, least, best, stale = gradient_scale(problem, point), np.inf, anchor, 0
+    while True:
+        residuals.append(residual := kkt_residual(point, scale))
+        history.append(Iterate(point.value, scale * residual.stationarity, 1.0))
+        if reason := sqp.verdict(residual.total, tolerance, len(history) - 1, limit):
+            break
+        stale += 1
+        if residual.total < least:
+            least, best, stale = residual.total, point.x, 0
+        accuracy = sqp.forcing(residual.total, tolerance)
+        trial = _newton_step(problem, point, accuracy) if stale < PATIENCE else None
+        if trial is None:
+            solved = _better(problem, anchor, best, point.x)
+            moved = solved and sqp.step(newton_search(problem, False), solved, 0.03)[0]
+            if moved is None:
+                reason = "neither Newton's step nor a line search makes progress. Start elsewhere."
+                break
+            anchor, least = moved.x, np.inf
+            trial = form.at(anchor, form.start(anchor, solve=True))
+        point = trial
+        tick()
+    # The result's state is the model's own solution, so that must be the one that was optimised.
+    converged = residual.total <= tolerance
+    solved = _better(problem, point.x, *([] if converged else [anchor]))
+    if converged and not (solved and _same_state(point, solved, tolerance)):
+        converged = False
+        reason = (
+            "the optimal state is on a branch that the model's own solve does not find. Give the "
+            "model a guess= nearer to the target, or use sqp."
+        )
+    end = solved or form.at(problem.space.clip(point.x), point.states)
+    if not converged:
+        residuals[-1] = kkt_residual(end, scale)
+    return Descent(end, converged, reason, history), residuals
 
 
 def _newton_step(problem: Problem, point: KKTPoint, accuracy: float) -> KKTPoint | None:
@@ -105,16 +115,13 @@ def _newton_step(problem: Problem, point: KKTPoint, accuracy: float) -> KKTPoint
     return None
 
 
-def _better(problem: Problem, *candidates: Array) -> Point:
+def _better(problem: Problem, *candidates: Array) -> Point | None:
     """The model solved at that candidate which, within the bounds, has the least cost."""
     points = []
     for x in candidates:
-        try:
+        with suppress(SolveError):
             points.append(problem.at(problem.space.clip(x)))
-        except SolveError:
-            if not points:
-                raise
-    return min(points, key=lambda point: point.value)
+    return min(points, key=lambda point: point.value, default=None)
 
 
 def _same_state(point: KKTPoint, solved: Point, tolerance: float) -> bool:

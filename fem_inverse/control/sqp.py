@@ -3,8 +3,6 @@
 from collections.abc import Callable, Mapping
 from typing import Any
 
-import numpy as np
-
 from ..counters import count
 from ..errors import SolveError
 from ..objective import Objective, Point
@@ -23,6 +21,9 @@ from .result import (
     kkt_residual,
     violation,
 )
+
+BLOCKED = 3
+"""So many tiny steps in a row, each cut short by a failing model, end the iteration."""
 
 
 def sqp(
@@ -58,8 +59,8 @@ def sqp(
 
 
 def forcing(residual: float, tolerance: float) -> float:
-    """The accuracy of an inner solve: enough for superlinear convergence, and no more."""
-    return min(0.03, max(np.sqrt(residual), 0.1 * tolerance / residual))
+    """The accuracy of an inner solve: enough for quadratic convergence, and no more."""
+    return min(0.1, max(residual, 0.1 * tolerance / residual))
 
 
 def verdict(residual: float, tolerance: float, iterations: int, limit: int) -> str | None:
@@ -79,18 +80,22 @@ def iterate(
     tick: Callable[[], Any] = lambda: None,
 ) -> tuple[Descent, list[KKTResidual]]:
     """The SQP iteration from a point, with gradients relative to `scale`."""
-    history, residuals, fraction = [], [], 0.0
+    history, residuals, fraction, blocked = [], [], 0.0, 0
     while True:
         residuals.append(residual := kkt_residual(point, scale))
         history.append(Iterate(point.value, scale * residual.stationarity, fraction))
         reason = verdict(residual.total, tolerance, len(history) - 1, max_iterations)
         if reason is None:
             trial, fraction, cause = step(search, point, forcing(residual.total, tolerance))
-            if trial is not None:
+            blocked = blocked + 1 if cause and fraction < 0.01 else 0
+            if trial is not None and blocked < BLOCKED:
                 point = trial
                 tick()
                 continue
-            reason = f"no step lowers the merit, at a KKT residual of {residual.total:.1e}. {cause}"
+            advice = "Is the model smooth, and the tolerance above the noise of its solves?"
+            if cause:
+                advice = f"The model fails just beyond here, as where its branch ends. {cause}"
+            reason = f"it is stuck at a KKT residual of {residual.total:.1e}. {advice}"
         if residual.bounds:  # a result is always feasible
             point = search.objective.at(point.space.clip(point.x))
             residuals[-1] = kkt_residual(point, scale)
@@ -98,8 +103,13 @@ def iterate(
 
 
 def step(search: NewtonCG, point: Point, accuracy: float) -> tuple[Point | None, float, str]:
-    """One quadratic subproblem and its line search. Gives the point and fraction, or why not."""
+    """One quadratic subproblem and its line search.
+
+    Gives the new point or None, the fraction of the step, and how the model failed if it did.
+    """
     search.exact, space = not search.gauss_newton, point.space
+    if not getattr(search.objective, "recycles_curvature", True):
+        search.learned.clear()
     quadratic: Any = point
     if violation(space, point.x):  # the same quadratic, expanded about the nearest feasible point
         inside = space.clip(point.x)
@@ -121,12 +131,12 @@ def _armijo(
 ) -> tuple[Point | None, float, str]:
     """Backtrack on the merit `cost + beta * violation`."""
     space, fraction, inside = point.space, 1.0, point.space.clip(point.x)
-    cause = "Is the model smooth here, and the tolerance above the noise of its solves?"
+    cause = ""
     outside, reach = violation(space, point.x), space.norm(inside + direction.step - point.x)
     # With this weight the step descends, whatever it costs to return to the bounds.
     beta = outside and 2 * space.dual_norm(point.gradient) * max(1.0, reach / outside) + 1e-300
     noise = FLAT * abs(point.value)
-    for _ in range(30):
+    for _ in range(20):
         x = advance(space, inside, direction.path(fraction)) + (1 - fraction) * (point.x - inside)
         penalty = beta * (violation(space, x) - outside)
         slope = space.pair(point.gradient, x - point.x) + penalty
@@ -138,9 +148,9 @@ def _armijo(
                     gain = (slope + space.pair(trial.gradient, x - point.x) + penalty) / 2
                 if gain <= 1e-4 * slope:
                     trial.gradient  # noqa: B018 (an adjoint that fails rejects the step too)
-                    return trial, fraction, ""
+                    return trial, fraction, cause
             except SolveError as error:
-                cause = str(error)
+                cause, fraction = str(error), fraction / 2
             if -slope <= 1e-16 * abs(point.value):
                 break
         fraction /= 2

@@ -1,7 +1,6 @@
 """Maps and a penalty for images on a grid of pixels, which every rank holds whole."""
 
 from collections.abc import Callable
-from functools import cache
 
 import numpy as np
 from mpi4py import MPI
@@ -36,7 +35,7 @@ class Magnetization(Map):
 
     def at(self, x: Array) -> Linearization:
         tissue, jacobian = x.reshape(3, -1).copy(), self.jacobian(x)
-        jets = cache(lambda: self.signal(tissue[:2], 2))
+        weighted: list[Array] = []  # a multiplier, and the signal's derivatives weighted by it
 
         def push(dx: Array) -> Array:
             changes = np.einsum("iln,kin->kln", jacobian, dx.reshape(len(dx), 3, -1))
@@ -49,8 +48,10 @@ class Magnetization(Map):
         def curvature(w: Array, dx: Array, exact: bool) -> Array | float:
             if not exact:
                 return 0.0
-            weights = w.reshape(self.pulses, -1)
-            first, second = (np.einsum("...ln,ln->...n", jet, weights) for jet in jets()[1:])
+            if not weighted or weighted[0] is not w:
+                jets, rows = self.signal(tissue[:2], 2)[1:], w.reshape(self.pulses, -1)
+                weighted[:] = [w, *(np.einsum("...ln,ln->...n", jet, rows) for jet in jets)]
+            _, first, second = weighted
             d = dx.reshape(len(dx), 3, -1)
             times = tissue[2] * np.einsum("ijn,kjn->kin", second, d[:, :2]) + first * d[:, 2:]
             density = (first * d[:, :2]).sum(axis=1, keepdims=True)

@@ -32,6 +32,7 @@ class Scan:
         sequence: The pulses that were played.
         sigma: The standard deviation of the noise in the real and in the imaginary part.
         centered: Whether frequency zero is in the middle, as after `fftshift`, and not first.
+        phase: The receiver's, in radians: the data are `exp(i phase)` times the model's signal.
     """
 
     def __init__(
@@ -42,8 +43,9 @@ class Scan:
         sigma: float,
         *,
         centered: bool = False,
+        phase: float = 0.0,
     ) -> None:
-        data, sampled = np.asarray(kspace, dtype=complex), np.asarray(mask)
+        data, sampled = np.exp(-1j * phase) * np.asarray(kspace), np.asarray(mask)
         pulses = len(sequence.flip_angles)
         if data.ndim != 3 or len(data) != pulses or min(data.shape[1:]) < 2:
             raise ValueError(
@@ -124,6 +126,8 @@ class MRI(Problem):
             relatively.
         start: The images to start from, in place of `match_dictionary(scan)`.
     """
+
+    recycles_curvature = False  # that of earlier iterates would only spoil the pixels' own
 
     def __init__(
         self,

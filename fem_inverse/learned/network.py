@@ -8,7 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import expit
 
-from ..spaces import Array
+from ..spaces import Array, Seed
 
 # Each gives the value, and its first and second derivatives from the argument z and the value a.
 ACTIVATIONS: dict[str, tuple[Callable, Callable, Callable]] = {
@@ -79,7 +79,7 @@ class Network:
         return cls(ordered[::2], ordered[1::2], activation)
 
     @classmethod
-    def random(cls, sizes: Sequence[int], activation: str = "tanh", *, seed: int = 0) -> "Network":
+    def random(cls, sizes: Sequence[int], activation: str = "tanh", *, seed: Seed = 0) -> "Network":
         """An untrained network with these widths, from input to output, for inputs of size 1."""
         if len(sizes) < 2 or min(sizes) < 1:
             raise ValueError(f"Give positive widths, from the inputs to the outputs, not {sizes}.")

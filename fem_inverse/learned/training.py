@@ -1,8 +1,10 @@
 """Training a network from samples."""
 
 from collections.abc import Sequence
+from functools import partial
 
 import numpy as np
+from mpi4py import MPI
 from numpy.typing import ArrayLike
 
 from ..errors import check_memory
@@ -22,6 +24,7 @@ def train_network(
     seed: int = 0,
     max_iterations: int = 300,
     decay: float = 0.0,
+    starts: int = 3,
 ) -> Network:
     """Fit a network to samples by least squares. Every rank that calls it gets the same one.
 
@@ -34,19 +37,20 @@ def train_network(
         hidden: The widths of the hidden layers.
         decay: The weight of the squared parameters against the mean squared error, both
             standardised. Noisy samples want about 1e-6.
+        starts: The best of so many random starts is kept, as one may end in a poor local minimum.
     """
-    from mpi4py import MPI
     from scipy.optimize import minimize
 
     slope, widths = activation_of(activation)[1], np.ravel(hidden).tolist()
     (x, x_mean, x_std), (y, y_mean, y_std) = _standardized(inputs), _standardized(outputs)
     if len(x) != len(y):
         raise ValueError(f"There are {len(x)} inputs but {len(y)} outputs. Give one row for each.")
-    if not decay >= 0:
-        raise ValueError(f"decay must not be negative, but is {decay}.")
+    if not (decay >= 0 and starts >= 1):
+        raise ValueError(f"decay must be 0 or more and starts 1 or more, not {decay} and {starts}.")
     needed = 8 * (4 * len(x) * sum(widths) + 2 * max(widths, default=0) ** 2)
     check_memory(MPI.COMM_SELF, needed, "Training this network", "Take fewer samples or neurons.")
-    start = Network.random([x.shape[1], *widths, y.shape[1]], activation, seed=seed)
+    sizes, seeds = [x.shape[1], *widths, y.shape[1]], np.random.SeedSequence(seed).spawn(starts)
+    start, *others = (Network.random(sizes, activation, seed=stream) for stream in seeds)
     moved = len(start.parameters) - start.weights[-1].size - y.shape[1]
 
     def complete(theta: Array) -> tuple[Network, list, Array]:
@@ -75,7 +79,9 @@ def train_network(
     theta = start.parameters[:moved]
     if moved:
         options = {"maxiter": max_iterations, "maxcor": 30}
-        theta = minimize(loss, theta, jac=True, method="L-BFGS-B", options=options).x
+        train = partial(minimize, loss, jac=True, method="L-BFGS-B", options=options)
+        runs = [train(network.parameters[:moved]) for network in (start, *others)]
+        theta = min(runs, key=lambda run: run.fun).x
     network, _, errors = complete(theta)
     weights, biases = list(network.weights), list(network.biases)
     weights[0], biases[0] = weights[0] / x_std, biases[0] - weights[0] @ (x_mean / x_std)
