@@ -70,7 +70,7 @@ def phases(n, f=None):
 def hidden_nonlinearity(dimension, n, sensors, seed=0):
     """Fit a network through the PDE, to readings with 1% noise from a mesh that is twice as fine.
 
-    Gives the fit, and its largest error over the states seen, relative to the largest |f| there.
+    Gives the fit, and its relative errors over the states seen: in L², and in the maximum norm.
     """
     start = fi.Network.random([1, 5, 1], seed=0)
     unknowns = {"w": fi.Scalar(start.parameters, scale=1), "power": fi.Scalar(1.0)}
@@ -100,4 +100,6 @@ def hidden_nonlinearity(dimension, n, sensors, seed=0):
     seen = np.concatenate([d.values for d in data.values()])
     y = np.linspace(seen.min(), seen.max(), 200)
     error = 10 * start.with_parameters(fit["w"])(y) - hidden(y, np.sin)
-    return fit, np.abs(error).max() / np.abs(hidden(y, np.sin)).max()
+    return fit, [
+        np.linalg.norm(error, p) / np.linalg.norm(hidden(y, np.sin), p) for p in (2, np.inf)
+    ]

@@ -54,9 +54,9 @@ def _iterate(
 ) -> tuple[Descent, list[KKTResidual]]:
     form, history, residuals = AllAtOnce(problem.cost, problem.everyone), [], []
     try:
-        point = form.at(anchor, form.start(anchor, solve=True))
+        point, guessed = form.at(anchor, form.start(anchor, solve=True)), False
     except SolveError:  # the model need not have a solution for the first control
-        point = form.at(anchor, form.start(anchor))
+        point, guessed = form.at(anchor, form.start(anchor)), True
     scale, least, best, stale = gradient_scale(problem, point), np.inf, anchor, 0
     while True:
         residuals.append(residual := kkt_residual(point, scale))
@@ -77,6 +77,8 @@ def _iterate(
             anchor, least = moved.x, np.inf
             trial = form.at(anchor, form.start(anchor, solve=True))
         point = trial
+        if guessed:  # a guess that fits the target has no gradient to measure others by
+            scale, least, guessed = gradient_scale(problem, point), np.inf, False
         tick()
     # The result's state is the model's own solution, so that must be the one that was optimised.
     converged = residual.total <= tolerance

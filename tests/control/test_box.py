@@ -142,10 +142,11 @@ def test_newton_needs_no_state_for_its_first_control():
 
 @SOLVERS
 def test_an_optimum_beyond_the_end_of_the_branch_is_not_claimed(solver):
-    problem = phases(24)
-    weak = problem.replace(prior={"u": fi.L2(problem.model().V, 1e-3)})
+    V = space(1, 48)  # the branch through y = 1 ends at y = 0.577
+    pde = allen_cahn(V, fi.Field(V), guess=1.0)
+    problem = fi.Problem(pde, cost=tracking(0.3), prior={"u": fi.L2(V, 1e-8)})
     with pytest.warns(fi.ConvergenceWarning):
-        assert not solver(weak, max_iterations=30).converged
+        assert not solver(problem, max_iterations=30).converged
 
 
 def test_steady_allen_cahn_needs_its_branch():

@@ -105,6 +105,6 @@ def test_a_nonlinearity_is_learned_from_pairs_and_new_weights_compile_nothing():
 
 
 def test_a_hidden_nonlinearity_is_recovered_through_the_pde():
-    fit, error = hidden_nonlinearity(1, 8, 15)
+    fit, errors = hidden_nonlinearity(1, 8, 15)
     assert fit.converged
-    assert error < 0.05
+    assert max(errors) < 0.05
