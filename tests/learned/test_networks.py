@@ -69,9 +69,11 @@ def test_training_fits_samples_in_any_units(activation):
 @pytest.mark.parametrize("activation", ACTIVATIONS)
 def test_a_term_has_the_value_of_the_network(activation):
     network = fi.Network.random([2, 3, 2, 1], activation, seed=3)
-    x = ufl.SpatialCoordinate(space(1, 1).mesh)
+    x = ufl.SpatialCoordinate(space(1, 8).mesh)
     term = fi.network_term(network, x, 1 - 3 * x[0])
-    assert integrate(term * ufl.dx(degree=1)) == pytest.approx(network([0.5, -0.5]), abs=1e-13)
+    middles = (np.arange(8) + 0.5) / 8
+    mean = network(np.column_stack([middles, 1 - 3 * middles])).mean()
+    assert integrate(term * ufl.dx(degree=1)) == pytest.approx(mean, abs=1e-13)
 
 
 @pytest.mark.parametrize("activation", ["logistic", "softplus"])
