@@ -39,7 +39,8 @@ if len(x) < 3 or np.diff(x).min() <= 0 or depth.min() <= 0 or np.ptp(q) >= 0.1 *
 if np.median(q**2 / (GRAVITY * depth**3)) >= 1:
     parser.error("the flow is supercritical, so the level downstream does not control it")
 
-reach = mesh.create_interval(MPI.COMM_WORLD, 100 if args.small else 1000, (x[0], x[-1]))
+# A line of so few cells is solved soonest by one rank, so under mpirun each has it whole.
+reach = mesh.create_interval(MPI.COMM_SELF, 100 if args.small else 1000, (x[0], x[-1]))
 bed = fem.Function(fem.functionspace(reach, ("P", 1)))
 bed.interpolate(lambda y: np.interp(y[0], x, z))
 # Manning's formula for uniform flow gives the start.
@@ -61,5 +62,6 @@ gauges = fi.Points(x, of=lambda u, p: u[0] - bed)
 noise = fi.Scalar(0.01, log=True, bounds=(1e-6, None))
 fit = fi.minimize(fi.Problem(river, {"depth (m)": fi.Measurements(gauges, depth, noise)}))
 report.print(fit, f"\nManning's n: {fit['n']:.5f} s/m^(1/3)")
-fit.plot(report / "fit.png")
+if report.comm.rank == 0:
+    fit.plot(report / "fit.png")
 report.summary(manning_n=fit["n"], sigma=fit["sigma"], converged=fit.converged)
