@@ -51,7 +51,7 @@ for T in (1, 0.1, 0.01, 0.001):
     model = heating(T)
     size = np.sqrt(np.mean(model.predict(data.observation, **square) ** 2))
     readings = fi.simulate(model, data.observation, square, sigma=noise * size, seed=0)
-    found = fi.choose_weight(fi.Problem(model, readings, prior=penalty))
+    found = fi.choose_weight(fi.Problem(model, readings, prior=penalty), "self_consistent")
     sources[f"T = {T}, weight {found.weight:.2g}"] = found["f"]
 report.fields("times.png", sources)
 
