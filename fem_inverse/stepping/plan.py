@@ -29,6 +29,7 @@ class Window:
         self.equation, self.steps, self.first, self.depth = equation, steps, first, depth
         self.lone = lone
         self.times = np.array([step.time for step in steps])
+        self.reached = np.array([s.time if s.reached is None else s.reached for s in steps])
         self.new: list[Weights] = [(step.state[0], step.rate[0]) for step in steps]
         self.implicit = [slot for slot in SLOTS if any(weights[slot] for weights in self.new)]
 

@@ -54,7 +54,7 @@ class Segment:
         self.fixed = window.equation.fixed
         slots = cache(partial(window.gather, states=states))
         self.residual = bound.residual.on(window.times, slots, window.lone)
-        self.boundary = [g.on(window.times, slots, window.lone) for g in bound.boundary]
+        self.boundary = [g.on(window.reached, slots, window.lone) for g in bound.boundary]
         self.factorizations: dict[int, Factorization] = {}
 
     def _failure(self, kind: str, level: int, cause: object) -> SolveError:

@@ -242,6 +242,14 @@ def test_pitfall_11_times_between_steps_unsorted_repeated_or_missing():
             pde.predict(fi.Points([0.5], [time]))
 
 
+def test_an_explicit_stage_takes_the_boundary_values_of_the_time_that_it_reaches():
+    V = space(1, 4)
+    form = lambda u, u_t, v, p, t: ((u_t - 1) * v + 0.01 * u.dx(0) * v.dx(0)) * dx
+    bcs = [fi.dirichlet(V, lambda p, t: t)]
+    pde = fi.Transient(form, V, times=[0, 0.5, 1], bcs=bcs, scheme="ssprk2")
+    assert pde.predict(fi.Points([0.25, 0.5])) == pytest.approx([1, 1])
+
+
 def test_stages_in_sequence_continue_from_each_other():
     V = space(1, 4)
     rise = lambda u, u_t, v, p, t: (u_t - 1) * v * dx
