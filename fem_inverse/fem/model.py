@@ -85,7 +85,8 @@ class Model:
         """This model followed by another, which starts from this one's final state."""
         if later.V is not self.V:
             raise ValueError("The stages of a sequence must share one function space object.")
-        model = Model(self.V, merge([self.declared, later.declared], self.comm), self.budget)
+        budget = self.budget if later.budget == Budget() else later.budget
+        model = Model(self.V, merge([self.declared, later.declared], self.comm), budget)
         for name in self.declared.keys() & later.declared.keys():
             same = np.array_equal(self.fixed.get(name, []), later.fixed.get(name, []))
             if self.comm.allreduce(not same):

@@ -197,6 +197,12 @@ def test_a_budget_changes_the_work_but_not_the_answers(states):
     assert (counts.steps > len(times)) == (states < 200)
 
 
+def test_a_sequence_keeps_the_budget_of_a_later_stage():
+    V, budget = space(1, 4), fi.Budget(states=5)
+    rise = fi.Transient(lambda u, u_t, v, p, t: (u_t - 1) * v * dx, V, times=[0, 1], budget=budget)
+    assert fi.Steady(lambda u, v, p: (u - 2) * v * dx, V).then(rise).budget == budget
+
+
 def test_a_trajectory_that_solves_nothing_can_be_linearised():
     V = space(2, 4)
     pde = drifting(V, bcs=[fi.dirichlet(V, lambda p, t: t * p.m**2)])
