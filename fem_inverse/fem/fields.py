@@ -5,6 +5,7 @@ from typing import Any
 import numpy as np
 import ufl
 from dolfinx import fem
+from mpi4py import MPI
 
 from ..errors import collectively
 from ..parameters import variable_bounds
@@ -19,14 +20,26 @@ def entries_of(V: fem.FunctionSpace, value: Any) -> Array:
     owned = V.dofmap.index_map.size_local * V.dofmap.index_map_bs
     if isinstance(value, fem.Function) and value.function_space == V:
         return value.x.array[:owned].copy()
+    shape = () if V.ufl_element().is_mixed else tuple(V.value_shape)
+    # Entries are the components in turn only in a blocked space without symmetry.
+    if shape and np.prod(shape) != V.dofmap.index_map_bs:
+        constant = not isinstance(value, ufl.core.expr.Expr) and np.shape(value) == shape
+        if V.mesh.comm.allreduce(constant, MPI.LAND):
+            value = fem.Constant(V.mesh, np.array(value, dtype=float))
+        shape = ()
     if isinstance(value, ufl.core.expr.Expr):
+        if any(domain != V.mesh.ufl_domain() for domain in ufl.domain.extract_domains(value)):
+            raise ValueError(
+                "A value for a field is on another mesh. Bring it over first, with "
+                "Function.interpolate_nonmatching."
+            )
         value = fem.Expression(value, V.element.interpolation_points, comm=V.mesh.comm)
     function = fem.Function(V) if callable(value) or isinstance(value, fem.Expression) else None
     with collectively(V.mesh.comm):
         if function is not None:
             function.interpolate(value)
             value = function.x.array[:owned]
-        elif np.shape(value) == tuple(V.value_shape) != ():
+        elif np.shape(value) == shape != ():
             value = np.tile(np.ravel(value), owned // np.size(value))
         elif np.shape(value) not in ((), (owned,)):
             raise ValueError(

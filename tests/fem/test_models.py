@@ -4,7 +4,7 @@ import numpy as np
 import pytest
 import ufl
 from dolfinx import fem, mesh
-from support import COMM, check_contract, close, halves, noisy, on, space
+from support import COMM, check_contract, close, halves, l2_distance, noisy, on, space
 from ufl import ds, dx, exp, grad, inner
 
 import fem_inverse as fi
@@ -231,6 +231,16 @@ def test_pitfall_07_sensors_in_one_corner_and_a_flux_agree_with_one_rank():
     assert evaluate("world") == pytest.approx(evaluate("self"), rel=1e-10)
 
 
+@pytest.mark.parametrize(
+    ("element", "value"),
+    [(("RT", 1), [1.0, 2.0]), (("P", 1, (2, 2), True), [[1.0, 2.0], [2.0, 3.0]])],
+)
+def test_a_field_takes_a_constant_of_its_shape(element, value):
+    field = fi.Field(space(2, 2, element), value)
+    found = field.wrap(field.initial, "f")
+    assert l2_distance(found, ufl.as_tensor(value)) < 1e-12
+
+
 def test_pitfall_11_times_between_steps_unsorted_repeated_or_missing():
     V = space(1, 4)
     x = ufl.SpatialCoordinate(V.mesh)[0]
@@ -297,6 +307,7 @@ def test_patches_boxes_and_expressions_read_closed_forms():
         (lambda V: fi.Steady(lambda u, v, p: v * dx, V).solve(), "does not determine"),
         (lambda V: fi.Steady(laplace, V, {"k": 1.0}), "Scalar or a Field"),
         (lambda V: fi.Steady(laplace, V, {"k": fi.Field(space(2, 3))}), "another mesh"),
+        (lambda V: fi.Field(V, fem.Function(space(2, 3))), "another mesh"),
         (lambda V: fi.dirichlet(V, 0.0, on(0, 7)), "no degree of freedom"),
         (
             lambda V: fi.Steady(laplace, V, bcs=[fi.dirichlet(V, lambda x: x[0])]),
