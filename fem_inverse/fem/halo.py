@@ -28,6 +28,10 @@ class Halo:
         mine = self.comm.alltoall([self._ghosts[entries] for entries in theirs])
         self._theirs = {rank: self.owned + e for rank, e in enumerate(theirs) if len(e)}
         self._mine = {rank: e - self.offset for rank, e in enumerate(mine) if len(e)}
+        self.components = [np.arange(i, self.owned, self.width) for i in range(self.width)]
+        if V.ufl_element().is_mixed:
+            dofs = [np.unique(V.sub(i).dofmap.list) for i in range(V.num_sub_spaces)]
+            self.components = [entries[entries < self.owned] for entries in dofs]
 
     def numbers(self) -> Indices:
         """The global number of each local entry."""
@@ -79,6 +83,7 @@ class Shared:
 
     def __init__(self, comm: MPI.Comm, size: int) -> None:
         self.comm, self.owned, self.size = comm, size, size
+        self.components = [np.arange(size)]
 
     def spread(self, owned: Array) -> Array:
         return owned

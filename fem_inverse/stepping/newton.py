@@ -1,12 +1,13 @@
 """Newton's method for one step, keeping an old Jacobian for as long as it contracts well."""
 
+import math
 from collections.abc import Callable
 
 import numpy as np
 
 from ..errors import SolveError
-from ..spaces import Array
-from .steps import Factorization
+from ..spaces import Array, allsum
+from .steps import Factorization, Layout
 
 TOLERANCE = 1e-12  # of the estimated error, relative to the state
 NOISE = 1e-7  # below this, a full Newton step that gains nothing has met rounding
@@ -17,11 +18,49 @@ ITERATIONS = 100
 def newton(
     residual: Callable[[Array], Array],
     factorize: Callable[[Array], Factorization],
+    layout: Layout,
+    start: Array,
+    jacobian: Factorization | None,
+) -> tuple[Array, Factorization]:
+    """Solve `residual(u) = 0`, and give the last Jacobian too, for the next step to start with.
+
+    A component that is tiny in its units hides in the norm. If one is left unsolved, the solve is
+    repeated with each component measured against its own size.
+    """
+
+    def plain(u: Array) -> float:
+        owned = u[0, : layout.owned]
+        return float(np.sqrt(allsum(layout.comm, owned @ owned)))
+
+    def norms(u: Array) -> Array:
+        return np.sqrt(allsum(layout.comm, [np.sum(u[0, c] ** 2) for c in layout.components]))
+
+    u, jacobian = _iterate(residual, factorize, plain, start, jacobian)
+    if len(layout.components) == 1 or (sizes := norms(u)).min() >= 1e-3 * sizes.max():
+        return u, jacobian
+    r = residual(u)
+    errors = norms(jacobian.solve(r))
+    if (errors <= 100 * TOLERANCE * sizes).all():
+        return u, jacobian
+    # A component that should vanish holds only rounding. Shaking the state shows how much that is.
+    shake, signs = np.random.default_rng(0).uniform(-1, 1, (2, *u.shape))
+    shaken = u * (1 + 1e-8 * layout.spread(shake[:, : layout.owned]))
+    rounding = 1e-8 * np.nan_to_num(norms(jacobian.solve(signs * (residual(shaken) - r))))
+    if (errors <= 100 * TOLERANCE * sizes + 1e3 * rounding).all():
+        return u, jacobian
+    scales = np.maximum(sizes, 1e10 * rounding)
+    weights = 1 / np.where(scales > 0, scales, np.inf)
+    return _iterate(residual, factorize, lambda u: math.hypot(*weights * norms(u)), start, None)
+
+
+def _iterate(
+    residual: Callable[[Array], Array],
+    factorize: Callable[[Array], Factorization],
     norm: Callable[[Array], float],
     u: Array,
     jacobian: Factorization | None,
 ) -> tuple[Array, Factorization]:
-    """Solve `residual(u) = 0`, and give the last Jacobian too, for the next step to start with.
+    """Damped Newton steps from `u`.
 
     Progress is measured by the size of the Newton corrections (Deuflhard's natural monotonicity
     test), so the scaling of the equations does not matter.

@@ -157,10 +157,6 @@ class Segment:
             new -= exact.solve(self.residual.residual(level, *slots(new if lifted else None)))
             return None
 
-        def norm(u: Array) -> float:
-            owned = u[0, : layout.owned]
-            return float(np.sqrt(allsum(layout.comm, owned @ owned)))
-
         start = combine(window.predictor(level), self.states)
         if bound.guess is not None:
             guess = bound.guess.on(time, lambda slot: new[None], False).value()
@@ -173,7 +169,7 @@ class Segment:
         residual = lambda u: self.residual.residual(level, *slots(u))
         try:
             with np.errstate(all="ignore"):  # a trial may overflow; it is then rejected
-                new[:], jacobian = newton(residual, factorize, norm, start, jacobian)
+                new[:], jacobian = newton(residual, factorize, layout, start, jacobian)
         except SolveError as error:
             # Newton's method cannot reach states where the form is undefined, but heads for them.
             breach = self._breach(level, start[None])

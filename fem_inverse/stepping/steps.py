@@ -32,6 +32,8 @@ class Layout(Protocol):
     comm: MPI.Comm
     owned: int
     size: int
+    components: list[Indices]
+    """The owned entries of each quantity that may have units of its own."""
 
     def spread(self, owned: Array) -> Array:
         """The local form of primal vectors. Collective."""

@@ -1,5 +1,6 @@
 """What models promise: conditions, sharing of work, budgets, solvers and clear errors."""
 
+import basix.ufl
 import numpy as np
 import pytest
 import ufl
@@ -162,6 +163,22 @@ def test_pitfall_19_a_failed_solve_names_its_sweep_and_step(kind):
         fi.SolveError, match=f"The {kind} solve of step {step} .*DIVERGED_(MAX_)?IT"
     ):
         calls[kind]()
+
+
+@pytest.mark.parametrize("mixed", [False, True])
+def test_a_tiny_component_is_solved_as_well_as_a_huge_one(mixed):
+    scalar = space(1, 8).ufl_element()
+    V = space(1, 8, basix.ufl.mixed_element([scalar] * 2) if mixed else ("P", 1, (2,)))
+    size = fem.Constant(V.mesh, 1.0)
+
+    def form(u, v, p):
+        return (inner(grad(u), grad(v)) + 50 * (u[1] ** 2 / size - size) * v[1]) * dx
+
+    pde = fi.Steady(form, V, bcs=[fi.dirichlet(V.sub(0), 1e5), fi.dirichlet(V.sub(1), 0.0)])
+    centre = fi.Points([0.5], component=1)
+    expected = pde.predict(centre)
+    for size.value in (1e-6, 1e-12):
+        assert pde.predict(centre) / size.value == pytest.approx(expected, rel=1e-8)
 
 
 def test_experiments_share_a_factorisation_and_fixing_compiles_nothing():
