@@ -65,9 +65,22 @@ def entry(name, thing, call=True):
     return [part for part in (*parts, *(members(thing) if inspect.isclass(thing) else ())) if part]
 
 
+def exported(module, prefix=""):
+    """A module's public names, with those of the modules among them."""
+    own = [n for n, t in vars(module).items() if getattr(t, "__module__", "") == module.__name__]
+    for name in getattr(module, "__all__", [name for name in own if not name.startswith("_")]):
+        thing = getattr(module, name)
+        yield from (
+            exported(thing, f"{prefix}{name}.")
+            if inspect.ismodule(thing)
+            else [(prefix + name, thing)]
+        )
+
+
 def page():
-    public = {name: getattr(fi, name) for name in fi.__all__ if name != "models"}
-    models = {f"models.{name}": getattr(fi.models, name) for name in fi.models.__all__}
+    everything = dict(exported(fi))
+    models = {name: thing for name, thing in everything.items() if name.startswith("models.")}
+    public = {name: thing for name, thing in everything.items() if name not in models}
     returned = [getattr(thing, "__annotations__", {}).get("return") for thing in public.values()]
     kinds = [kind for hint in returned for kind in (hint, *typing.get_args(hint))]
     results = {k.__name__: k for k in (*kinds, *public.values()) if dataclasses.is_dataclass(k)}

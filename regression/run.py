@@ -51,8 +51,14 @@ def agree(found: Any, expected: Any, relative: float, absolute: float) -> bool:
 
 def complaints(case: Case, summary: Mapping[str, Any], first: Mapping[str, Any]) -> Iterator[str]:
     """What is wrong with one run's flat summary; `first` is that of the first number of ranks."""
+    for key, value in summary.items():
+        if key.endswith("converged") and value is not True:
+            yield f"{key} is {value}"
     for key, reference in case.get("expect", {}).items():
         found, tolerances = summary.get(key), (reference.get("rtol", 0), reference.get("atol", 0))
+        whole, _, entry = key.rpartition(".")
+        if entry.isdigit() and int(entry) < len(summary.get(whole, ())):
+            found = summary[whole][int(entry)]
         if "below" in reference:
             wanted, good = (
                 f"under {reference['below']}",

@@ -1,6 +1,7 @@
 """The code in the manual runs as it stands."""
 
 import re
+import runpy
 
 import pytest
 from support import COMM, ROOT
@@ -36,3 +37,9 @@ def test_the_first_example_is_short():
 def test_links_lead_somewhere(page):
     targets = re.findall(r"\]\((?!https?:)([^)#]+)", page.read_text())
     assert [target for target in targets if not (page.parent / target).exists()] == []
+
+
+@pytest.mark.serial
+def test_the_reference_is_that_of_the_docstrings():
+    current = runpy.run_path(str(ROOT / "docs/reference.py"))["page"]()
+    assert (ROOT / "docs/reference.md").read_text("utf-8") == current, "run docs/reference.py"

@@ -28,7 +28,9 @@ class Halo:
         mine = self.comm.alltoall([self._ghosts[entries] for entries in theirs])
         self._theirs = {rank: self.owned + e for rank, e in enumerate(theirs) if len(e)}
         self._mine = {rank: e - self.offset for rank, e in enumerate(mine) if len(e)}
-        self.components = [np.arange(i, self.owned, self.width) for i in range(self.width)]
+        self.components: list[Indices] = [
+            np.arange(i, self.owned, self.width) for i in range(self.width)
+        ]
         if V.ufl_element().is_mixed:
             dofs = [np.unique(V.sub(i).dofmap.list) for i in range(V.num_sub_spaces)]
             self.components = [entries[entries < self.owned] for entries in dofs]
@@ -83,7 +85,7 @@ class Shared:
 
     def __init__(self, comm: MPI.Comm, size: int) -> None:
         self.comm, self.owned, self.size = comm, size, size
-        self.components = [np.arange(size)]
+        self.components: list[Indices] = [np.arange(size)]
 
     def spread(self, owned: Array) -> Array:
         return owned

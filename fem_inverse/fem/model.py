@@ -99,7 +99,10 @@ class Model:
         """The plan, and for each phase the levels of its time grid."""
         stages: list[Stage] = []
         levels = []
-        for phase in self.phases:
+        for phase, following in zip(self.phases, [*self.phases[1:], None], strict=True):
+            if phase.grid is None and following and following.grid is not None:
+                # A steady state that a transient stage starts from holds at its initial time.
+                phase = replace(phase, stage=(phase.stage[0], [Step(float(following.grid[0]))]))
             if phase.start and not (phase.continues and stages):
                 stages.append(phase.start)
             first = sum(len(steps) for _, steps in stages)

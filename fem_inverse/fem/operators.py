@@ -119,6 +119,8 @@ class FormOperator:
     def _stand_in(self, number: int, data: Expr) -> Expr:
         if not isinstance(data, fem.Function | fem.Constant):
             raise TypeError(f"The form holds {data!r}, which has no values. Use a fem.Function.")
+        if isinstance(data, fem.Function) and len(data.function_space.component()):
+            raise TypeError("A form cannot hold w.sub(i). Use ufl.split(w)[i], or collapse it.")
         home = data.function_space if isinstance(data, fem.Function) else data.ufl_shape
         return self.workspace.symbol(("known", number), home)
 

@@ -1,6 +1,29 @@
-"""Ready-made models, written with the public API alone."""
+"""Ready-made models."""
 
+from . import pom1
+from .allen_cahn import allen_cahn, double_well, semilinear, tracking
 from .heat import heat_conduction, laser_flash
+from .membrane import membrane
 from .parabolic import parabolic_source
+from .shallow_water import Inflow, Level, Tide, Wall, shallow_water, tidal_channel
+from .thin_plate import thin_plate, thin_plate_on_box
 
-__all__ = ["heat_conduction", "laser_flash", "parabolic_source"]
+__all__ = [
+    "Inflow",
+    "Level",
+    "Tide",
+    "Wall",
+    "allen_cahn",
+    "double_well",
+    "heat_conduction",
+    "laser_flash",
+    "membrane",
+    "parabolic_source",
+    "pom1",
+    "semilinear",
+    "shallow_water",
+    "thin_plate",
+    "thin_plate_on_box",
+    "tidal_channel",
+    "tracking",
+]

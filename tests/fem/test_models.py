@@ -290,6 +290,10 @@ def test_stages_in_sequence_continue_from_each_other():
     halved = first.then(fi.Transient(rise, V, times=[1, 3], initial=lambda u, p: u / 2))
     assert halved.predict(fi.Points([0.5], [0, 0.5, 1, 3])) == pytest.approx([2, 2.5, 1.5, 3.5])
     assert halved.predict(fi.Points([0.5], [1], stage=1)) == pytest.approx(3)
+    late = fi.Steady(lambda u, v, p: u * v * dx, V).then(fi.Transient(rise, V, times=[5, 6]))
+    assert late.predict(fi.Functional(lambda u, p, t: (t + u) * dx, [5, 6])) == pytest.approx(
+        [5, 7]
+    )
     with pytest.raises(ValueError, match="overlap in time"):
         first.then(first).predict(fi.Points([0.5], [0.5]))
 

@@ -1,1 +1,0 @@
-"""Public names of the methods, by topic."""
