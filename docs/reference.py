@@ -53,7 +53,7 @@ def markdown(thing):
 def members(kind):
     for name, member in inspect.getmembers_static(kind):
         lazy = isinstance(member, property | cached_property)
-        own = getattr(member, "__module__", "").startswith("fem_inverse")
+        own = str(getattr(member, "__module__", "")).startswith("fem_inverse")
         if not name.startswith("_") and (lazy or own) and member.__doc__:
             call = "" if lazy else signature(getattr(kind, name))
             yield f"**`.{name}{call}`**: {markdown(member)}"
