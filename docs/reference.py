@@ -61,7 +61,8 @@ def members(kind):
 
 def entry(name, thing, call=True):
     errors = inspect.isclass(thing) and issubclass(thing, BaseException)
-    parts = [f"### {name}", f"`{name}{signature(thing)}`" * (call and not errors), markdown(thing)]
+    usage = f"`{name}{signature(thing)}`" if call and not errors else ""
+    parts = [f"### {name}", usage, markdown(thing)]
     return [part for part in (*parts, *(members(thing) if inspect.isclass(thing) else ())) if part]
 
 
