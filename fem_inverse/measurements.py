@@ -56,6 +56,19 @@ class Measurements:
         self.experiment = None if experiment is None else np.array(experiment, dtype=str).ravel()
         self.skipped = skipped
 
+    def __repr__(self) -> str:
+        what = f"Measurements at {type(self.observation).__name__}"
+        if isinstance(self.values, np.ndarray) and len(
+            known := self.values[~np.isnan(self.values)]
+        ):
+            what += f": {len(known)} readings from {known.min():.4g} to {known.max():.4g}"
+        if isinstance(self.sigma, np.ndarray) and self.sigma.size:
+            ends = dict.fromkeys(f"{end:.4g}" for end in (self.sigma.min(), self.sigma.max()))
+            what += f", σ = {' to '.join(ends)}"
+        elif self.sigma is not None:
+            what += ", σ to be estimated"
+        return what + (f"; {self.skipped} without a value skipped" if self.skipped else "")
+
     def with_values(self, values: Any, sigma: Sigma | None = None) -> "Measurements":
         """Other readings of the same sensors, and another noise level if one is given."""
         noise = self.sigma if sigma is None else sigma

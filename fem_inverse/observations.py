@@ -32,7 +32,7 @@ class Points(Observation):
     Args:
         x: Coordinates, one row for each sensor. In 1D a flat array will do.
         component: Which flattened component of a vector or mixed state is read, for all sensors
-            or for each.
+            or for each. A row such as `[[0, 1]]` reads several at each sensor, one after another.
         of: A function of `(u, p)` or `(u, p, t)` that gives a UFL expression to read instead of
             the state, such as `lambda u, p: p.offset + p.gain * u`. It is interpolated cell by
             cell at the degree that UFL estimates (at most 6), so polynomials are read exactly.
@@ -61,13 +61,27 @@ class Points(Observation):
             raise ValueError(
                 f"Give one row of coordinates for each sensor, not shape {points.shape}."
             )
-        self.component: Indices | None = None
-        if component is not None:
-            self.component = np.array(np.broadcast_to(component, len(self.x)))
         self.of, self.width, self.label = of, width, label
         self.paired = paired and self.times is not None
         if self.times is not None and paired and len(self.times) != len(self.x):
             raise ValueError(f"There are {len(self.x)} points but {len(self.times)} paired times.")
+        self.component: Indices | None = None
+        if component is not None:
+            self._choose(np.asarray(component))
+
+    def _choose(self, component: Indices) -> None:
+        """Give each component that is read a sensor of its own."""
+        rows = component if component.ndim > 1 else component.reshape(-1, 1)
+        if rows.ndim > 2 or not rows.size or len(rows) not in (1, len(self.x)):
+            raise ValueError(
+                f"component has shape {component.shape} for {len(self.x)} sensors. Give one for "
+                "all, one for each, or a row such as [[0, 1]] to read several at every sensor."
+            )
+        each, label = rows.shape[1], self.label
+        self.component = np.broadcast_to(rows, (len(self.x), each)).flatten()
+        self.x, self.label = np.repeat(self.x, each, axis=0), lambda i: label(i // each)
+        if self.paired and self.times is not None:
+            self.times = np.repeat(self.times, each)
 
 
 class Patches(Observation):

@@ -40,13 +40,30 @@ def figure(
         make: Any = pyplot.figure if path is None else Figure
         drawn = make(figsize=(4.4 * columns, 3.6 * rows), layout="constrained")
         for number, panel in enumerate(panels, 1):
-            panel(drawn.add_subplot(rows, columns, number))
+            panel(axes := drawn.add_subplot(rows, columns, number))
+            _keep_labels_apart(axes)
         if title:
-            drawn.suptitle(plain(title))
+            drawn.suptitle(plain(title), wrap=True)
         if path is not None:
             Path(path).parent.mkdir(parents=True, exist_ok=True)
             drawn.savefig(path, dpi=130)
         return drawn
+
+
+def _keep_labels_apart(axes: Any) -> None:
+    """Readings in SI units are often tiny, and their long labels would run into each other."""
+    from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
+
+    for axis in (axes.xaxis, axes.yaxis):
+        if isinstance(formatter := axis.get_major_formatter(), ScalarFormatter):
+            formatter.set_powerlimits((-2, 5))
+    if axes.get_xscale() == "log" and (decades := np.ptp(np.log10(axes.get_xlim()))) > 0.5:
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        if decades < 2:
+            axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            axes.xaxis.set_major_formatter("{x:.0e}")
+    elif axes.get_xscale() == "log":
+        axes.tick_params(axis="x", which="both", labelrotation=30)
 
 
 def field(axes: Any, picture: Any, title: str, sensors: Array | None = None, **style: Any) -> None:
@@ -73,7 +90,8 @@ def field(axes: Any, picture: Any, title: str, sensors: Array | None = None, **s
     axes.set(ylabel=picture.axes[1], aspect="equal")
     axes.margins(0)
     if sensors is not None and sensors.shape[1] == 2 and len(sensors) <= 1000:
-        axes.plot(*sensors.T, "k.", markersize=2, alpha=0.6)
+        size = 4 if len(sensors) <= 100 else 2.5  # with a rim, to show on dark colours and light
+        axes.plot(*sensors.T, "ko", markersize=size, mec="w", mew=size / 8, alpha=0.8)
 
 
 def readings(axes: Any, name: str, observation: Any, measured: Array, predicted: Array) -> None:

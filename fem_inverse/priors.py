@@ -3,6 +3,7 @@
 They act on the variable that methods work on, which is the logarithm where `log=True`.
 """
 
+import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from functools import partial
@@ -15,6 +16,26 @@ from .parameters import Parameter
 from .spaces import Array, Mask, Space
 
 Action = Callable[[Array], Array]
+
+
+FAR = np.log(1e3)
+"""A mean this far from the logarithm of the start was probably not meant."""
+
+
+def check_logarithmic_mean(name: str, gap: float, far: float = FAR) -> None:
+    """Catch a mean that was left at 0, or given on the natural scale, where `log=True`.
+
+    Args:
+        gap: The least distance of the mean from the logarithm of the start.
+    """
+    cause = (
+        f"{name!r} has log=True, so its prior is for the logarithm, and the prior's mean is "
+        f"{gap:.3g} away from the logarithm of the start. Give mean=np.log(a typical value)."
+    )
+    if gap > np.log(np.finfo(float).max):
+        raise ValueError(cause)
+    if gap > far:
+        warnings.warn(cause, stacklevel=5)
 
 
 class Penalty(ABC):
@@ -127,6 +148,9 @@ class Normal(Quadratic):
                 f"This Normal prior does not fit {name!r}. It is for a Scalar, with one mean and "
                 "std or one for each entry; a Field takes Matern, H1 or L2."
             )
+        if parameter.log:
+            gap = np.abs(self.mean - np.log(parameter.initial).ravel()).min()
+            check_logarithmic_mean(name, gap, max(FAR, 5 * self.std.max()))
 
     def precision(self, x: Array) -> Array:
         return x / self.std**2

@@ -20,7 +20,7 @@ def field_norms(parameter: Field, name: str, alone: bool) -> Norms:
     V, element = parameter.space, parameter.space.ufl_element()
     operators: dict[str, Action] = {"L2": L2(V, 1.0).precision}
     if not element.is_mixed and element.element_family == basix.ElementFamily.P:
-        operators |= {"H1": H1(V, 1.0).precision, "H-1": _dual_of_h1(V)}
+        operators |= {"H1": H1(V, 1.0, length=1.0).precision, "H-1": _dual_of_h1(V)}
 
     def measure(errors: Array) -> dict[str, Array]:
         squares = {k: np.einsum("ij,ij->i", errors, A(errors)) for k, A in operators.items()}

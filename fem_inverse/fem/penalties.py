@@ -6,9 +6,10 @@ from typing import Any
 import numpy as np
 import ufl
 from dolfinx import fem
+from mpi4py import MPI
 
 from ..parameters import Parameter
-from ..priors import Action, Penalty, Quadratic
+from ..priors import Action, Penalty, Quadratic, check_logarithmic_mean
 from ..spaces import Array, Indices, Mask
 from ..stepping.memory import Budget
 from .assembly import Matrix, Pattern
@@ -34,6 +35,7 @@ class OnField(Penalty):
     """What the penalties share: sums of the mass, stiffness and boundary mass matrices."""
 
     _instead_of_multigrid: Options | None = None
+    _ignores_constants = False
 
     def __init__(self, space: fem.FunctionSpace, mean: Any, **positive: float) -> None:
         for name, value in positive.items():
@@ -58,6 +60,9 @@ class OnField(Penalty):
             raise ValueError(
                 f"The prior for {name!r} must be built on that Field's function space."
             )
+        if parameter.log and not self._ignores_constants:
+            gap = np.abs(self.mean - np.log(parameter.initial)).min(initial=np.inf)
+            check_logarithmic_mean(name, self.halo.comm.allreduce(gap, MPI.MIN))
 
     def _matrix(self, mass: float, stiffness: float = 0.0, boundary: float = 0.0) -> Matrix:
         u, v = ufl.TrialFunction(self.space), ufl.TestFunction(self.space)
@@ -140,16 +145,23 @@ class L2(SparsePenalty):
 class H1(SparsePenalty):
     """The penalty `weight/2 (‖∇(m - mean)‖² + ‖m - mean‖²/length²)`. Collective.
 
-    `length=np.inf` gives the seminorm. On a discontinuous space the squared jumps, divided by the
-    cell size, count as gradient. `mean` is given like the value of a `Field`.
+    `length` is by default the width of the mesh, so that its unit does not matter, and `np.inf`
+    gives the seminorm. On a discontinuous space the squared jumps, divided by the cell size, count
+    as gradient. `mean` is given like the value of a `Field`.
     """
 
     def __init__(
-        self, space: fem.FunctionSpace, weight: float, *, length: float = 1.0, mean: Any = 0.0
+        self,
+        space: fem.FunctionSpace,
+        weight: float,
+        *,
+        length: float | None = None,
+        mean: Any = 0.0,
     ) -> None:
-        super().__init__(space, mean, weight=weight, length=length)
-        self.weight, self.length = weight, length
-        self.matrix = self._matrix(weight / length**2, weight)
+        super().__init__(space, mean, weight=weight, length=np.inf if length is None else length)
+        self.weight, self.length = weight, length or self.width
+        self._ignores_constants = length == np.inf
+        self.matrix = self._matrix(weight / self.length**2, weight)
 
     @cached_property
     def _regular(self) -> Matrix:
@@ -164,6 +176,7 @@ class H2(SparsePenalty):
     """
 
     _instead_of_multigrid = DIRECT  # which does not converge for fourth-order operators
+    _ignores_constants = True
 
     def __init__(self, space: fem.FunctionSpace, weight: float, *, mean: Any = 0.0) -> None:
         super().__init__(space, mean, weight=weight)

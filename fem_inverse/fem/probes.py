@@ -140,6 +140,12 @@ def _(observation: Points, symbols: Symbols) -> Sensors:
         V = _broken_space(symbols, degree, quantity.ufl_shape)
         dofs = unroll(V.dofmap.list[np.unique(located.cells)], V.dofmap.bs)
         operator = interpolation(symbols, quantity, V, dofs=dofs)
+    if component is None and V.value_size > 1:
+        raise ValueError(
+            f"What the sensors read has {V.value_size} components. Choose one with "
+            "Points(x, component=0) or a table's component column, or several at every sensor "
+            "with component=[[0, 1]]."
+        )
     components = None if component is None else np.repeat(component[first], len(weights))
     matrix = evaluation_matrix(V, located, components)
     if len(weights) > 1:

@@ -26,6 +26,8 @@ class TotalVariation(OnField):
             the whole mesh counts as flat.
     """
 
+    _ignores_constants = True
+
     def __init__(
         self, space: fem.FunctionSpace, weight: float, *, smoothing: float = 0.01, mean: Any = 0.0
     ) -> None:

@@ -112,7 +112,6 @@ def _l_curve(axes: Any, table: Any, mark: tuple[float, float] | None = None) -> 
     if mark is not None:
         axes.plot(*mark, "o", color="C1")
     axes.set(title="L-curve", xlabel="residual", ylabel="norm")
-    axes.tick_params(axis="x", which="both", labelrotation=30)
 
 
 def _estimates(
@@ -140,7 +139,7 @@ def with_weight(problem: Problem, weight: float, *, on: On = None) -> Problem:
 
 def choose_weight(
     problem: Problem | Callable[[float], Problem],
-    rule: str = "self_consistent",
+    rule: str | None = None,
     *,
     on: On = None,
     bounds: tuple[float, float] | None = None,
@@ -160,20 +159,22 @@ def choose_weight(
     Args:
         problem: A problem, or a function that builds it for a mesh size h. The mesh then follows
             the weight as `h = λ^(1/4)`, up to 0.1.
-        rule: "self_consistent", "gcv" and "l_curve" do not depend on the size of the declared
-            noise level; "discrepancy" and "a_priori" do.
+        rule: By default "evidence", or "self_consistent" where the mesh follows the weight.
+            "discrepancy" and "a_priori" need the noise level, and "evidence" uses it if it is
+            known; "self_consistent", "gcv" and "l_curve" do not depend on its size.
         on: The unknowns whose penalties are weighed; by default the fields.
         bounds: The least and the greatest weight to try.
-        start: The first weight of "self_consistent" and "discrepancy".
+        start: The first weight of "evidence", "self_consistent" and "discrepancy".
         sigma: The noise level, in place of that of the measurements.
         norm: For "a_priori": `‖x‖` of the true solution, or a guess.
         decay: For that and "self_consistent": α, where the squared singular values fall like
             k^-α. By default 4/d, as for the thin plate and the parabolic source in d dimensions.
         safety: For "discrepancy": the residual to reach, in units of the noise level.
-        seed: For "gcv" on a large problem, whose trace is estimated from random probes.
+        seed: For "evidence" and "gcv", which estimate a large problem's trace from random probes.
     """
     import pandas as pd
 
+    rule = rule or ("self_consistent" if callable(problem) else "evidence")
     options = Rule(rule, bounds, start, sigma, norm, decay, safety, seed)
     build, size, path = problem if callable(problem) else None, COARSEST, []
     with count() as counts:
@@ -183,6 +184,7 @@ def choose_weight(
             unknown = len(family.problem.parameters) < len(current.parameters)
             if unknown and sigma is None and rule in ("discrepancy", "a_priori"):
                 raise ValueError(f"The rule {rule} needs a known noise level. Give sigma=.")
+            options = replace(options, estimated=unknown and sigma is None)
             with progress_bar(current.everyone, "weights", progress) as bar:
                 search = Search(options, family, bar.update)
                 weight, converged, reason = search.run()

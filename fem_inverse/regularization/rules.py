@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -9,7 +10,7 @@ import numpy as np
 from ..errors import SolveError
 from .tikhonov import Solution, Tikhonov
 
-RULES = ("self_consistent", "a_priori", "discrepancy", "gcv", "l_curve")
+RULES = ("evidence", "self_consistent", "a_priori", "discrepancy", "gcv", "l_curve")
 TOLERANCE = 1e-4
 """The relative accuracy of a weight."""
 
@@ -20,7 +21,11 @@ class NoAnswer(Exception):
 
 @dataclass(frozen=True)
 class Rule:
-    """A rule with its options, which are those of `choose_weight`."""
+    """A rule with its options, which are those of `choose_weight`.
+
+    Attributes:
+        estimated: Whether the noise level is unknown.
+    """
 
     name: str
     bounds: tuple[float, float] | None = None
@@ -30,6 +35,7 @@ class Rule:
     decay: float | None = None
     safety: float = 1.0
     seed: int = 0
+    estimated: bool = False
 
     def __post_init__(self) -> None:
         if self.name not in RULES:
@@ -144,34 +150,69 @@ class Search:
                 raise self._end(weight, "the iteration finds no fixed point, and runs out")
         raise NoAnswer(weight, f"the iteration has not settled after {len(self.path)} steps")
 
-    def discrepancy(self) -> tuple[float, str]:
+    def _trace(self, weight: float) -> float:
+        if np.isnan(trace := self.family.trace(weight, self.rule.seed)):
+            raise NoAnswer(weight, f"the trace at the weight {weight:.3g} did not converge")
+        return trace
+
+    def _root(self, excess: Callable[[float], float], failure: Callable[[bool], str]) -> float:
+        """The weight at which `excess`, which rises with its logarithm, is zero.
+
+        Args:
+            failure: What to say if it stays above zero, or below.
+        """
         from scipy.optimize import brentq
-
-        target = self.rule.safety * self.sigma
-
-        def excess(t: float) -> float:
-            self._record(solution := self._fit(float(np.exp(t))))
-            return solution.residual / target - 1
 
         ends = np.log(self.bounds)
         t = np.clip(np.log(self.rule.start or self.family.scales[1] / 100), *ends)
         above = excess(t) > 0
         while (further := np.clip(t + np.log(0.1 if above else 10), *ends)) != t:
             if (excess(further) > 0) != above:
-                root = brentq(excess, t, further, xtol=TOLERANCE)
-                return np.exp(root), f"the residual equals {self.rule.safety:g} times the noise"
+                return float(np.exp(brentq(excess, t, further, xtol=TOLERANCE)))
             t = further
-        state = f"{self.path[-1]['residual']:.4g}, {'above' if above else 'below'}"
-        what = f"the target {target:.4g} cannot be reached: the residual is still {state} it,"
-        raise self._end(np.exp(t), what)
+        raise self._end(np.exp(t), failure(above))
+
+    def discrepancy(self) -> tuple[float, str]:
+        target = self.rule.safety * self.sigma
+
+        def excess(t: float) -> float:
+            self._record(solution := self._fit(float(np.exp(t))))
+            return solution.residual / target - 1
+
+        def failure(above: bool) -> str:
+            state = f"{self.path[-1]['residual']:.4g}, {'above' if above else 'below'}"
+            return f"the target {target:.4g} cannot be reached: the residual is still {state} it,"
+
+        reason = f"the residual equals {self.rule.safety:g} times the noise"
+        return self._root(excess, failure), reason
+
+    def evidence(self) -> tuple[float, str]:
+        """MacKay's condition: twice the penalty equals the number of directions that it shares."""
+        count, top = self.family.count, 1e5 * self.family.scales[1]
+        self._fit(top)
+        unpenalised = self._trace(top)  # such as a seminorm's constant, or another unknown
+
+        @cache
+        def excess(t: float) -> float:
+            solution = self._fit(weight := float(np.exp(t)))
+            trace, variance = self._trace(weight), self.sigma**2
+            if self.rule.estimated:
+                variance = count * solution.residual**2 / max(count - trace, 1e-9)
+            self._record(solution, trace=trace)
+            found, expected = count * weight * solution.norm**2, variance * (trace - unpenalised)
+            return (found - expected) / (found + abs(expected) or 1.0)
+
+        def failure(above: bool) -> str:
+            cause = "leave no noise" if above else "show no signal"
+            return f"the readings {cause}: their marginal likelihood still rises"
+
+        return self._root(excess, failure), "the readings' marginal likelihood is greatest there"
 
     def gcv(self) -> tuple[float, str]:
         count = self.family.count
 
         def score(weight: float) -> float:
-            solution, trace = self._fit(weight), self.family.trace(weight, self.rule.seed)
-            if np.isnan(trace):
-                raise NoAnswer(weight, f"the trace at the weight {weight:.3g} did not converge")
+            solution, trace = self._fit(weight), self._trace(weight)
             # Once the fit all but interpolates, the score is 0/0.
             spare = count - trace
             value = (count * solution.residual / spare) ** 2 if spare > 0.1 else np.inf

@@ -5,7 +5,7 @@ import ufl
 from dolfinx import fem
 from hypothesis import given
 from hypothesis import strategies as st
-from scipy.optimize import brentq
+from scipy.optimize import brentq, minimize_scalar
 from support import ROOT, close, space, unit
 
 import fem_inverse as fi
@@ -64,6 +64,7 @@ def test_each_rule_matches_a_dense_svd(rule, bounds):
         ("gcv", {"bounds": (1e-5, 1e-3)}, "lower end"),
         ("discrepancy", {"sigma": 1e-5, "bounds": (1e-9, 1)}, "still .*, above"),
         ("discrepancy", {"sigma": 10.0}, "still .*, below"),
+        ("evidence", {"sigma": 100.0}, "no signal"),
         ("self_consistent", {"bounds": (1e-4, 1e-2)}, "no fixed point"),
     ],
 )
@@ -76,14 +77,33 @@ def test_pitfall_26_a_rule_without_an_answer_says_so(rule, options, words, bound
 
 def test_rules_without_a_noise_level_ignore_the_declared_one():
     expected = dense_weight("self_consistent")
-    assert fi.choose_weight(small.problem(7.0)).weight == pytest.approx(expected, rel=1e-3)
+    choice = fi.choose_weight(small.problem(7.0), "self_consistent")
+    assert choice.weight == pytest.approx(expected, rel=1e-3)
     problem = small.problem(fi.Scalar(1.0, log=True))
-    choice = fi.choose_weight(problem)
+    choice = fi.choose_weight(problem, "self_consistent")
     assert choice.weight == pytest.approx(expected, rel=1e-3)
     assert choice["sigma"] == pytest.approx(choice.residual)
     assert close(fi.minimize(choice.fit.problem, choice.x).x, choice.x, 1e-5)
     with pytest.raises(ValueError, match="known noise level"):
         fi.choose_weight(problem, "discrepancy")
+
+
+@pytest.mark.parametrize("bounds", [(None, None), WIDE], ids=["linear", "general"])
+@pytest.mark.parametrize("known", [True, False], ids=["known noise", "estimated noise"])
+def test_the_default_rule_maximises_a_dense_marginal_likelihood(known, bounds):
+    A, y = small.forward(), small.values()
+    signal = A @ np.linalg.solve(small.matrices()[0], A.T)
+
+    def surprise(t):
+        covariance = np.eye(N) + signal / (N * np.exp(t))  # in units of σ²
+        square = y @ np.linalg.solve(covariance, y)
+        misfit = square / small.SIGMA**2 if known else N * np.log(square)
+        return misfit + np.linalg.slogdet(covariance)[1]
+
+    expected = np.exp(minimize_scalar(surprise, bounds=np.log([1e-10, 1e-3])).x)
+    sigma = small.SIGMA if known else fi.Scalar(1.0, log=True)
+    choice = fi.choose_weight(small.problem(sigma, bounds=bounds))
+    assert choice.converged and choice.weight == pytest.approx(expected, rel=3e-3)
 
 
 def test_the_reference_weight_from_starts_that_are_far_off():
@@ -92,7 +112,7 @@ def test_the_reference_weight_from_starts_that_are_far_off():
     data = fi.read_measurements(ROOT / "demos/data/parabolic_source.csv", sigma=1.0)
     problem = fi.Problem(model, data, prior={"f": fi.L2(V, 1.0)})
     for start in (1.167e-1, 1.167e-9):
-        choice = fi.choose_weight(problem, start=start)
+        choice = fi.choose_weight(problem, "self_consistent", start=start)
         assert choice.converged and choice.path["weight"][0] == start
         assert choice.weight == pytest.approx(1.167e-5, rel=0.01)
         assert [choice.residual, choice.norm] == pytest.approx([0.009932, 0.4975], rel=0.005)
