@@ -153,5 +153,6 @@ def fit(result: Any, path: str | Path | None) -> Any:
             panels.append(
                 partial(readings, name=name, observation=problem.data[name].observation, **pair)
             )
-    panels.append(partial(convergence, norms=[iterate.gradient_norm for iterate in result.history]))
+    if len(result.history) > 1 or not panels:  # the fit of a chosen weight has no history
+        panels.append(partial(convergence, norms=[step.gradient_norm for step in result.history]))
     return figure(problem.everyone, panels, path, "" if result.converged else "NOT CONVERGED")
