@@ -82,7 +82,7 @@ def attempt(method, folder, seconds=None, ending=signal.SIGKILL):
     if worker.is_alive():
         os.kill(worker.pid, ending)
         worker.join()
-    if worker.exitcode not in (0, -signal.SIGKILL, -signal.SIGTERM, 143):
+    if worker.exitcode not in (0, -ending, 143, ending):  # the last is PETSc's, outside the method
         sys.exit(f"{method} failed with status {worker.exitcode}")
     return time.perf_counter() - start, worker.exitcode == 0
 
