@@ -15,6 +15,7 @@ from ..observations import Observation
 from ..optimize.fit import ConvergenceWarning, Fit, minimize
 from ..parameters import Named, check_names
 from ..problem import Problem
+from ..regularization.ivanov import IvanovFit
 from ..spaces import Array, Seed, Vector
 from ..spectrum import Spectrum
 from .reference import Reference, curvatures, gaussian_priors, informed
@@ -191,6 +192,8 @@ def laplace(
         raise ValueError(f"accuracy must lie between 0 and 0.4, not {accuracy}.")
     if not isinstance(fit, Fit | Problem):
         raise TypeError(f"laplace takes a Fit or a Problem, not {fit!r}.")
+    if isinstance(fit, IvanovFit):
+        raise ValueError("An Ivanov fit is no mode of the posterior. Use minimize, or profile.")
     fit = minimize(fit) if isinstance(fit, Problem) else fit
     problem, space, point = fit.problem, fit.problem.space, fit.problem.at(fit.x)
     scales = curvatures(problem, point)

@@ -199,3 +199,8 @@ def test_a_warp_is_invertible_and_removes_skew(seed, scale):
     u = warp.forward(rows)
     ahead, behind = (warp.pull(warp.backward(u + h), 0 * u)[0] for h in (step, -step))
     assert np.allclose((ahead - behind) / 2e-5, scale * warp.pull(rows, 0 * u)[1][:, 0], atol=1e-6)
+
+
+def test_laplace_refuses_an_ivanov_fit():
+    with pytest.raises(ValueError, match="no mode"):
+        fi.laplace(fi.ivanov(gaussian(), 0.5))
