@@ -58,6 +58,12 @@ def test_layers_are_found_without_being_known(body):
     problem = fi.Problem(pde, data, prior={"E": fi.TotalVariation(M, 1.0)})
     choice = fi.choose_weight(problem, "discrepancy")
     assert choice.converged and relative_error(choice["E"], truth) < 0.2
+    middle = fi.Points([[3.1, 1.4]], of=lambda u, p: p.E)
+    profiles = fi.profile(choice.fit, {"E": middle})
+    assert profiles.converged
+    for end in profiles["E"].interval():  # a sharp reading holds the modulus there
+        held = choice.fit.problem.replace(data=[data, fi.Measurements(middle, [end], 1e-4 * end)])
+        assert 2 * (fi.minimize(held, choice.x).cost - choice.fit.cost) == pytest.approx(3.84, 0.02)
 
 
 def test_the_default_weight_does_not_depend_on_the_unit_of_the_readings(body):

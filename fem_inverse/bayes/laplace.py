@@ -2,7 +2,7 @@
 
 import warnings
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
@@ -149,17 +149,26 @@ class Laplace:
         return "\n".join(lines)
 
     def plot(self, path: str | Path | None = None) -> Any:
-        """Draw the fields with their standard deviations, and the eigenvalues."""
+        """Draw the unknowns with their uncertainty, and the eigenvalues."""
 
         def eigenvalues(axes: Any) -> None:
             axes.semilogy(1 + np.arange(self.rank), np.abs(self.eigenvalues), ".")
             axes.axhline(1, color="k", linewidth=0.8)
             axes.set(title="eigenvalues: data against prior", xlabel="number")
 
+        def intervals(axes: Any, name: str) -> None:
+            values, ends = self.scalars[name][0], self.interval(name).reshape(2, -1)
+            axes.errorbar(np.arange(len(values)), values, abs(ends - values), fmt="o", capsize=3)
+            axes.set(title=f"{plot.plain(name)}, with 95% intervals", xlabel="entry")
+            axes.xaxis.get_major_locator().set_params(integer=True, min_n_ticks=1)
+
         natural = self.problem.natural.at(self.x).value
         bound = " (upper bound)" if self.error > 0.01 else ""
         vectors = {"{}": natural, "standard deviation of {}" + bound: self._deviation}
-        panels = [*field_panels(self.problem, vectors), eigenvalues]
+        panels = [*field_panels(self.problem, vectors)]
+        panels += [partial(intervals, name=name) for name in self.scalars]
+        if self.problem.parameters.keys() - self._curvatures:  # else there is no prior to beat
+            panels.append(eigenvalues)
         return plot.figure(
             self.problem.everyone, panels, path, "" if self.converged else "NOT CONVERGED"
         )
@@ -191,7 +200,7 @@ def laplace(
     if not 0 < accuracy < 0.4:
         raise ValueError(f"accuracy must lie between 0 and 0.4, not {accuracy}.")
     if not isinstance(fit, Fit | Problem):
-        raise TypeError(f"laplace takes a Fit or a Problem, not {fit!r}.")
+        raise TypeError(f"laplace takes a Problem or a Fit, such as choice.fit, not {fit!r}.")
     if isinstance(fit, IvanovFit):
         raise ValueError("An Ivanov fit is no mode of the posterior. Use minimize, or profile.")
     fit = minimize(fit) if isinstance(fit, Problem) else fit

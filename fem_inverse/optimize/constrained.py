@@ -207,12 +207,14 @@ def settle(
     """
     program, radius, fraction, before = node.program, RADIUS, 0.0, np.inf
     history: list[Iterate] = []
+    # A dual variable overstates the curvature until it has settled, and so understates the gap.
+    strictness = 0.01 if any(p.with_dual() is not p for p in program.problem.prior.values()) else 1
     while True:
         move = node.solve(exact=exact)
         history.append(Iterate(node.value, residual(move), fraction))
         failure = "" if move.solved else "the bordered system was not solved"
         failure = failure if move.feasible else "the constraints cannot be met"
-        tolerance = max(program.tolerance, 1e-13 * abs(node.value))
+        tolerance = max(program.tolerance * strictness, 1e-13 * abs(node.value))
         # A profile adds the change that is left to its cost; a fit reports the cost as it is.
         error = move.gap if program.quantity else max(move.gap, abs(move.change))
         close = error <= tolerance and node.infeasibility <= max(0.1 * tolerance, 1e-10)
@@ -227,6 +229,10 @@ def settle(
             rounding = move.gap <= FLAT * abs(node.value) and node.infeasibility <= FLAT
             failure = failure if rounding else f"no step lowers the cost. {cause}"
             return Settled(node, move, failure, history, exact)
+        for name, penalty in program.problem.prior.items():
+            penalty.advance(
+                trial.x[program.space.slices[name]], 1.0 if fraction > 0.9 else fraction
+            )
         exact |= 0.1 * before < move.gap < 1
         node, before = trial, move.gap
 

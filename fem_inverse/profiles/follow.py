@@ -197,7 +197,10 @@ class Follower:
             return None, 0.4, ("failure", "the quantity cannot be moved further")
         # The trapezoidal rule fails where a cubic would not follow the profile, as at a kink.
         defect = abs(new.rise - last.rise - moved * (new.slope + last.slope) / 2)
-        if defect > 3 * np.sqrt(self.program.tolerance) and new.rise > -self.goal:
+        limit = 3 * np.sqrt(self.program.tolerance)
+        # Where a valley ends, even a short step falls into a lower one, which is then followed.
+        fell = new.rise < last.rise and abs(moved) * max(abs(new.slope), abs(last.slope)) < limit
+        if defect > limit and not fell and new.rise > -self.goal:
             return None, 0.5, ("failure", failure)
         if _root(new.rise) > _root(self.goal) + 0.15:
             values, rises, slopes = np.array([last[:3], new[:3]]).T

@@ -73,7 +73,8 @@ def profile(
         (quantity, sign), (shared, setup) = task, optimum()
         with count() as counts:
             form = AllAtOnce(quantity.map, program.cost.comm, relaxed)
-            own = replace(program, quantity=form)
+            # A nonsmooth penalty's dual variable belongs to one branch.
+            own = replace(program_of(fit, tolerance, relaxed), quantity=form)
             y = np.concatenate([shared.y, consistent_states(form, fit.x)])
             origin = Node(own, y, shared.terms[0])
             row, std = origin.terms[1].gradient, np.nan

@@ -11,6 +11,7 @@ from ..observations import Observation
 from ..optimize.all_at_once import AllAtOnce
 from ..optimize.constrained import Program
 from ..optimize.fit import Fit
+from ..optimize.primal_dual import primal_dual
 from ..parameters import check_names
 from ..problem import Problem
 from ..regularization.ivanov import IvanovFit, constraint
@@ -106,12 +107,14 @@ def quantities(problem: Problem, wanted: Wanted) -> list[Quantity]:
 def program_of(fit: Fit, tolerance: float, all_at_once: bool = False) -> Program:
     """What the fit has minimised. Collective."""
     if not isinstance(fit, Fit):
-        raise TypeError(f"Give the result of minimize or ivanov, not {type(fit).__name__}.")
+        given = type(fit).__name__
+        raise TypeError(f"Give the result of minimize or ivanov, or choice.fit, not {given}.")
     if not fit.converged:
         raise ValueError(f"Intervals need an optimum, but the fit did not converge: {fit.reason}")
     problem = fit.problem
     if isinstance(fit, IvanovFit):
         return constraint(problem, fit.radius, fit.pointwise, tolerance, all_at_once)
+    problem = primal_dual(problem)[0]
     cost = AllAtOnce(problem.cost, problem.everyone, all_at_once)
     return Program(problem, problem.space, cost, tolerance)
 
