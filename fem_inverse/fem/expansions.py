@@ -1,6 +1,5 @@
 """Fields that a few numbers describe: constant on regions, or by a Karhunen-Loève expansion."""
 
-from collections.abc import Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -11,41 +10,23 @@ from scipy.sparse import csr_array
 
 from ..errors import collectively
 from ..gaussian import GaussianMeasure, row_pairs
-from ..maps import Explicit, Exponential, Linearization, Map
-from ..observations import Observation
-from ..parameters import Parameter, Scalar, check_names
+from ..parameterized import Coefficients, Parameterized
+from ..parameters import check_names
 from ..priors import Normal, Quadratic
-from ..spaces import Array, Space, allsum
+from ..spaces import Array, Space
 from ..spectrum import eigenpairs
 from .fields import Field, entries_of, function_of, mass_matrix, pictures
 from .workspace import Workspace
 
 
-class Expansion(Scalar):
-    """The coefficients c of the field `offset + c @ modes`, as an unknown for `parameterize`.
-
-    Args:
-        modes: A dense or sparse matrix with this rank's entries of one mode in each row.
-        value, **options: As for `Scalar`.
-
-    Attributes:
-        of_variable: Whether that is the field's logarithm where the Field has `log=True`.
-    """
-
-    of_variable = False
+class FieldCoefficients(Coefficients):
+    """Those of a field on a function space, as an unknown for `parameterize`."""
 
     def __init__(
         self, space: fem.FunctionSpace, modes: Any, offset: Any, value: ArrayLike, **options: Any
     ) -> None:
-        if np.shape(value) not in ((), modes.shape[:1]):
-            raise ValueError(f"Give one value, or {modes.shape[0]}, not shape {np.shape(value)}.")
-        super().__init__(np.broadcast_to(value, modes.shape[:1]), **options)
-        self.space, self.modes, self.offset = space, modes, entries_of(space, offset)
-        self._columns = modes.T.tocsr() if isinstance(modes, csr_array) else modes.T
-
-    def expand(self, coefficients: Array) -> Array:
-        """The sum of the modes, without the offset, for a vector or each row of a block."""
-        return (self._columns @ coefficients.T).T
+        super().__init__(modes, entries_of(space, offset), value, **options)
+        self.space = space
 
     def function(self, coefficients: ArrayLike, name: str = "field") -> fem.Function:
         """The field that has these coefficients. Collective."""
@@ -56,7 +37,7 @@ class Expansion(Scalar):
         return pictures(self.function(entries, name), name)
 
 
-class PiecewiseConstant(Expansion):
+class PiecewiseConstant(FieldCoefficients):
     """One unknown number for each region. Collective.
 
     Args:
@@ -68,6 +49,8 @@ class PiecewiseConstant(Expansion):
     Attributes:
         tags: The number of each unknown's region, in increasing order.
     """
+
+    of_variable = False
 
     def __init__(
         self, space: fem.FunctionSpace, regions: Any, value: ArrayLike = 0.0, **options: Any
@@ -99,7 +82,7 @@ class PiecewiseConstant(Expansion):
         super().__init__(space, modes, 0.0, value, **options)
 
 
-class KarhunenLoeve(Expansion):
+class KarhunenLoeve(FieldCoefficients):
     """The leading modes of a Gaussian field, with standard normal coefficients. Collective.
 
     Args:
@@ -113,8 +96,6 @@ class KarhunenLoeve(Expansion):
         modes: The eigenfunctions, orthonormal in L², times the roots of their eigenvalues.
         prior: The standard normal prior of the coefficients, for the Problem.
     """
-
-    of_variable = True
 
     def __init__(self, prior: Any, terms: int, *, tolerance: float = 1e-8) -> None:
         if not (isinstance(prior, Quadratic) and hasattr(prior, "space")):
@@ -155,69 +136,7 @@ class KarhunenLoeve(Expansion):
         return float(self.eigenvalues.sum() / (self.eigenvalues.sum() + rest))
 
 
-class Expand(Map):
-    """From the coefficients of expansions to their fields. Other unknowns pass through."""
-
-    def __init__(self, domain: Space, codomain: Space, expansions: Mapping[str, Expansion]) -> None:
-        self.domain, self.codomain, self.expansions = domain, codomain, expansions
-        self._offset = codomain.join({name: e.offset for name, e in expansions.items()})
-
-    def _push(self, dx: Array) -> Array:
-        parts = self.domain.split(dx)
-        fields = {name: e.expand(parts[name]) for name, e in self.expansions.items()}
-        return self.codomain.join(parts | fields, len(dx))
-
-    def _pull(self, w: Array) -> Array:
-        parts, comm = self.codomain.split(w), self.domain.comm
-        duals = {n: allsum(comm, e.modes @ parts[n].T).T for n, e in self.expansions.items()}
-        return self.domain.join(parts | duals, len(w))
-
-    def at(self, x: Array) -> Linearization:
-        return Explicit(self._offset + self._push(x[None])[0], self._push, self._pull)
-
-
-class Parameterized:
-    """A model some of whose fields are expansions; see `parameterize`. Collective."""
-
-    def __init__(self, model: Any, expansions: Mapping[str, Expansion]) -> None:
-        self.model, self.comm, self.expansions = model, model.comm, dict(expansions)
-        self.write, self.flatten = model.write, model.flatten
-        self._logs = [n for n, e in expansions.items() if e.of_variable and model.parameters[n].log]
-
-    @property
-    def parameters(self) -> dict[str, Parameter]:
-        return dict(self.model.parameters) | self.expansions
-
-    def fix(self, **values: Any) -> "Parameterized":
-        """The model with known values for some parameters, as coefficients for an expansion."""
-        for name in sorted(values.keys() & self.expansions.keys()):
-            expansion = self.expansions[name]
-            field = expansion.offset + expansion.expand(expansion.flatten(values[name]))
-            values[name] = np.exp(field) if name in self._logs else field
-        rest = {name: e for name, e in self.expansions.items() if name not in values}
-        return Parameterized(self.model.fix(**values), rest)
-
-    def observe(self, observations: Mapping[str, Observation], losses: Sequence[str] = ()) -> Map:
-        readings = self.model.observe(observations, losses)
-        domain = Space(self.comm, {name: p.block for name, p in self.parameters.items()})
-        expand: Map = Expand(domain, readings.domain, self.expansions)
-        return readings @ (
-            Exponential(expand.codomain, self._logs) @ expand if self._logs else expand
-        )
-
-    def _at(self, values: Mapping[str, Any]) -> Any:
-        return self.fix(**{n: e.initial for n, e in self.expansions.items()} | dict(values)).model
-
-    def predict(self, observation: Observation, /, **values: Any) -> Array:
-        """The readings without noise. Parameters that are not given keep their starting values."""
-        return self._at(values).predict(observation)
-
-    def solve(self, /, **values: Any) -> Any:
-        """The state. Parameters that are not given keep their starting values."""
-        return self._at(values).solve()
-
-
-def parameterize(model: Any, /, **expansions: Expansion) -> Parameterized:
+def parameterize(model: Any, /, **expansions: FieldCoefficients) -> Parameterized:
     """The model with the named Fields replaced by the coefficients of expansions. Collective.
 
     The Fields' own starting values and bounds no longer apply. Nothing is compiled.
@@ -225,7 +144,7 @@ def parameterize(model: Any, /, **expansions: Expansion) -> Parameterized:
     check_names(expansions, model.parameters)
     for name, expansion in expansions.items():
         field = model.parameters[name]
-        fits = isinstance(expansion, Expansion) and isinstance(field, Field)
+        fits = isinstance(expansion, FieldCoefficients) and isinstance(field, Field)
         if not fits or field.space != expansion.space:
             raise ValueError(
                 f"{name!r} must be a Field, and be given a PiecewiseConstant or KarhunenLoeve on "

@@ -8,11 +8,12 @@ from dolfinx import fem, mesh
 from mpi4py import MPI
 
 from ..fem.boundary import dirichlet
-from ..fem.expansions import Parameterized, PiecewiseConstant, parameterize
+from ..fem.expansions import PiecewiseConstant, parameterize
 from ..fem.fields import Field
 from ..fem.model import Steady
 from ..measurements import Measurements
 from ..observations import Points
+from ..parameterized import Parameterized
 from ..priors import Normal
 from ..spaces import Array
 

@@ -1,6 +1,5 @@
 """Active subspaces: the few directions of a control or a condition in which the cost changes."""
 
-from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -11,9 +10,8 @@ from .. import plot
 from ..ensemble import Ensemble
 from ..errors import check_memory
 from ..gaussian import GaussianMeasure
-from ..maps import Explicit, Exponential, Linearization, Map
-from ..observations import Observation
-from ..parameters import Parameter, Scalar, check_names
+from ..parameterized import Coefficients, Parameterized
+from ..parameters import check_names
 from ..priors import Normal, Quadratic
 from ..problem import Problem
 from ..progress import progress_bar
@@ -66,10 +64,10 @@ class ActiveSubspace:
         if not 1 <= rank <= len(self.eigenvalues):
             raise ValueError(f"rank must be from 1 to {len(self.eigenvalues)}, not {rank}.")
         problem, name, part = self.problem, self.name, self.problem.space.slices[self.name]
-        coordinates = Scalar(np.zeros(rank), bounds=(bound and -bound, bound))
-        chart = self.centre[part], self.directions[:rank, part]
+        modes, bounds = self.directions[:rank, part], (bound and -bound, bound)
+        coordinates = {name: Coefficients(modes, self.centre[part], 0.0, bounds=bounds)}
         models = {
-            key: Reduced(model, name, coordinates, *chart) if name in model.parameters else model
+            key: Parameterized(model, coordinates) if name in model.parameters else model
             for key, model in problem.models.items()
         }
         prior = {n: Normal(0, 1) if n == name else p for n, p in problem.prior.items()}
@@ -147,51 +145,3 @@ def active_subspace(
     vectors *= np.sign(vectors[0] + (vectors[0] == 0))  # the same signs on any number of ranks
     directions = space.join({name: (vectors / np.sqrt(samples * values)).T @ images}, len(kept))
     return ActiveSubspace(problem, name, values, centre, directions, samples)
-
-
-class Reduced:
-    """A model in which one unknown, or its logarithm, is `centre + coordinates @ modes`."""
-
-    def __init__(self, model: Any, name: str, unknown: Scalar, centre: Array, modes: Array) -> None:
-        self.model, self.name, self.unknown, self.chart = model, name, unknown, (centre, modes)
-        self.comm, self.flatten, self.log = model.comm, model.flatten, model.parameters[name].log
-
-    @property
-    def parameters(self) -> dict[str, Parameter]:
-        return dict(self.model.parameters) | {self.name: self.unknown}
-
-    def fix(self, **values: Any) -> Any:
-        if self.name not in values:
-            return Reduced(self.model.fix(**values), self.name, self.unknown, *self.chart)
-        whole = self.chart[0] + self.unknown.flatten(values[self.name]) @ self.chart[1]
-        return self.model.fix(**values | {self.name: np.exp(whole) if self.log else whole})
-
-    def observe(self, observations: Mapping[str, Observation], losses: Sequence[str] = ()) -> Map:
-        readings = self.model.observe(observations, losses)
-        natural = Exponential(readings.domain, [self.name] * self.log)
-        return readings @ natural @ _Chart(self, readings.domain)
-
-    def solve(self, /, **values: Any) -> Any:
-        return self.fix(**{self.name: self.unknown.initial} | values).solve()
-
-    def write(self, *arguments: Any) -> Any:
-        return self.model.write(*arguments)
-
-
-class _Chart(Map):
-    def __init__(self, model: Reduced, codomain: Space) -> None:
-        self.name, (self.centre, self.modes), self.codomain = model.name, model.chart, codomain
-        self.domain = Space(model.comm, {n: p.block for n, p in model.parameters.items()})
-        self.whole = Space(model.comm, {self.name: codomain.blocks[self.name]})
-
-    def at(self, x: Array) -> Linearization:
-        def push(dx: Array) -> Array:
-            parts = self.domain.split(dx)
-            return self.codomain.join(parts | {self.name: parts[self.name] @ self.modes}, len(dx))
-
-        def pull(w: Array) -> Array:
-            parts = self.codomain.split(w)
-            own = self.whole.pair(parts[self.name], self.modes)
-            return self.domain.join(parts | {self.name: own}, len(w))
-
-        return Explicit(self.codomain.join({self.name: self.centre}) + push(x[None])[0], push, pull)
