@@ -106,6 +106,9 @@ if args.posterior:  # the priors are flat
     }
     if args.verify:
         exact = fi.sample(fit, coarse=cheap, subchain=100, method="random_walk", seed=1)
-        report.print(f"\n{exact}")
-        summary["delayed_acceptance_mean"] = dict(exact.mean)
+        errors = np.hypot(exact.table["mcse"], posterior.table["mcse"])
+        gap = ((exact.table["mean"] - posterior.table["mean"]).abs() / errors)[:-1].max()
+        report.print(f"\n{exact}\nThe means differ by up to {gap:.1f} standard errors.")
+        summary |= {"delayed_acceptance_mean": dict(exact.mean), "gap_in_standard_errors": gap}
+        summary["converged"] &= exact.converged
 report.summary(**summary)
