@@ -23,13 +23,16 @@ class DelayedAcceptance(Kernel):
     def move(self, walkers: Sequence[Walker], tuning: Tuning, count: int) -> list[Moves]:
         coarse = [self.inner.walker(walker.x, walker.step, walker.rng) for walker in walkers]
         steps: list[list[tuple]] = [[] for _ in walkers]
+        for walker in walkers:  # the warm-up on the coarse model may end where the true one fails
+            walker.potential = np.inf if np.isnan(walker.potential) else walker.potential
         for _ in range(count):
             scouts = [copy(walker) for walker in coarse]
             found = self.inner.move(scouts, tuning, self.subchain)
             for chain, (walker, scout) in enumerate(zip(walkers, scouts, strict=True)):
                 moved = self.target.space.any(scout.x != walker.x)
                 potential = self.target.potentials(scout.x[None])[0] if moved else walker.potential
-                rise = potential - walker.potential - (scout.potential - coarse[chain].potential)
+                rise = float(potential) - float(walker.potential)
+                rise -= scout.potential - coarse[chain].potential
                 accepted = moved and rise < walker.rng.standard_exponential()
                 walker.count(potential, accepted)
                 if accepted:
