@@ -78,7 +78,10 @@ class Distribution(Penalty):
         (block,) = space.blocks.values()
         (low, high), value = self.bounds(block), self._natural(x, block)
         if ((x < low) | (x > high)).any() or not np.isfinite(cost := self.costs(x, block)):
-            raise SolveError(f"The {self.distribution.dist.name} prior has no density at {value}.")
+            raise SolveError(
+                f"The {self.distribution.dist.name} prior has no density at {value}, or just "
+                "beyond. Give the Scalar its support as bounds."
+            )
         slope, curvature = self._derivatives(value)
         if isinstance(block, Logarithms):
             slope, curvature = value * slope, value * slope + value**2 * curvature

@@ -17,6 +17,10 @@ class Linear(Map):
         self.domain = Space(comm, {name: p.block for name, p in parameters.items()})
         self.codomain = Space(comm, {"data": Block(len(self.matrix))})
 
+    def fix(self):
+        """Only noise levels can be fixed, and they are not the model's."""
+        return self
+
     def observe(self, observations, losses=()):
         return self
 

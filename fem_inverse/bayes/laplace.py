@@ -18,8 +18,10 @@ from ..problem import Problem
 from ..regularization.ivanov import IvanovFit
 from ..spaces import Array, Seed, Vector
 from ..spectrum import Spectrum
+from .centre import spent_readings, unknown_levels
 from .reference import Reference, curvatures, gaussian_priors, informed
 from .summaries import Prediction, field_panels, named
+from .target import Target
 
 EXACT_UP_TO = 20_000
 """Beyond so many entries or readings, variances come from samples instead of a solve for each."""
@@ -218,6 +220,7 @@ def laplace(
         )
     excess = _excess(spectrum)
     reason = f"standard deviations are at most {excess:.2%} off for want of more rank"
+    scalars = _scalars(problem, Reference(space, priors, fit.x, spectrum))
     doubts = {
         "the fit did not converge": not fit.converged,
         "the fit lies on a bound, which a Gaussian ignores. Use sample": space.any(
@@ -229,10 +232,40 @@ def laplace(
         f"{reason}. Raise max_rank or the tolerance": not spectrum.converged,
     }
     doubt = next((text for text, applies in doubts.items() if applies), None)
+    doubt = doubt or _cut_off(fit, scalars) or _overfitted(fit, scalars, spectrum)
     if doubt is not None:
         warnings.warn(f"The Laplace approximation is in doubt: {doubt}", ConvergenceWarning, 2)
-    scalars = _scalars(problem, Reference(space, priors, fit.x, spectrum))
     return Laplace(problem, fit.x, spectrum, doubt is None, doubt or reason, scalars, scales)
+
+
+def _cut_off(fit: Fit, scalars: dict[str, tuple[Array, Array]]) -> str | None:
+    """A doubt, if a Scalar's bound, or the end of its prior, lies within a standard deviation."""
+    space = Target(fit.problem).space
+    room = space.split(np.minimum(fit.x - space.lower, space.upper - fit.x))
+    for name, (value, std) in scalars.items():
+        if (room[name] * (value if fit.problem.parameters[name].log else 1) < std).any():
+            return (
+                f"{name!r} is within a standard deviation of a bound, which a Gaussian ignores. "
+                "Use sample"
+            )
+    return None
+
+
+def _overfitted(
+    fit: Fit, scalars: dict[str, tuple[Array, Array]], spectrum: Spectrum
+) -> str | None:
+    """A doubt, if a fitted noise level lies over a tenth below the peak of its marginal."""
+    levels = unknown_levels(fit.problem)
+    spent = spent_readings(fit.problem, fit.x, spectrum) if levels else {}
+    for level, names in levels.items():
+        (value, std), used = scalars[level], sum(spent[name] for name in names)
+        # The marginal's potential has the slope -used in log σ, which moves its peak this far.
+        if used * (std[0] / value[0]) ** 2 > 0.1:
+            return (
+                f"the fit spends {used:.0f} readings on matching their noise, so {level!r} and all "
+                f"standard deviations are too low. Use sample, or fix {level!r}"
+            )
+    return None
 
 
 def _excess(spectrum: Spectrum) -> float:

@@ -12,11 +12,11 @@ from ..checkpoint import Checkpoint
 from ..ensemble import Ensemble
 from ..errors import check_memory
 from ..objective import Point
-from ..optimize.descent import descend
 from ..optimize.fit import ConvergenceWarning, Fit
 from ..problem import Problem
 from ..progress import progress_bar
 from ..spaces import Array, Seed
+from .centre import centre
 from .chains import SNAPSHOTS, Chains, Runner, Traces
 from .crank_nicolson import CrankNicolson
 from .delayed import DelayedAcceptance
@@ -100,10 +100,7 @@ def sample(
         progress_bar(tasks.everyone, "sample", progress, steps) as bar,
     ):
         state = saved.load("chains")
-        if state is None:
-            mode = descend(target, guesses[0], "gauss_newton", 1e-6, 50).point
-        else:
-            mode = target.at(state.mode)
+        mode = centre(target, guesses[0]) if state is None else target.at(state.mode)
         inner, tuning, spread = _sampler(method, proposing, whole, mode, step_size)
         if state is None:
             points = _starts(

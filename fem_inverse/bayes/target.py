@@ -54,10 +54,15 @@ class Target(Objective):
             space, real_line(space), lambda x: space.pair(x, slope[None]), lambda w: w * slope
         )
         super().__init__(Sum([jacobian, problem.cost]), problem.prior)
-        self._priors = [
-            (space.slices[name], _costs(prior, Space(space.comm, {name: blocks[name]})))
+        self._priors = {
+            name: _costs(prior, Space(space.comm, {name: blocks[name]}))
             for name, prior in problem.prior.items()
-        ]
+        }
+
+    def prior_costs(self, name: str, values: Array) -> Array:
+        """What a Scalar's prior and Jacobian add to the potential, for each row of its entries."""
+        own = self._priors[name](values) if name in self._priors else 0.0
+        return own + values @ self._jacobian[self.space.slices[name]]
 
     def potentials(self, points: Array) -> Array:
         """The potential at each row: infinite outside the support, and NaN where a solve fails."""
@@ -73,8 +78,8 @@ class Target(Objective):
         self.evaluations += len(points)
         found = self.problem.likelihood.values(points)[:, 0] + space.pair(points, self._jacobian)
         found[np.isinf(found)] = np.nan
-        for part, costs in self._priors:
-            found += costs(points[:, part])
+        for name, costs in self._priors.items():
+            found += costs(points[:, space.slices[name]])
         found[found == -np.inf] = np.inf  # a pole of a prior has no mass, but would hold the chain
         return found
 

@@ -11,7 +11,9 @@ from support import COMM, check_contract, close, halves, noisy, on, space
 from toys import CENTRE, COVARIANCE, Linear, gaussian, problem_of
 
 import fem_inverse as fi
+from fem_inverse.bayes.centre import centre
 from fem_inverse.bayes.dense import Whole
+from fem_inverse.bayes.target import Target
 from fem_inverse.gaussian import GaussianMeasure
 from fem_inverse.models.membrane import PRIOR, SENSORS, SIGMA, membrane
 from fem_inverse.spaces import Space
@@ -199,6 +201,7 @@ def test_a_low_rank_says_how_far_it_may_be_off(folder):
     assert COMM.rank or figure.get_suptitle() == "NOT CONVERGED"
 
 
+@short
 def test_laplace_takes_a_field_beside_a_scalar_without_a_gaussian_prior():
     problem = conductivity(8, level=fi.Scalar(0.003, log=True))
     prior = problem.prior | {"sigma": fi.Distribution(stats.gamma(20, scale=1.5e-4))}
@@ -209,6 +212,13 @@ def test_laplace_takes_a_field_beside_a_scalar_without_a_gaussian_prior():
     assert result.std["sigma"] == pytest.approx(fit["sigma"] * np.sqrt(exact[-1]), rel=1e-3)
     ends = fit["sigma"] * np.exp(stats.norm(0, np.sqrt(exact[-1])).interval(0.9))
     assert result.interval("sigma", 0.9) == pytest.approx(ends, rel=1e-3)
+
+
+def test_chains_of_a_field_start_where_the_noise_level_has_its_mass():
+    # From 20 readings σ is known to about a quarter. The joint mode lies at zero.
+    problem = conductivity(8, level=fi.Scalar(0.1, log=True))
+    found = problem.unpack(centre(Target(problem), problem.initial).x)
+    assert found["sigma"] == pytest.approx(0.003, rel=0.5)
 
 
 def test_laplace_of_scalars_is_exact_for_a_linear_model_and_says_when_it_is_not_to_be_trusted():

@@ -1,5 +1,7 @@
 """The samplers, on posteriors that are known in closed form."""
 
+from itertools import pairwise
+
 import numpy as np
 import pytest
 from hypothesis import given
@@ -9,7 +11,9 @@ from support import COMM
 from toys import CENTRE, COVARIANCE, Linear, gaussian, problem_of
 
 import fem_inverse as fi
+from fem_inverse.bayes.centre import centre
 from fem_inverse.bayes.chains import Moments
+from fem_inverse.bayes.target import Target
 from fem_inverse.bayes.warp import Warp
 
 METHODS = ["random_walk", "hamiltonian", "pcn", "laplace_pcn"]
@@ -85,6 +89,70 @@ def test_an_unknown_noise_level_has_its_conjugate_posterior():
     draws = fi.sample(problem).draws
     assert follows(draws["mu"], stats.t(7, values.mean(), values.std(ddof=1) / np.sqrt(8)))
     assert follows(draws["sigma"] ** 2, stats.invgamma(3.5, scale=8 * values.var() / 2))
+
+
+def noisy_modes(readings, unknowns, log=True):
+    """A linear problem with an unknown σ, and the marginal of σ on a grid."""
+    rng, law, sigmas = np.random.default_rng(0), stats.halfnorm(), np.linspace(1e-3, 2, 2000)
+    matrix = rng.normal(size=(readings, unknowns)) / np.arange(1, unknowns + 1)
+    values = matrix @ rng.normal(size=unknowns) + 0.3 * rng.normal(size=readings)
+    signal, axes = np.linalg.eigh(matrix @ matrix.T)
+    normal = stats.norm(0, np.sqrt(signal + sigmas[:, None] ** 2))
+    marginal = law.pdf(sigmas) * normal.pdf(values @ axes).prod(axis=1)
+    model, level = Linear(matrix, {"a": fi.Scalar(np.zeros(unknowns))}), fi.Scalar(3.0, log=log)
+    problem = problem_of(model, values, level, a=fi.Normal(0, 1), sigma=fi.Distribution(law))
+    return problem, sigmas, marginal / marginal.sum()
+
+
+@pytest.mark.parametrize("log", [True, False])
+def test_chains_start_at_the_marginal_peak_of_a_noise_level_whose_mode_is_zero(log):
+    problem, sigmas, marginal = noisy_modes(20, 30, log)
+    found = problem.unpack(centre(Target(problem), problem.initial).x)["sigma"]
+    assert found == pytest.approx(sigmas[np.argmax(sigmas * marginal)], rel=0.05)
+
+
+def test_a_noise_level_is_sampled_beside_more_unknowns_than_readings():
+    problem, sigmas, marginal = noisy_modes(20, 30)
+    posterior = fi.sample(problem, ess=100)
+    assert posterior.converged and errors(posterior.draws["sigma"], marginal @ sigmas) < 4
+
+
+def test_laplace_doubts_a_noise_level_that_the_fit_has_absorbed():
+    problem, sigmas, marginal = noisy_modes(30, 20)
+    with pytest.warns(fi.ConvergenceWarning, match="'sigma' and all standard deviations"):
+        result = fi.laplace(problem)
+    assert not result.converged and result.mean["sigma"] < 0.8 * marginal @ sigmas
+    problem, sigmas, marginal = noisy_modes(100, 3)
+    result = fi.laplace(problem)
+    assert result.converged and result.mean["sigma"] == pytest.approx(marginal @ sigmas, rel=0.05)
+
+
+@pytest.mark.parametrize("prior", [{}, {"k": fi.Distribution(stats.uniform(0, 1))}])
+def test_laplace_doubts_a_gaussian_that_is_wider_than_the_support(prior):
+    model = Linear([[1.0]], {"k": fi.Scalar(0.5, bounds=(None, None) if prior else (0, 1))})
+    assert fi.laplace(problem_of(model, [0.4], 0.1, **prior)).converged
+    with pytest.warns(fi.ConvergenceWarning, match="within a standard deviation of a bound"):
+        assert not fi.laplace(problem_of(model, [0.4], 5.0, **prior)).converged
+
+
+def test_delayed_acceptance_leaves_where_only_the_coarse_model_has_a_solution():
+    fine, coarse = (
+        problem_of(Linear([[1.0]], {"k": fi.Scalar(-0.5)}, fails=fails), [-0.1], 1.0)
+        for fails in (lambda x: x[0] > 0, None)
+    )
+    posterior = fi.sample(fine, coarse=coarse, max_steps=2000, ess=200)
+    assert posterior.converged
+    assert follows(posterior.draws["k"], stats.truncnorm(-np.inf, 0.1, loc=-0.1))
+
+
+@short
+def test_the_tick_labels_of_a_narrow_marginal_do_not_overlap(folder):
+    problem = problem_of(Linear([[1.0]], {"k": fi.Scalar(0.03)}), [0.03003], 2e-5)
+    figure = fi.sample(problem, 200).plot(folder / "narrow.png")
+    if COMM.rank == 0:
+        figure.draw_without_rendering()
+        boxes = [label.get_window_extent() for label in figure.axes[0].get_xticklabels()]
+        assert len(boxes) > 1 and all(a.x1 + 5 < b.x0 for a, b in pairwise(boxes))
 
 
 @pytest.mark.parametrize("method", METHODS)
