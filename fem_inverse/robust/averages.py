@@ -1,6 +1,8 @@
 """Robust calibration on a sample of scenarios, with adjoint derivatives: for many unknowns."""
 
+import tracemalloc
 from collections.abc import Callable, Mapping, Sequence
+from contextlib import ExitStack, suppress
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
@@ -9,7 +11,7 @@ import numpy as np
 
 from ..checkpoint import Checkpoint
 from ..ensemble import Ensemble
-from ..errors import SolveError
+from ..errors import SolveError, check_memory
 from ..maps import Linearization, Stack, Stacked, Sum
 from ..objective import Objective, Point
 from ..optimize.descent import Descent, Iterate, descend
@@ -18,13 +20,10 @@ from ..problem import Problem
 from ..progress import progress_bar
 from ..spaces import Array, Block, Seed, Space, Vector
 from . import criteria
-from .conditions import Conditions, Distributions
+from .conditions import EXCHANGES, Conditions, Distributions
 from .criteria import Criterion
 from .estimates import ParetoFront, RobustFit, mode, undominated
 from .smoothing import Statistic
-
-EXCHANGES = 10
-"""How often a worse scenario may be found and added before the worst case counts as unsettled."""
 
 
 class Costs(Stack):
@@ -91,7 +90,7 @@ def calibrate(
 
     Args:
         conditions: A frozen SciPy distribution for each uncertain `Scalar`, or one for each of its
-            entries. Their priors are dropped. All other unknowns are the controls.
+            entries. Their priors and bounds are dropped. Other unknowns are the controls.
         criterion: One from `fi.criteria`; by default the mean.
         scenarios: How many to draw, or their values by name.
         design: "sobol", "lhs" (a Latin hypercube) or "random".
@@ -103,13 +102,15 @@ def calibrate(
     criteria.check_criterion(criterion)
     split, groups = Conditions(problem, conditions), problem.tasks(ensemble)
     nominal, drawn = split.nominal, not isinstance(scenarios, Mapping)
+    x = split.controls(start)
+    if criterion.over != "mean":
+        _check_room(split, criterion, x, split.count(scenarios), groups)
     if criterion.over == "mean":
         sample = split.mean[None]
     elif criterion.over == "box" and drawn:
         sample = split.spanning(scenarios, design, seed)  # type: ignore[arg-type]
     else:
         sample = split.draw(scenarios, design, seed)
-    x = split.controls(start)
     settings = {"criterion": criterion, "scenarios": sample, "the start": nominal.digest(x)}
     settings |= {"method": method, "tolerance": tolerance}
     options: Any = {"method": method, "tolerance": tolerance, "max_iterations": max_iterations}
@@ -156,7 +157,30 @@ def calibrate(
     outcome = (float(criterion.value(found / units)), *verdict)
     if isinstance(criterion, criteria.Probability | criteria.RelativeRegret) and not outcome[0]:
         outcome = (0.0, False, "no scenario meets the threshold. Raise it")
+    if len(sample) * (tail := 1 - (getattr(criterion, "level", None) or 0)) < 0.5:
+        reason = f"{len(sample)} scenarios do not reach that level. Give {10 / tail:.0f} or more"
+        outcome = (outcome[0], False, reason)
     return RobustFit.of(split, criterion, x, outcome, costs.scenarios, found, minimizers)
+
+
+def _check_room(
+    split: Conditions, criterion: Criterion, x: Array, count: int, groups: Ensemble
+) -> None:
+    """All scenarios keep their states at once, so measure the arrays that one holds."""
+    held, tracing = 0, tracemalloc.is_tracing()
+    with suppress(SolveError), ExitStack() as cleanup:
+        split.nominal.at(x)  # the first solve also fills caches
+        if not tracing:
+            tracemalloc.start()
+            cleanup.callback(tracemalloc.stop)
+        before = tracemalloc.get_traced_memory()[0]
+        _point = split.fix(split.mean).at(x)
+        held = tracemalloc.get_traced_memory()[0] - before
+    size = held * count / groups.groups
+    if isinstance(criterion, criteria.MostLikelyMinimizer):
+        size += 40.0 * count**2
+    remedy = "Take fewer, share them over more machines with ensemble=, or give the model a Budget."
+    check_memory(groups.everyone, size, f"Keeping {count} scenarios", remedy)
 
 
 def _sharpen(

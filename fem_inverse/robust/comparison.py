@@ -12,7 +12,7 @@ import numpy as np
 from .. import plot
 from ..checkpoint import Checkpoint
 from ..ensemble import Ensemble
-from ..errors import SolveError
+from ..errors import SolveError, check_memory
 from ..optimize.fit import ConvergenceWarning
 from ..problem import Problem
 from ..progress import progress_bar
@@ -113,12 +113,15 @@ def compare(
         if isinstance(criterion, kinds.MeanConditions | kinds.MostLikelyMinimizer):
             raise ValueError(f"{criterion} is no statistic of the costs. Leave it out.")
     split, groups = Conditions(problem, conditions), problem.tasks(ensemble)
+    count = split.count(scenarios)
+    held = 8.0 * count * (2 * RESAMPLES + 8 * len(estimates))
+    check_memory(problem.comm, held, f"Resampling {count} scenarios", 'Take fewer, with "sobol".')
     rng = np.random.default_rng([int(np.random.default_rng(seed).integers(2**32)), 1])
-    if design == "random" or isinstance(scenarios, Mapping):
+    if design == "random" or isinstance(scenarios, Mapping) or count < 2:
         sample = split.draw(scenarios, "random", rng)
         batches = np.arange(len(sample))[:, None]
     else:
-        size = max(2, -(-scenarios // BATCHES))
+        size = max(2, -(-count // BATCHES))
         sample = np.vstack([split.draw(size, design, rng) for _ in range(BATCHES)])
         batches = np.arange(len(sample)).reshape(BATCHES, size)
     controls = [split.controls(estimate) for estimate in estimates.values()]

@@ -17,6 +17,8 @@ Distributions = Mapping[str, Any]
 TAIL = 1e-3
 """The probability that the box of conditions leaves out beyond an unbounded end."""
 DESIGNS = ("sobol", "lhs", "random")
+EXCHANGES = 10
+"""How often a worse scenario may be found and added before the worst case counts as unsettled."""
 
 
 def unit_design(design: str, count: int, dimension: int, seed: Seed) -> Array:
@@ -29,17 +31,16 @@ def unit_design(design: str, count: int, dimension: int, seed: Seed) -> Array:
         raise ValueError(f"Give a whole number of at least 2 scenarios or runs, not {count!r}.")
     rng = np.random.default_rng(seed)
     if design == "sobol":
-        return qmc.Sobol(dimension, bits=52, rng=rng).random_base2(int(count - 1).bit_length())[
-            :count
-        ]
+        sequence = qmc.Sobol(dimension, bits=52, rng=rng)
+        return sequence.random_base2(int(count - 1).bit_length())[:count]
     if design == "lhs":
         return qmc.LatinHypercube(dimension, rng=rng).random(count)
     return rng.random((count, dimension))
 
 
-def extremes(dimension: int) -> Array:
-    """The corners of the unit cube, or the centres of its faces if those are much fewer."""
-    if dimension <= 3:
+def extremes(dimension: int, most: int = 8) -> Array:
+    """The corners of the unit cube, or the centres of its faces if the corners are too many."""
+    if 2**dimension <= most:
         return np.array(list(itertools.product([0.0, 1.0], repeat=dimension)))
     return (1 + np.vstack([np.eye(dimension), -np.eye(dimension)])) / 2
 
@@ -113,12 +114,19 @@ class Conditions:
         """The scenarios at points of the unit cube."""
         return np.column_stack([m.ppf(s) for m, s in zip(self.marginals, shares.T, strict=True)])
 
+    @staticmethod
+    def count(scenarios: Any) -> int:
+        """How many scenarios `draw` will give, or none if it will refuse."""
+        if isinstance(scenarios, Mapping):
+            return max((len(np.atleast_1d(values)) for values in scenarios.values()), default=0)
+        return int(scenarios) if isinstance(scenarios, int | np.integer) else 0
+
     def draw(self, scenarios: int | Mapping[str, Any], design: str, seed: Seed) -> Array:
         """So many scenarios, or those whose values are given by name."""
         if not isinstance(scenarios, Mapping):
             return self.quantiles(unit_design(design, scenarios, self.space.size, seed))
         given = {n: np.array(v, dtype=float, ndmin=1) for n, v in scenarios.items()}
-        count = max(map(len, given.values()), default=0)
+        count = self.count(given)
         sizes = {name: count * block.size for name, block in self.space.blocks.items()}
         if count < 2 or sizes != {n: np.isfinite(v).sum() for n, v in given.items()}:
             raise ValueError(
@@ -126,10 +134,10 @@ class Conditions:
             )
         return self.space.join({n: v.reshape(count, -1) for n, v in given.items()}, count)
 
-    def spanning(self, count: int, design: str, seed: Seed) -> Array:
-        """Scenarios that fill the box evenly, and its extremes."""
+    def spanning(self, count: int, design: str, seed: Seed, corners: int = 8) -> Array:
+        """Scenarios that fill the box evenly, and its extremes: up to so many `corners`."""
         size = self.space.size
-        shares = np.vstack([extremes(size), unit_design(design, count, size, seed)])
+        shares = np.vstack([extremes(size, corners), unit_design(design, count, size, seed)])
         return self.lower + shares * (self.upper - self.lower)
 
     def join(self, controls: Array, scenario: Array | None = None) -> Array:

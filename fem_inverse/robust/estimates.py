@@ -1,6 +1,7 @@
 """The results of robust calibration, by either route."""
 
 import warnings
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property, partial
 from pathlib import Path
@@ -9,6 +10,7 @@ from typing import Any
 import numpy as np
 
 from .. import plot
+from ..bayes.summaries import field_panels
 from ..optimize.fit import ConvergenceWarning, describe
 from ..parameters import Named
 from ..problem import Problem
@@ -80,10 +82,8 @@ class RobustFit:
 
     def plot(self, path: str | Path | None = None) -> Any:
         """Draw the fields, the cost against the conditions, and the scenarios' own minimisers."""
-        problem, panels = self.problem, []
-        for name, entries in problem.entries(self.x).items():
-            for title, picture in problem.parameters[name].pictures(entries, name).items():
-                panels.append(partial(plot.field, picture=picture, title=title))
+        problem = self.problem
+        panels = field_panels(problem, {"{}": problem.natural.at(self.x).value})
 
         def against(axes: Any, label: str, values: Array) -> None:
             axes.plot(values, self.costs, ".")
@@ -155,7 +155,7 @@ def mode(points: Array, space: Space) -> Array:
         block = space.blocks[name]
         # Scalars are standardised one by one, and a field as a whole.
         if block.distributed is None:
-            grams = [np.outer(column, column) for column in part.T]
+            grams: Iterable[Array] = (np.outer(column, column) for column in part.T)
         else:
             grams = [Space(space.comm, {name: block}).pair(part * block.weights, part)]
         for each in (g for g in grams if np.trace(g) > 0):

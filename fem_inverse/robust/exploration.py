@@ -102,7 +102,9 @@ def explore(
         message = f"{len(failures)} of {runs} runs failed. The first said: {failures[0]}"
         warnings.warn(message, ConvergenceWarning, 2)
     families = {name: freeze(given) for name, given in conditions.items()}
-    return Runs(problem, families, points, costs, initial, kernel, failures)
+    result = Runs(problem, families, points, costs, initial, kernel, failures)
+    vars(result)["_split"] = split  # a user's own distribution cannot be rebuilt from its name
+    return result
 
 
 def _round(split: Conditions, kriging: Kriging, guides: list, seed: list[int]) -> list[Array]:

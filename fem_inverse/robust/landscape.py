@@ -8,7 +8,7 @@ import numpy as np
 from ..spaces import Array
 from . import criteria
 from .chaos import Chaos
-from .conditions import Conditions, extremes, unit_design
+from .conditions import EXCHANGES, Conditions, extremes, unit_design
 from .criteria import Criterion, expected_improvement
 from .kriging import Kriging
 
@@ -40,9 +40,11 @@ class Landscape:
         self.surrogate, self.criterion, self.precision = surrogate, criterion, precision
         self.space, self.rng = conditions.nominal.space, np.random.default_rng(seed)
         self.scenarios = conditions.mean[None]
-        if criterion.over != "mean":
-            draw = conditions.spanning if criterion.over == "box" else conditions.draw
-            self.scenarios = draw(count, "sobol", self.rng)
+        self.lower, self.upper = conditions.lower, conditions.upper
+        if criterion.over == "box":
+            self.scenarios = conditions.spanning(count, "sobol", self.rng, 2 * count)
+        elif criterion.over == "distribution":
+            self.scenarios = conditions.draw(count, "sobol", self.rng)
         size = self.space.size
         shares = np.vstack([extremes(size), unit_design("sobol", 32 * size, size, self.rng)])
         self.candidates = self.space.lower + shares * (self.space.upper - self.space.lower)
@@ -106,6 +108,33 @@ class Landscape:
     def best(self) -> Array:
         """The controls with the least loss."""
         return self._search(lambda k: self.criterion.loss(self.costs(k)))[0][0]
+
+    def sharpened(self) -> Array:
+        """`best`, but for an extreme with the scenarios added that lie beyond all the others."""
+        best, sign = self.best(), 1 if isinstance(self.criterion, criteria.GlobalMinimum) else -1
+        for _ in range(EXCHANGES if self.criterion.over == "box" else 0):
+            costs = sign * self.costs(best)
+            scenario, cost = self._climb(best, self.scenarios[costs.argmin()], sign, costs.std())
+            if not cost < costs.min() - 1e-6 * costs.std():
+                break
+            self.scenarios = np.vstack([self.scenarios, scenario])
+            self.units = np.ones(len(self.scenarios))
+            best = self.best()
+        return best
+
+    def _climb(self, k: Array, u: Array, sign: int, scale: float) -> tuple[Array, float]:
+        """The nearest minimum of `sign` times the cost. For the least cost, k moves as well."""
+        from scipy.optimize import minimize
+
+        low, high = (self.space.lower, self.space.upper) if sign > 0 else (k, k)
+        low, span = pairs(low, self.lower), pairs(high - low, self.upper - self.lower)
+        found = minimize(
+            lambda shares: sign * float(self.surrogate(low + span * shares)) / (scale or 1.0),
+            (pairs(k, u) - low) / np.where(span > 0, span, 1.0),
+            bounds=[(0, 1)] * len(span),
+            options={"eps": 1e-5, "maxiter": 50},  # kriging has too few digits for a smaller step
+        )
+        return (low + span * found.x)[len(k) :], found.fun * (scale or 1.0)
 
     def proposal(self) -> Array:
         """Controls by expected improvement of the criterion, then the scenario most in doubt."""

@@ -73,7 +73,10 @@ class Runs:
 
         def thaw(family: str, arguments: tuple, keywords: dict) -> Any:
             if not isinstance(getattr(stats, family, None), stats.rv_continuous):
-                raise ValueError(f"scipy.stats has no {family!r}, so these runs cannot be reused.")
+                raise ValueError(
+                    f"A file keeps distributions by name, and scipy.stats has no {family!r}. "
+                    "Take the estimates before saving, or explore again with checkpoint=."
+                )
             return getattr(stats, family)(*arguments, **keywords)
 
         given = {name: [thaw(*d) for d in each] for name, each in self.conditions.items()}
@@ -126,7 +129,7 @@ class Runs:
         if criterion.relative:
             kinds.check_positive(self.costs[~np.isnan(self.costs)])
         minimizers = landscape.minima[0] if modal or criterion.relative else None
-        k = mode(landscape.minima[0], split.nominal.space) if modal else landscape.best()
+        k = mode(landscape.minima[0], split.nominal.space) if modal else landscape.sharpened()
         exact = None
         if surrogate == "chaos" and isinstance(criterion, kinds.Moments):
             k, exact = self._polish(np.array(criterion.weights), k)

@@ -102,8 +102,9 @@ def active_subspace(
     check_names([name], problem.parameters)
     space, groups, rng = problem.space, problem.tasks(ensemble), np.random.default_rng(seed)
     split = Conditions(problem, conditions) if conditions else None
+    held = 32.0 * samples * (space.size + samples)
+    check_memory(space.comm, held, f"A subspace from {samples} gradients", "Take fewer samples.")
     shares = unit_design("lhs", samples, split.space.size if split else 1, rng)
-    check_memory(space.comm, 32.0 * samples * space.size, "The gradients", "Take fewer samples.")
     xs, centre = np.tile(problem.initial, (samples, 1)), problem.initial.copy()
     covariances: dict[str, Any] = {}
     for key, block in space.blocks.items():

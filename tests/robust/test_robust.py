@@ -136,6 +136,23 @@ def test_the_worst_case_is_found_in_a_corner_that_no_scenario_held():
     problem = toy(rows=((1, -1, -1, -1, -1),), offset=(1.6,), u=fi.Scalar(np.full(4, 0.5)))
     fit = fi.calibrate(problem, {"u": stats.uniform(0, 1)}, C.WorstCase(), scenarios=4)
     assert fit.converged and (fit["k"], fit.value) == pytest.approx((0.4, 4.0), abs=2e-3)
+    fit = fi.explore(problem, {"u": stats.uniform(0, 1)}, runs=60).estimate(C.WorstCase(), "chaos")
+    assert fit.converged and (fit["k"], fit.value) == pytest.approx((0.4, 4.0), abs=2e-3)
+
+
+@pytest.mark.parametrize("surrogate", ["kriging", "chaos"])
+def test_a_surrogates_global_minimum_is_found_between_its_scenarios(surrogate):
+    rows = np.vstack([np.eye(5) - np.eye(5, k=1), np.zeros(5)])  # least where all five are 0.3
+    problem = toy(rows=rows, offset=(0, 0, 0, 0, -0.3, 0.3), u=fi.Scalar(np.full(4, 0.5)))
+    found = fi.explore(problem, {"u": stats.uniform(0, 1)}, runs=60)
+    fit = found.estimate(C.GlobalMinimum(), surrogate, tolerance=0.1)
+    assert (fit["k"], fit.value) == pytest.approx((0.3, 0.09), rel=0.02)
+
+
+def test_runs_under_a_histogram_give_estimates():
+    law = stats.rv_histogram(([1, 3], [0, 0.5, 1]), density=False)()
+    fit = fi.explore(toy(), {"u": law}, runs=20).estimate(C.Mean())
+    assert fit["k"] == pytest.approx(0.625, abs=3e-3)
 
 
 def test_the_pareto_front_runs_from_least_mean_to_least_variance():
@@ -224,6 +241,7 @@ def test_what_did_not_converge_says_so():
         lambda: few.estimate(C.WorstCase()),
         lambda: runs().estimate(C.Probability(0.5)),
         lambda: fi.calibrate(toy(), SKEWED, C.Probability(0.5)),
+        lambda: fi.calibrate(toy(), SKEWED, C.ConditionalValueAtRisk(0.999)),
         lambda: fi.calibrate(toy(), SKEWED, C.WorstCase(), max_iterations=0),
     ):
         with pytest.warns(fi.ConvergenceWarning):
@@ -251,8 +269,15 @@ def test_bad_input_is_explained():
     }.items():
         with pytest.raises((ValueError, TypeError), match=message):
             attempt()
-    with pytest.raises(MemoryError):
-        fi.explore(toy(), SKEWED, runs=10**6)
+    for attempt in (
+        lambda: fi.explore(toy(), SKEWED, runs=10**6),
+        lambda: fi.calibrate(toy(), SKEWED, scenarios=10**9),
+        lambda: fi.calibrate(toy(), SKEWED, C.MostLikelyMinimizer(), scenarios=10**6),
+        lambda: fi.compare(toy(), SKEWED, {"a": {"k": 0.5}}, scenarios=10**9),
+        lambda: fi.active_subspace(toy(), "u", SKEWED, samples=10**6),
+    ):
+        with pytest.raises(MemoryError, match="fewer"):
+            attempt()
 
 
 def test_results_are_saved_loaded_and_drawn(folder):
