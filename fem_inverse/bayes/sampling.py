@@ -101,6 +101,7 @@ def sample(
     ):
         state = saved.load("chains")
         mode = centre(target, guesses[0]) if state is None else target.at(state.mode)
+        target.check_proper(mode.x)
         inner, tuning, spread = _sampler(method, proposing, whole, mode, step_size)
         if state is None:
             points = _starts(
@@ -116,6 +117,7 @@ def sample(
         windows = [-(-warmup * share // 16) for share in WINDOWS if warmup]
 
         def keep(force: bool = False) -> None:
+            target.check_proper(state.x)
             tasks.map(lambda _: saved.save("chains", state, force), [0])
 
         while state.legs < len(windows):

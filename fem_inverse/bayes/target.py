@@ -15,6 +15,9 @@ from ..priors import Penalty, Quadratic, Scaled
 from ..problem import Problem
 from ..spaces import Array, Space, allsum
 
+RUNAWAY = 100.0
+"""A logarithm that has risen so far above its start is not held by the data."""
+
 
 class Target(Objective):
     """The potential: the problem's cost, less the logarithm of the Jacobian. Collective.
@@ -58,6 +61,18 @@ class Target(Objective):
             name: _costs(prior, Space(space.comm, {name: blocks[name]}))
             for name, prior in problem.prior.items()
         }
+
+    def check_proper(self, points: Array) -> None:
+        """Refuse to go on where a logarithm runs away, which only overflow would stop."""
+        for name, parameter in self.problem.parameters.items():
+            if parameter.log and name not in self.prior:
+                part = self.space.slices[name]
+                far = points[..., part] > self.problem.initial[part] + RUNAWAY
+                if (far & np.isinf(self.space.upper[part])).any():
+                    raise ValueError(
+                        f"There is no posterior: the data do not rule out a huge {name!r}, and "
+                        "nothing else does. Give it a prior, or an upper bound."
+                    )
 
     def prior_costs(self, name: str, values: Array) -> Array:
         """What a Scalar's prior and Jacobian add to the potential, for each row of its entries."""

@@ -135,6 +135,11 @@ def test_laplace_doubts_a_gaussian_that_is_wider_than_the_support(prior):
         assert not fi.laplace(problem_of(model, [0.4], 5.0, **prior)).converged
 
 
+def test_a_logarithm_that_runs_away_has_no_posterior():
+    with pytest.raises(ValueError, match=r"no posterior.*'k'.*upper bound"):
+        fi.sample(unobserved(fi.Scalar(1.0, log=True)))
+
+
 def test_delayed_acceptance_leaves_where_only_the_coarse_model_has_a_solution():
     fine, coarse = (
         problem_of(Linear([[1.0]], {"k": fi.Scalar(-0.5)}, fails=fails), [-0.1], 1.0)
