@@ -214,6 +214,7 @@ def _marginal(axes: Any, draws: Array, label: str) -> None:
     for chain in draws:
         axes.hist(chain, 30, range=ends, density=True, histtype="step")
     axes.set(xlabel=plot.plain(label), ylabel="density of each chain")
+    axes.locator_params(axis="x", nbins=4)  # those of a narrow marginal have many digits
 
 
 def _trace(axes: Any, draws: Array, label: str) -> None:

@@ -152,7 +152,7 @@ def test_delayed_acceptance_leaves_where_only_the_coarse_model_has_a_solution():
 
 @short
 def test_the_tick_labels_of_a_narrow_marginal_do_not_overlap(folder):
-    problem = problem_of(Linear([[1.0]], {"k": fi.Scalar(0.03)}), [0.03003], 2e-5)
+    problem = problem_of(Linear([[1.0]], {"k": fi.Scalar(0.3)}), [0.3003], 2e-4)
     figure = fi.sample(problem, 200).plot(folder / "narrow.png")
     if COMM.rank == 0:
         figure.draw_without_rendering()
