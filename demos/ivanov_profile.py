@@ -51,9 +51,9 @@ problem = fi.Problem(pde, data, prior={"m": fi.H1(V, 1.0)})
 means = {name: mean_around(centre) for name, centre in CENTRES.items()}
 true = {name: pde.predict(mean, m=truth)[0] for name, mean in means.items()}
 
-weight = fi.ivanov(problem).weight  # the Tikhonov weight that the discrepancy principle chooses
+factor = fi.ivanov(problem).factor  # on the penalty, as the discrepancy principle chooses it
 fits = {
-    "Tikhonov": fi.minimize(problem.replace(prior={"m": fi.H1(V, weight)})),
+    "Tikhonov": fi.minimize(problem.replace(prior={"m": fi.H1(V, factor)})),
     "Ivanov": fi.ivanov(problem, args.radius),
 }
 profiles = {kind: fi.profile(fit, means, ensemble=ensemble) for kind, fit in fits.items()}
@@ -80,7 +80,7 @@ report.fields(
 )
 report.summary(
     truth=true,
-    weight=weight,
+    factor=factor,
     intervals={k: {n: list(i) for n, i in p.intervals().items()} for k, p in profiles.items()},
     converged=all(result.converged for result in profiles.values()),
 )

@@ -18,7 +18,7 @@ METHODS = ["optimize0", "optimize1", "hessian_dae", "hessian_ode", "fisher_dae",
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", type=Path, metavar="DIR", help="fit tables; see docs/profiles.md")
-parser.add_argument("--compare", action="store_true", help="compare the talk's six methods")
+parser.add_argument("--compare", action="store_true", help="compare the methods of profiling")
 parser.add_argument("--formulation", choices=["reduced", "all_at_once"], default="reduced")
 parser.add_argument("--small", action="store_true", help="a coarse mesh and few time steps")
 parser.add_argument("--out", type=Path, default=Path("out/pom1_profiles"), metavar="DIR")

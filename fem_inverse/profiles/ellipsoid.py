@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from ..errors import check_memory
 from ..objective import Point
 from ..optimize.bordered import Bordered
 from ..optimize.constrained import Node
@@ -48,17 +49,32 @@ class Ellipsoid:
         }
 
     def contains(self, values: Mapping[str, float], level: float | None = None) -> bool:
-        """Whether values of some or all quantities lie in their joint confidence region."""
+        """Whether values of some or all quantities lie in their joint confidence region.
+
+        None of them may be fixed by the others, and at most one may be undetermined.
+        """
         check_names(values, self.names)
         rows = [self.names.index(name) for name in values]
+        if any(self.logs[row] and not values[self.names[row]] > 0 for row in rows):
+            return False
         rows = [row for row in rows if np.isfinite(self.covariance[row, row])]
+        if len(values) - len(rows) > 1:
+            raise ValueError(
+                "Several of these are not determined, though a combination of them may be. Ask "
+                "for the ellipsoid of that combination."
+            )
         given = [(np.log if self.logs[row] else float)(values[self.names[row]]) for row in rows]
         covariance = self.covariance[np.ix_(rows, rows)]
         std = np.sqrt(covariance.diagonal())
+        correlation = covariance / np.maximum(np.outer(std, std), np.finfo(float).tiny)
+        if np.linalg.eigvalsh(correlation).min(initial=1) < 1e-12:
+            raise ValueError(
+                f"One of {list(values)} is constant or fixed by the others, so their joint region "
+                "has no inside. Leave it out."
+            )
         offset = (given - self.centre[rows]) / std
-        precision = np.linalg.pinv(covariance / np.outer(std, std), hermitian=True)
         rise = threshold(self.level if level is None else level, max(len(rows), 1))
-        return bool(offset @ precision @ offset <= 2 * rise)
+        return bool(offset @ np.linalg.solve(correlation, offset) <= 2 * rise)
 
     def __repr__(self) -> str:
         lines = [f"{100 * self.level:g}% intervals by the {self.matrix}"]
@@ -109,9 +125,14 @@ def ellipsoid(
         raise ValueError("An ellipsoid cannot respect an Ivanov constraint. Use profile.")
     program = program_of(fit, 1e-7)
     problem, wanted = fit.problem, quantities(fit.problem, of)
-    points = [Point(quantity.map, fit.x, counted=False) for quantity in wanted]
+    needed = 32 * len(wanted) * (len(wanted) + problem.space.size)
+    what = f"The covariance of {len(wanted)} quantities"
+    check_memory(problem.everyone, needed, what, "Ask for fewer, or use laplace.")
+    # One at a time, as each point of a prediction holds a solution and its factorisation.
+    points = (Point(quantity.map, fit.x, counted=False) for quantity in wanted)
+    centre, rows = map(np.array, zip(*((p.value, p.gradient) for p in points), strict=True))
     system = Node(program, program.pack(fit.x)).system(exact=not fisher)
-    matrix = covariance(system, np.array([point.gradient for point in points]))
+    matrix = covariance(system, rows)
     if np.isnan(matrix.diagonal()).any():
         raise ValueError(
             "The Hessian is not positive here, as on a bound or a saddle, or could not be "
@@ -121,8 +142,5 @@ def ellipsoid(
     if problem.space.any((fit.x <= problem.space.lower) | (fit.x >= problem.space.upper)):
         notes.append("The optimum lies on a bound, which these intervals ignore. Use profile.")
     names, logs = [q.name for q in wanted], [q.log for q in wanted]
-    centre, used = (
-        np.array([p.value for p in points]),
-        "Fisher matrix" if fisher else "full Hessian",
-    )
+    used = "Fisher matrix" if fisher else "full Hessian"
     return Ellipsoid(problem, names, logs, centre, matrix, level, used, notes)

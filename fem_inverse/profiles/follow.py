@@ -106,14 +106,19 @@ class Follower:
         longest = RADIUS * self.scale
         if not self.scale:
             return self._end("failure", "the quantity does not change at the optimum")
-        while len(self.rows) < max_points:
+        while True:
             last, first = self.rows[-1], self.rows[0]
             if last.rise >= self.goal:
                 return self._end("threshold")
             if self.sign * (self.bound - last.value) <= 1e-12 * self.scale:
-                return self._end("bound", "bound reached")
+                own, entry = self.program.problem.space, self.quantity.entry
+                if self.bound in (own.lower[entry], own.upper[entry]):
+                    return self._end("bound", "bound reached")
+                return self._end("other bound", "it cannot pass the Ivanov bound")
             if self._is_flat():
                 return self._end("flat", "the data do not limit it")
+            if len(self.rows) >= max_points:
+                return self._end("failure", f"max_points={max_points} came first")
             length = min(self._length(std), longest, abs(self.bound - last.value))
             shortest = max(1e-9 * self.scale, 1e-4 * abs(last.value - first.value))
             shortest = min(shortest, length)
@@ -126,7 +131,6 @@ class Follower:
             self.past = Past(self.here.node.after(self.here.move), last.value - point.node.quantity)
             self.rows.append(self._row(point))
             self.here, longest = point, factor * length
-        return self._end("failure", f"max_points={max_points} came first")
 
     def _end(self, kind: str, detail: str = "") -> Branch:
         *numbers, pressing, x = zip(*self.rows, strict=True)

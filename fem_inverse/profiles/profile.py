@@ -10,6 +10,7 @@ import numpy as np
 from ..checkpoint import Checkpoint
 from ..counters import Counts, count
 from ..ensemble import Ensemble
+from ..errors import check_memory
 from ..optimize.all_at_once import AllAtOnce
 from ..optimize.constrained import Node
 from ..optimize.fit import ConvergenceWarning, Fit
@@ -62,11 +63,13 @@ def profile(
     program = program_of(fit, tolerance, relaxed)
     problem = fit.problem
     wanted, groups = quantities(problem, of), problem.tasks(ensemble)
+    kept = 80 * len(wanted) * problem.space.size  # x at about five points on each branch
+    check_memory(groups.everyone, kept, f"Profiling {len(wanted)} quantities", "Ask for fewer.")
 
     @cache
     def optimum() -> tuple[Node, Counts]:
         with count() as counts:
-            node = Node(program, program.pack(fit.x, getattr(fit, "weight", 0.0)))
+            node = Node(program, program.pack(fit.x, getattr(fit, "factor", 0.0)))
         return node, counts
 
     def branch(task: tuple[Quantity, int]) -> tuple[Branch, float, Counts, Counts]:

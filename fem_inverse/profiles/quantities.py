@@ -42,8 +42,8 @@ def natural(value: Array | float, log: bool) -> Array:
 
 
 def _pick(space: Space, entry: int) -> Map:
-    unit = 1.0 * (np.arange(space.size) == entry)
-    return Linear(space, real_line(space), lambda x: x[:, [entry]], lambda w: w * unit)
+    spread = lambda w: w * np.eye(1, space.size, entry)
+    return Linear(space, real_line(space), lambda x: x[:, [entry]], spread)
 
 
 def _labels(name: str, size: int) -> list[str]:
@@ -143,6 +143,8 @@ def caveats(fit: Fit) -> list[str]:
             f"intervals are too narrow, by about {np.sqrt(fit.chi2 / freedom):.2g} times if the "
             "noise is merely understated."
         )
+    if problem.experiments.keys() - problem.data.keys():
+        notes.append("The level holds only if the terms in cost= are negative log-likelihoods.")
     if isinstance(fit, IvanovFit):
         if fit.active:
             notes.append(

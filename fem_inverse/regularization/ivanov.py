@@ -27,7 +27,7 @@ class IvanovFit(Fit):
     Attributes:
         radius: That of the constraint, as given or as chosen.
         pointwise: Whether it bounds each entry, and not the norm.
-        weight: The factor on the prior with which Tikhonov regularisation has the same optimum.
+        factor: What must multiply the priors for Tikhonov regularisation to have the same optimum.
             It is zero for pointwise bounds.
         slope: The derivative of the least cost with respect to the radius.
         active: Whether the constraint binds.
@@ -35,7 +35,7 @@ class IvanovFit(Fit):
 
     radius: float
     pointwise: bool
-    weight: float
+    factor: float
     slope: float
     active: bool
 
@@ -70,7 +70,7 @@ def constraint(
 
 
 def _fit(
-    problem: Problem, radius: float, pointwise: bool, x: Array, weight: float, options: Any
+    problem: Problem, radius: float, pointwise: bool, x: Array, factor: float, options: Any
 ) -> IvanovFit:
     tolerance, max_iterations = options
     program, centre = constraint(problem, radius, pointwise, tolerance), _centre(problem)
@@ -79,7 +79,7 @@ def _fit(
     if not pointwise and size > radius:
         x = x - constrained * (1 - radius / size) * (x - centre)
     node, move, failure, history, _ = settle(
-        Node(program, program.pack(space.clip(x), weight)), max_iterations=max_iterations
+        Node(program, program.pack(space.clip(x), factor)), max_iterations=max_iterations
     )
     slope = -move.weight * radius
     if pointwise:
@@ -88,7 +88,7 @@ def _fit(
     reason = failure or f"the cost is least to within {tolerance:.0e}"
     fit = Fit.of(problem, Descent(problem.at(node.x), not failure, reason, history), Counts())
     plain: dict[str, Any] = {field.name: getattr(fit, field.name) for field in fields(fit)}
-    plain |= {"cost": node.value, "weight": float(move.weight), "slope": float(slope)}
+    plain |= {"cost": node.value, "factor": float(move.weight), "slope": float(slope)}
     active = bool(-slope * radius > tolerance)
     return IvanovFit(**plain, radius=float(radius), pointwise=pointwise, active=active)
 
@@ -174,7 +174,7 @@ def ivanov(
     ):
 
         def solve(radius: float) -> IvanovFit:
-            key, near = f"radius {radius:.9e}", (fits[-1].x, fits[-1].weight) if fits else (x, 0.0)
+            key, near = f"radius {radius:.9e}", (fits[-1].x, fits[-1].factor) if fits else (x, 0.0)
             if (fit := saved.load(key)) is None:
                 fit = _fit(problem, radius, pointwise, *near, (tolerance, max_iterations))
                 if fit.converged:

@@ -198,3 +198,10 @@ def test_bad_requests_are_refused():
         fi.profile(fit, fi.WholeField())
     with pytest.raises(ValueError, match="Use profile"):
         fi.ellipsoid(fit, means)
+
+
+def test_tikhonov_with_the_factor_has_the_same_optimum():
+    problem = rod()[0]
+    fit = fi.ivanov(problem, 0.2, tolerance=1e-6)
+    same = fi.minimize(problem.replace(prior={"m": fit.factor * problem.prior["m"]}))
+    assert problem.space.norm(same.x - fit.x) < 1e-3 * 0.2

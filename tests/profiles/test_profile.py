@@ -238,6 +238,41 @@ def test_what_the_data_do_not_fix_is_flat(log, folder):
     result.plot(folder / "flat.png")
 
 
+def test_a_joint_region_refuses_what_its_covariance_cannot_tell():
+    unknowns = {"a": fi.Scalar(1.0), "b": fi.Scalar(1.0), "c": fi.Scalar(1.0, log=True)}
+    fit = fit_of(lambda a, b, c: np.array([a + b, c]), [2.0, 3.0], 0.1, **unknowns)
+    region = fi.ellipsoid(fit)
+    assert region.contains({"a": 100.0})
+    assert [region.contains({"a": 100.0, "c": c}) for c in (3.1, 3.3, -1)] == [True, False, False]
+    with pytest.raises(ValueError, match="combination"):
+        region.contains({"a": 100.0, "b": 100.0})
+    with pytest.raises(ValueError, match="fixed by the others"):
+        fi.ellipsoid(fit, {"c": "c", "again": "c"}).contains({"c": 2.9, "again": 3.1})
+
+
+def test_the_pointwise_ivanov_bound_closes_the_profile_of_a_scalar():
+    model = Formula(lambda a: np.array([a]), a=fi.Scalar(0.0, bounds=(-0.5, None)))
+    problem = fi.Problem(model, fi.Measurements([0], [0.2], 10.0), prior={"a": fi.Normal(0, 1)})
+    interval = fi.profile(fi.ivanov(problem, 1.0, pointwise=True)).interval()
+    assert tuple(interval) == pytest.approx((-0.5, 1.0))
+    assert (interval.lower.closed_by, interval.upper.closed_by) == ("bound", "other bound")
+
+
+def test_the_last_point_that_is_allowed_may_close_a_branch():
+    fit = fit_of(lambda k: np.array([k]), [1.0], 0.1, k=fi.Scalar(0.5))
+    points = len(fi.profile(fit)["k"].upper.values)
+    assert fi.profile(fit, max_points=points).converged
+    with pytest.warns(fi.ConvergenceWarning, match="max_points"):
+        assert np.isnan(fi.profile(fit, max_points=points - 1).interval().high)
+
+
+@pytest.mark.parametrize("method", [fi.profile, fi.ellipsoid])
+def test_too_many_quantities_are_refused(method, monkeypatch):
+    monkeypatch.setattr("fem_inverse.errors.machine_memory", lambda comm: 100.0)
+    with pytest.raises(MemoryError, match="3 quantities"):
+        method(decay_fit())
+
+
 def test_pitfall_23_a_model_that_fails_leaves_a_partial_profile(folder):
     def fragile(k):
         if k.real > 1.1:
