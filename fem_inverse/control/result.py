@@ -47,8 +47,32 @@ def violation(space: Space, x: Array) -> float:
     return space.norm(np.maximum(x - space.upper, 0)) + space.norm(np.minimum(x - space.lower, 0))
 
 
+def _remaining(point: Point) -> float:
+    """What the best step down the gradient would change, relatively. It ignores the start.
+
+    That is the step's length, or the root of what it gains if that is less. Collective.
+    """
+    space = point.space
+    way = space.riesz(~held(space, point.x, point.gradient) * point.gradient)
+    fall, curvature = space.pair(np.array([point.gradient, point.gauss_newton(way)]), way)
+    if not curvature > 0:
+        return 0.0
+    reach = fall / curvature * space.norm(way) / max(space.norm(point.x), 1.0)
+    return min(float(reach), fall / math.sqrt(2 * curvature * abs(point.value) or 1e-300), 1.0)
+
+
+def revised_scale(point: Point, scale: float, tolerance: float) -> float:
+    """The scale, or a lesser one if a start far off lets a point pass that is no optimum."""
+    gradient = free_gradient(point)
+    if gradient <= tolerance * scale and (remaining := _remaining(point)) ** 2 > tolerance:
+        return gradient / remaining
+    return scale
+
+
 def gradient_scale(problem: Problem, point: Point) -> float:
     """What gradients are relative to. The penalty's keeps it from vanishing at a good start."""
+    if not problem.prior and 0 < (remaining := _remaining(point)) < 1e-3:
+        return free_gradient(point) / remaining
     penalty = problem.penalty.at(point.x).adjoint(np.ones(1))
     return max(free_gradient(point), problem.space.dual_norm(penalty)) or 1.0
 

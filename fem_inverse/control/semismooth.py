@@ -19,7 +19,14 @@ from ..problem import Problem
 from ..progress import progress_bar
 from ..spaces import Array
 from . import sqp
-from .result import KKTResidual, OptimalControl, check_settings, gradient_scale, kkt_residual
+from .result import (
+    KKTResidual,
+    OptimalControl,
+    check_settings,
+    gradient_scale,
+    kkt_residual,
+    revised_scale,
+)
 
 PATIENCE = 5
 """After so many steps without a new least residual, the iteration is taken to be lost."""
@@ -59,6 +66,8 @@ def _iterate(
         point, guessed = form.at(anchor, form.start(anchor)), True
     scale, least, best, stale = gradient_scale(problem, point), np.inf, anchor, 0
     while True:
+        if (revised := revised_scale(point, scale, tolerance)) < scale:
+            scale, least = revised, np.inf
         residuals.append(residual := kkt_residual(point, scale))
         history.append(Iterate(point.value, scale * residual.stationarity, 1.0))
         if reason := sqp.verdict(residual.total, tolerance, len(history) - 1, limit):

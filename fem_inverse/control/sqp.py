@@ -19,6 +19,7 @@ from .result import (
     check_settings,
     gradient_scale,
     kkt_residual,
+    revised_scale,
     violation,
 )
 
@@ -82,6 +83,7 @@ def iterate(
     """The SQP iteration from a point, with gradients relative to `scale`."""
     history, residuals, fraction, blocked = [], [], 0.0, 0
     while True:
+        scale = revised_scale(point, scale, tolerance)
         residuals.append(residual := kkt_residual(point, scale))
         history.append(Iterate(point.value, scale * residual.stationarity, fraction))
         reason = verdict(residual.total, tolerance, len(history) - 1, max_iterations)

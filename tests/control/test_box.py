@@ -59,6 +59,16 @@ def test_any_map_within_bounds_gives_what_scipy_does(solver, seed, size):
     assert np.allclose(result.multiplier("x"), A.T @ (b - A @ expected.x), atol=1e-5)
 
 
+@SOLVERS
+def test_the_verdict_does_not_depend_on_how_far_off_the_start_is(solver):
+    model = linear_model(np.array([[1.0], [2.0]]), {"k": fi.Scalar(1.0, log=True)})
+    problem = fi.Problem(model, fi.Measurements(fi.Output(), [1.0, 2.1], 0.1))
+    for start in (1e6, 1.04 + 1e-7, 1.04 + 1e-13):
+        result = solver(problem, {"k": start})
+        assert result.converged
+        assert result["k"] == pytest.approx(1.04, rel=1e-7)  # (1 + 2 × 2.1) / 5
+
+
 def test_a_map_model_fixes_unknowns_and_picks_readings():
     A = np.arange(12.0).reshape(4, 3)
     model = linear_model(A, {"a": fi.Scalar([1.0, 2.0]), "b": fi.Scalar(3.0, log=True)})
