@@ -1,5 +1,6 @@
 """Quantitative MRI: relaxation times and proton density from undersampled Fourier data."""
 
+import warnings
 from collections.abc import Mapping
 from typing import Any
 
@@ -45,7 +46,7 @@ class Scan:
         centered: bool = False,
         phase: float = 0.0,
     ) -> None:
-        data, sampled = np.exp(-1j * phase) * np.asarray(kspace), np.asarray(mask)
+        data, sampled = np.exp(-1j * phase) * np.asarray(kspace, complex), np.asarray(mask)
         pulses = len(sequence.flip_angles)
         if data.ndim != 3 or len(data) != pulses or min(data.shape[1:]) < 2:
             raise ValueError(
@@ -64,6 +65,23 @@ class Scan:
         shift = (lambda a: np.fft.ifftshift(a, axes=(1, 2))) if centered else np.array
         self.kspace, self.mask = shift(np.where(sampled, data, 0)), shift(sampled)
         self.sequence, self.sigma, self.shape = sequence, float(sigma), data.shape[1:]
+        if doubt := self._doubt(centered, phase):
+            warnings.warn(doubt, stacklevel=2)
+
+    def _doubt(self, centered: bool, phase: float) -> str | None:
+        """What frequency zero, which must be strong and imaginary, says against the conventions."""
+        zero, middle = self.kspace[:, 0, 0], self.kspace[:, self.shape[0] // 2, self.shape[1] // 2]
+        power = lambda samples: np.sum(np.abs(samples) ** 2)
+        noise = 25 * self.sigma**2 * len(zero)
+        if power(middle) > 4 * power(zero) + noise:
+            return f"The highest frequency is stronger than zero. Try centered={not centered}."
+        if power(zero.real) > 0.01 * power(zero) + noise:
+            found = (phase + np.angle(-np.sum(zero**2)) / 2) % np.pi
+            return (
+                "The model's signal is imaginary, but that of the data is not. Try "
+                f"phase={found:.3f} or phase={found - np.pi:.3f}."
+            )
+        return None
 
     @classmethod
     def simulate(
@@ -143,6 +161,10 @@ class MRI(Problem):
         derivatives = (signal or scan.sequence).derivatives
         if (pulses := len(derivatives(ranges, 0)[0])) != len(scan.mask):
             raise ValueError(f"The signal has {pulses} pulses, but the scan has {len(scan.mask)}.")
+        if any(
+            name not in start or np.shape(start[name]) not in ((), scan.shape) for name in TISSUE
+        ):
+            raise ValueError(f"start needs {TISSUE}, each a number or an image of {scan.shape}.")
         images = {name: np.broadcast_to(start[name], scan.shape) for name in TISSUE}
         density = float(np.sqrt(np.mean(images["rho"] ** 2))) or 1.0
         unknowns = {

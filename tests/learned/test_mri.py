@@ -1,5 +1,6 @@
 """Quantitative MRI."""
 
+import warnings
 from functools import cache
 
 import numpy as np
@@ -77,7 +78,21 @@ def test_a_users_centred_arrays_are_fitted_and_stored(folder):
     loaded.plot(folder / "scan.png")
     with pytest.raises(ValueError, match="24 flip angles"):
         fi.Scan(kspace[1:], mask[1:], sequence, 1.0)
+    with pytest.raises(ValueError, match="start needs"):
+        fi.MRI(COMM, scan, start=fi.phantom(8))
     with pytest.raises(ValueError, match="radians"):
         fi.Bloch([45, -45], 0.05)
     with pytest.raises(ValueError, match="seconds"):
         fi.Bloch([0.7, -0.7], 40)
+
+
+def test_a_wrong_phase_or_centre_is_pointed_out():
+    scan = fi.Scan.simulate(fi.phantom(16))
+    with pytest.warns(UserWarning, match=r"phase=(0\.70|0\.699)"):
+        fi.Scan(np.exp(0.7j) * scan.kspace, scan.mask, scan.sequence, scan.sigma)
+    shifted = [np.fft.fftshift(array, axes=(1, 2)) for array in (scan.kspace, scan.mask)]
+    with pytest.warns(UserWarning, match="centered=True"):
+        fi.Scan(*shifted, scan.sequence, scan.sigma)
+    with warnings.catch_warnings(action="error"):
+        right = fi.Scan(*shifted, scan.sequence, scan.sigma, centered=True)
+    assert np.array_equal(right.kspace, scan.kspace)
