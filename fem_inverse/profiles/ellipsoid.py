@@ -10,14 +10,13 @@ import numpy as np
 from ..errors import check_memory
 from ..objective import Point
 from ..optimize.bordered import Bordered
-from ..optimize.constrained import Node
 from ..optimize.fit import Fit
 from ..parameters import check_names
 from ..problem import Problem
 from ..regularization.ivanov import IvanovFit
 from ..spaces import Array
 from . import pictures
-from .quantities import Wanted, caveats, natural, program_of, quantities, threshold
+from .quantities import Wanted, caveats, natural, optimum_of, program_of, quantities, threshold
 
 
 @dataclass(frozen=True, eq=False, repr=False)
@@ -131,7 +130,7 @@ def ellipsoid(
     # One at a time, as each point of a prediction holds a solution and its factorisation.
     points = (Point(quantity.map, fit.x, counted=False) for quantity in wanted)
     centre, rows = map(np.array, zip(*((p.value, p.gradient) for p in points), strict=True))
-    system = Node(program, program.pack(fit.x)).system(exact=not fisher)
+    system = optimum_of(fit, program).system(exact=not fisher)
     matrix = covariance(system, rows)
     if np.isnan(matrix.diagonal()).any():
         raise ValueError(

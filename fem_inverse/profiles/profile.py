@@ -20,7 +20,7 @@ from ..regularization.ivanov import IvanovFit
 from ..spaces import Array
 from .ellipsoid import covariance
 from .follow import Follower
-from .quantities import Quantity, Wanted, caveats, program_of, quantities, threshold
+from .quantities import Quantity, Wanted, caveats, optimum_of, program_of, quantities, threshold
 from .results import Branch, Profile, Profiles
 from .steppers import METHODS
 
@@ -69,7 +69,7 @@ def profile(
     @cache
     def optimum() -> tuple[Node, Counts]:
         with count() as counts:
-            node = Node(program, program.pack(fit.x, getattr(fit, "factor", 0.0)))
+            node = optimum_of(fit, program)
         return node, counts
 
     def branch(task: tuple[Quantity, int]) -> tuple[Branch, float, Counts, Counts]:

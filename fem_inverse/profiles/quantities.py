@@ -9,7 +9,7 @@ from ..maps import Linear, Map, real_line
 from ..objective import small_blocks
 from ..observations import Observation
 from ..optimize.all_at_once import AllAtOnce
-from ..optimize.constrained import Program
+from ..optimize.constrained import Node, Program
 from ..optimize.fit import Fit
 from ..optimize.primal_dual import primal_dual
 from ..parameters import check_names
@@ -119,6 +119,18 @@ def program_of(fit: Fit, tolerance: float, all_at_once: bool = False) -> Program
     return Program(problem, problem.space, cost, tolerance)
 
 
+def optimum_of(fit: Fit, program: Program) -> Node:
+    """The fit as an iterate of its program. Collective."""
+    node = Node(program, program.pack(fit.x, getattr(fit, "factor", 0.0)))
+    if abs(node.value - fit.cost) > 0.01 + 1e-4 * abs(fit.cost):
+        raise ValueError(
+            f"The fit's cost is {fit.cost:.6g}, but the model now gives {node.value:.6g} there. If "
+            "it has several solutions, as an all-at-once fit may find, give it a guess= near the "
+            "fitted one. If it has been changed, fit again."
+        )
+    return node
+
+
 def threshold(level: float, dimensions: int = 1) -> float:
     """How far the cost may rise at a confidence level: half the quantile of χ²."""
     from scipy.special import chdtri
@@ -146,7 +158,12 @@ def caveats(fit: Fit) -> list[str]:
     if problem.experiments.keys() - problem.data.keys():
         notes.append("The level holds only if the terms in cost= are negative log-likelihoods.")
     if isinstance(fit, IvanovFit):
-        if fit.active:
+        if fit.chosen:
+            notes.append(
+                "The radius is the least that fits, so the intervals are too narrow. Give ivanov a "
+                "radius that is known to contain the truth."
+            )
+        elif fit.active:
             notes.append(
                 "The Ivanov constraint binds the fit. The intervals assume that the truth meets it."
             )

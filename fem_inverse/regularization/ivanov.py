@@ -31,6 +31,7 @@ class IvanovFit(Fit):
             It is zero for pointwise bounds.
         slope: The derivative of the least cost with respect to the radius.
         active: Whether the constraint binds.
+        chosen: Whether the discrepancy principle chose the radius.
     """
 
     radius: float
@@ -38,6 +39,7 @@ class IvanovFit(Fit):
     factor: float
     slope: float
     active: bool
+    chosen: bool = False
 
     def __repr__(self) -> str:
         kind = "pointwise bound" if self.pointwise else "ball of radius"
@@ -190,4 +192,4 @@ def ivanov(
             fit = solve(radius)
     if not fit.converged:
         warnings.warn(f"The Ivanov fit did not converge: {fit.reason}", ConvergenceWarning, 2)
-    return replace(fit, counts=counts)
+    return replace(fit, counts=counts, chosen=radius is None)

@@ -205,3 +205,9 @@ def test_tikhonov_with_the_factor_has_the_same_optimum():
     fit = fi.ivanov(problem, 0.2, tolerance=1e-6)
     same = fi.minimize(problem.replace(prior={"m": fit.factor * problem.prior["m"]}))
     assert problem.space.norm(same.x - fit.x) < 1e-3 * 0.2
+
+
+def test_a_profile_at_the_radius_of_the_discrepancy_principle_is_called_too_narrow():
+    problem, means = rod()
+    assert "least that fits" in str(fi.profile(fi.ivanov(problem), means))
+    assert "least that fits" not in str(fi.profile(fi.ivanov(problem, 0.28), means))

@@ -352,6 +352,17 @@ def test_an_ensemble_a_restart_and_a_file_give_the_same(folder, monkeypatch):
     assert resumed.counts.linearizations == whole.counts.linearizations
 
 
+def test_a_fit_on_a_branch_that_the_model_does_not_find_is_refused():
+    form = lambda u, v, p: (u.dx(0) * v.dx(0) + (u**3 - u - p.k) * v) * dx
+    model = fi.Steady(form, space(1, 8), {"k": fi.Scalar(0.0)}, guess=lambda p: 1 + 12 * p.k)
+    problem = fi.Problem(model, fi.Measurements([0.5], [0.9], 0.01))
+    fit = fi.minimize(problem, formulation="all_at_once")
+    assert fit["k"] == pytest.approx(0.9**3 - 0.9)  # where the guess is near -1
+    for method in (fi.profile, fi.ellipsoid):
+        with pytest.raises(ValueError, match="several solutions"):
+            method(fit)
+
+
 def test_the_formulations_agree_on_a_transient_nonlinear_model(monkeypatch):
     fit = fi.minimize(pom1.simulated(COMM, patches=20, steps=5))
     reduced = fi.profile(fit, "D").interval()
