@@ -119,6 +119,8 @@ class Search:
     def _end(self, weight: float, what: str) -> NoAnswer:
         side = "lower" if weight < np.sqrt(np.prod(self.bounds)) else "upper"
         remedy = "Widen bounds=, or try" if self.rule.bounds else "Check the data, or try"
+        if side == "lower" and not self.rule.bounds:
+            remedy = "Very precise readings need lower bounds=. Otherwise check the data, or try"
         where = f"at the {side} end of the search, {weight:.3g}"
         return NoAnswer(weight, f"{what} {where}. {remedy} another rule.")
 
