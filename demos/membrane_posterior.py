@@ -1,7 +1,8 @@
 """Sample the posterior of a membrane's stiffness: the benchmark of Aristoff and Bangerth.
 
 The stiffness has 64 values, and the deflection is read at 169 points. Hamiltonian chains run
-until every value has an effective sample size of 1,000. Under mpirun the ranks share the chains.
+until every value has an effective sample size of 400, or with --data of 1,000. Under mpirun the
+ranks share the chains.
 """
 
 import argparse
@@ -24,7 +25,7 @@ parser.add_argument("--out", type=Path, default=Path("out/membrane_posterior"), 
 args = parser.parse_args()
 
 report, ensemble = fi.Report(args.out, MPI.COMM_WORLD), fi.Ensemble(MPI.COMM_WORLD)
-cells, regions, ess = (8, 2, 200) if args.small else (32, 8, 1000)
+cells, regions, ess = (8, 2, 200) if args.small else (32, 8, 1000 if args.data else 400)
 pde = membrane(ensemble.comm, cells, regions)
 if args.data:
     data = fi.read_measurements(args.data, {"value": args.column}, sigma=SIGMA)
