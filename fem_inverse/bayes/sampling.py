@@ -20,7 +20,7 @@ from .centre import centre
 from .chains import SNAPSHOTS, Chains, Runner, Traces
 from .crank_nicolson import CrankNicolson
 from .delayed import DelayedAcceptance
-from .dense import Whole
+from .dense import LARGEST, Whole
 from .hamiltonian import DURATION, Hamiltonian
 from .kernel import Kernel, Tuning
 from .posterior import Posterior
@@ -59,7 +59,8 @@ def sample(
         problem: Or a fit of it, from which the mode is found sooner.
         steps: How many each chain keeps. By default they run until they have converged.
         method: "random_walk", by default for up to 5 unknowns (30 with a surrogate);
-            "hamiltonian", for up to 1000; "laplace_pcn", for more; or "pcn".
+            "hamiltonian", for up to 1000 (5000 if bounds are in the way); "laplace_pcn", for more;
+            or "pcn".
         ess: The least effective sample size that counts as converged.
         max_steps: Without `steps`, give up after so many: by default 100 to 500 times `ess`.
         warmup: The steps of each chain that tune the sampler and are dropped.
@@ -79,7 +80,8 @@ def sample(
     _check(problem, counts | {"warmup": warmup}, ess, start, coarse)
     tasks, target, traces = problem.tasks(ensemble), Target(problem), Traces(problem)
     proposing = target if coarse is None else Target(coarse)
-    method = method or _default(proposing)
+    guesses = np.array([problem.vector(x) for x in (start if isinstance(start, list) else [start])])
+    method = method or _default(proposing, guesses[0])
     if method not in METHODS:
         raise ValueError(f"There is no method {method!r}. Choose one of {METHODS}.")
     if step_size is not None and not 0 < step_size <= (1 if "pcn" in method else 1e300):
@@ -87,7 +89,6 @@ def sample(
     whole = None if "pcn" in method else Whole(target.space, chains)
     limit = steps or max_steps or int(ess * (100 if method == "hamiltonian" else 500) / chains) + 8
     _check_room(traces, chains, limit)
-    guesses = np.array([problem.vector(x) for x in (start if isinstance(start, list) else [start])])
     starts = guesses if isinstance(start, list) else None
     entropy = np.random.default_rng(seed).integers(2**32, size=4).tolist()
     settings = {"sampler": method, "chains": chains, "warmup": warmup, "step_size": step_size}
@@ -186,10 +187,16 @@ def _due(state: Chains) -> bool:
     return bool(np.diff(np.floor(np.log1p([before, state.steps]) / np.log(1.1)))[0])
 
 
-def _default(target: Target) -> str:
+def _default(target: Target, guess: Array) -> str:
     size = target.space.dimension
     if size <= (30 if target.vectorized else 5):
         return "random_walk"
+    if 1000 < size <= LARGEST and target.space.bounded:
+        # pCN rejects a proposal if any entry is outside, where a trajectory bounces.
+        space, mode = target.space, centre(target, guess)
+        draws = mode.x + _sampler("laplace_pcn", target, None, mode, None)[2](0, 16)
+        if sum(space.any(space.clip(x) != x) for x in draws) > 12:
+            return "hamiltonian"
     return "hamiltonian" if size <= 1000 else "laplace_pcn"
 
 

@@ -13,6 +13,7 @@ from toys import CENTRE, COVARIANCE, Linear, gaussian, problem_of
 import fem_inverse as fi
 from fem_inverse.bayes.centre import centre
 from fem_inverse.bayes.chains import Moments
+from fem_inverse.bayes.sampling import _default
 from fem_inverse.bayes.target import Target
 from fem_inverse.bayes.warp import Warp
 
@@ -138,6 +139,13 @@ def test_laplace_doubts_a_gaussian_that_is_wider_than_the_support(prior):
 def test_a_logarithm_that_runs_away_has_no_posterior():
     with pytest.raises(ValueError, match=r"no posterior.*'k'.*upper bound"):
         fi.sample(unobserved(fi.Scalar(1.0, log=True)))
+
+
+@pytest.mark.parametrize("reach, method", [(2.0, "hamiltonian"), (9.0, "laplace_pcn")])
+def test_many_unknowns_get_the_sampler_that_bounces_if_their_bounds_matter(reach, method):
+    model = Linear(np.ones((1, 1001)), {"a": fi.Scalar(np.zeros(1001), bounds=(-reach, reach))})
+    problem = problem_of(model, [1.0], 1.0, a=fi.Normal(0, 1))
+    assert _default(Target(problem), problem.initial) == method
 
 
 def test_delayed_acceptance_leaves_where_only_the_coarse_model_has_a_solution():
