@@ -1,4 +1,4 @@
-"""Make the pictures of gallery.md from those that the demos, run with no arguments, left in out/."""
+"""Make the pictures of gallery.md from those that the demos have left in out/."""
 
 import re
 from pathlib import Path
@@ -7,7 +7,9 @@ from PIL import Image
 
 DOCS = Path(__file__).parent
 
-for demo, name in re.findall(r"pictures/(\w+)-(\w+)\.png", (DOCS / "gallery.md").read_text("utf-8")):
+for demo, name in re.findall(
+    r"pictures/(\w+)-(\w+)\.png", (DOCS / "gallery.md").read_text("utf-8")
+):
     picture = Image.open(f"out/{demo}/{name}.png").convert("RGB")
     picture.thumbnail((1000, 1000), Image.Resampling.LANCZOS)
     picture.quantize(256).save(DOCS / f"pictures/{demo}-{name}.png", optimize=True)
