@@ -7,9 +7,11 @@ pytestmark = pytest.mark.serial
 
 
 def test_heat_conductivity(tmp_path):
-    summary = demo("heat_conductivity", out=tmp_path)
+    summary = demo("heat_conductivity", "--laplace", out=tmp_path)
     assert summary["converged"]
     assert summary["cost"] == pytest.approx(122.1901603, rel=1e-7)  # hIPPYlib's
+    dense = {1: 3.998771e6, 2: 3.250027e5, 3: 9.070441e4, 10: 1756.747, 30: 51.74747, 50: 10.25893}
+    assert {n: summary["eigenvalues"][n - 1] for n in dense} == pytest.approx(dense, rel=1e-3)
 
 
 def test_heat_conductivity_on_a_3d_mesh_is_the_same_on_two_ranks(tmp_path, reference_data):

@@ -15,6 +15,7 @@ from scipy import linalg
 
 from ..linalg import Action, capacity
 from ..objective import FEW, is_few, small_blocks, unit_vectors
+from ..projection import Projection
 from ..spaces import Array, Mask, Space
 
 ROUNDS = 60
@@ -65,45 +66,18 @@ class Move:
     solved: bool
 
 
-class Subspace:
-    """An orthonormal basis on the free entries, its images, and the projected operators."""
+class Subspace(Projection):
+    """The Hessian, and the ball's precision, on a basis of the free entries."""
 
     def __init__(self, system: "Bordered", free: Mask) -> None:
-        self.system, self.free, self.count = system, free, 0
-        self.operators = [system.hessian] + ([system.ball.precision] if system.ball else [])
-        self._rows = np.empty((1 + len(self.operators), 16, system.space.size))
-        self.projected = np.empty((len(self.operators), 0, 0))
+        operators = [system.hessian] + ([system.ball.precision] if system.ball else [])
+        room = max(FEW, capacity(system.space) // 2)
+        super().__init__(system.space, system.metric, operators, room)
+        self.system, self.free = system, free
         self.preconditioner: Action | None = None
 
-    @property
-    def rows(self) -> Array:
-        """The basis, followed by its image under each operator."""
-        return self._rows[:, : self.count]
-
-    def extend(self, vectors: Array) -> bool:
-        """Add what is new in these vectors, and say whether there was anything."""
-        system, pair, old = self.system, self.system.space.pair, self.count
-        for vector in self.free * vectors:
-            size = system.norm(vector)
-            for _ in range(2):
-                vector = vector - pair(self.rows[0], system.metric * vector) @ self.rows[0]
-            rest = system.norm(vector)
-            if rest > 1e-11 * size and self.count < max(FEW, capacity(system.space) // 2):
-                if self.count == self._rows.shape[1]:
-                    self._rows = np.concatenate([self._rows, np.empty_like(self._rows)], axis=1)
-                self._rows[0, self.count] = vector / rest
-                self.count += 1
-        if self.count == old:
-            return False
-        self.projected = np.pad(self.projected, [(0, 0), *[(0, self.count - old)] * 2])
-        basis = self.rows[0]
-        for images, matrix, operator in zip(
-            self.rows[1:], self.projected, self.operators, strict=True
-        ):
-            images[old:] = operator(basis[old:])
-            matrix[old:] = pair(images[old:], basis)
-            matrix[:, old:] = matrix[old:].T.copy()
-        return True
+    def extend(self, new: Array) -> bool:
+        return super().extend(self.free * new)
 
     def precondition(self, dual: Array) -> Array:
         if self.preconditioner is None:
@@ -225,7 +199,7 @@ class Bordered:
             solved = error <= self.accuracy + 1e-6 * scale
             if solved or not subspace.extend(direction[None]):
                 # A residual that the subspace already holds is rounding.
-                solved = solved or subspace.count < max(FEW, capacity(space) // 2)
+                solved = solved or subspace.count < subspace.room
                 break
         gap = -change
         if ball:

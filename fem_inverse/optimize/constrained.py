@@ -15,7 +15,7 @@ from .all_at_once import AllAtOnce, KKTPoint
 from .bordered import Ball, Bordered, Move
 from .descent import FLAT, Iterate
 from .low_rank import LowRankBordered
-from .sqp import consistent_states
+from .merit import consistent_states
 
 RADIUS = 2.0
 """The longest step that a quadratic is trusted for, in units of typical changes."""

@@ -182,7 +182,7 @@ def _overlooked(objective: Objective, point: Point, tolerance: float) -> tuple[P
     inverse = np.linalg.pinv(scale * hessian * scale[:, None], 1e-12, hermitian=True)
     step[free] = -scale * (inverse @ (scale * gradient))
     least = max(tolerance, FLAT) * abs(point.value)
-    far = np.abs(step) > tolerance * np.maximum(np.abs(x), space.scales)
+    far = np.abs(step) > tolerance * np.maximum(np.abs(x), 1e-16 * space.scales)
     if -gradient @ step[free] <= least or not far.any():
         return None, 0.0
     trial, fraction, _ = _line_search(objective, point, Direction.along(step))

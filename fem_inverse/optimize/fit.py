@@ -18,8 +18,8 @@ from ..problem import Problem
 from ..progress import progress_bar
 from ..spaces import Array, Readings, Vector, allsum
 from .descent import Descent, Iterate
+from .merit import descender
 from .primal_dual import primal_dual
-from .sqp import descender
 
 
 class ConvergenceWarning(UserWarning):

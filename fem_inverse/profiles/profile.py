@@ -14,7 +14,7 @@ from ..errors import check_memory
 from ..optimize.all_at_once import AllAtOnce
 from ..optimize.constrained import Node
 from ..optimize.fit import ConvergenceWarning, Fit
-from ..optimize.sqp import consistent_states, is_all_at_once
+from ..optimize.merit import consistent_states, is_all_at_once
 from ..progress import progress_bar
 from ..regularization.ivanov import IvanovFit
 from ..spaces import Array

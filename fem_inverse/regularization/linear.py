@@ -9,8 +9,9 @@ from ..errors import SolveError
 from ..objective import FEW
 from ..priors import Quadratic
 from ..problem import Problem
+from ..projection import dots
 from ..spaces import Array
-from .subspace import USUAL, Data, Modes, Subspace, dots
+from .subspace import USUAL, Data, Modes, Subspace
 from .tikhonov import Chooser, Fits, On, Solution, Tikhonov, hessian_action, scaled
 
 

@@ -8,6 +8,7 @@ Unlike there, R may be singular and the preconditioner inexact.
 
 from collections.abc import Callable
 from dataclasses import dataclass
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -16,6 +17,7 @@ from scipy import linalg
 from ..errors import SolveError, machine_memory
 from ..maps import Linear
 from ..priors import Action
+from ..projection import Projection, dots
 from ..spaces import Array, Space
 
 USUAL, LARGEST = 1500, 5000
@@ -47,12 +49,7 @@ class Minimizers(NamedTuple):
         return self.coefficients @ self.basis
 
 
-def dots(space: Space, a: Array, b: Array) -> Array:
-    """The pairing of each row of `a` with that of `b`. Collective."""
-    return np.array([space.pair(*rows) for rows in zip(a, b, strict=True)])
-
-
-class Subspace:
+class Subspace(Projection):
     """A basis that grows until the minimisers asked for lie in it. Collective.
 
     Args:
@@ -62,27 +59,19 @@ class Subspace:
 
     def __init__(self, J: Linear, R: Action, preconditioner: Callable[[float], Action]) -> None:
         self.J, self.R, self.preconditioner = J, R, preconditioner
-        self.space = space = J.domain
+        space = J.domain
         self.spare = machine_memory(space.comm) / 4 / 8  # entries
         fitting = int(self.spare * space.comm.size / (3 * space.dimension))
         self.largest = min(space.dimension, LARGEST, max(fitting, 32))
-        self.rows = max(1, BLOCK // max(space.dimension, J.codomain.dimension))
-        self.count = self.restarts = 0
-        self._vectors = np.empty((3, 0, space.size))  # V, Jᵀ J V and R V
-        self._projected = np.empty((2, 0, 0))
-        self._allow(min(self.largest, USUAL))
+        self.batch = max(1, BLOCK // max(space.dimension, J.codomain.dimension))
+        self.restarts = 0
+        normal = partial(self.in_blocks, lambda x: J.pull(J.push(x)))
+        super().__init__(space, space.weights, [normal, R], min(self.largest, USUAL))
         self._cholesky: tuple[float, Array] = (0.0, np.empty((0, 0)))
         self._inverse: tuple[float, Action] | None = None
 
-    def _allow(self, room: int) -> None:
-        """Make room for so many vectors. Memory is only taken as it is filled."""
-        k, vectors, projected = self.count, self._vectors, self._projected
-        self.room, self._vectors = room, np.empty((3, room, self.space.size))
-        self._projected = np.empty((2, room, room))
-        self._vectors[:, :k], self._projected[:, :k, :k] = vectors[:, :k], projected[:, :k, :k]
-
     def in_blocks(self, action: Action, rows: Array) -> Array:
-        size = min(self.rows, 64)
+        size = min(self.batch, 64)
         return np.concatenate([action(rows[i : i + size]) for i in range(0, len(rows), size)])
 
     def solve(
@@ -95,10 +84,10 @@ class Subspace:
         if self._inverse is None or not 0.9 < factor / self._inverse[0] < 1.1:
             self._inverse = factor, self.preconditioner(factor)
         while True:
-            V, HV, RV = self._vectors[:, : self.count]
+            V, HV, RV = self.rows
             loads = space.pair(data.loads, V)
             c = linalg.cho_solve((self._factorize(factor), True), loads.T, check_finite=False).T
-            penalty = np.maximum((c @ self._projected[1, : len(V), : len(V)] * c).sum(axis=1), 0)
+            penalty = np.maximum((c @ self.projected[1] * c).sum(axis=1), 0)
             found = Minimizers(c, V, (c * loads).sum(axis=1), penalty, True)
             if self.count == space.dimension:
                 return found
@@ -112,7 +101,7 @@ class Subspace:
             limit -= 1
             if self.count + unsolved.sum() > self.room and self.room < space.dimension:
                 self._restart(c)
-            if not self._extend(directions[unsolved]):
+            if not self.extend(directions[unsolved]):
                 return found
 
     def _factorize(self, factor: float) -> Array:
@@ -121,7 +110,7 @@ class Subspace:
         j, k = len(old), self.count
         if j == k:
             return old
-        border = self._projected[0, :k, j:k] + factor * self._projected[1, :k, j:k]
+        border = self.projected[0, :, j:] + factor * self.projected[1, :, j:]
         lower = np.zeros((k, k), order="F")
         lower[:j, :j] = old
         lower[j:, :j] = linalg.solve_triangular(old, border[:j], lower=True, check_finite=False).T
@@ -135,33 +124,10 @@ class Subspace:
         self._cholesky = factor, lower
         return lower
 
-    def _extend(self, new: Array) -> bool:
-        """Add what is new in some directions, orthonormal in the metric. False if nothing is."""
-        space, j = self.space, self.count
-        V = self._vectors[0, :j]
-        new = new / np.sqrt(dots(space, space.weights * new, new))[:, None]
-        for least in (1e-20, 0.25):  # twice is enough; what shrinks again was rounding
-            new = new - space.pair(space.weights * new, V) @ V
-            sizes, mixes = np.linalg.eigh(space.pair(space.weights * new, new))
-            kept = sizes > max(least, 1e-13 * sizes[-1])
-            new = ((mixes[:, kept] / np.sqrt(sizes[kept])).T @ new)[::-1][: self.room - j]
-            if not len(new):
-                return False
-        k = self.count = j + len(new)
-        normal = self.in_blocks(lambda x: self.J.pull(self.J.push(x)), new)
-        self._vectors[:, j:k] = new, normal, self.R(new)
-        for matrix, images in zip(self._projected, self._vectors[1:], strict=True):
-            matrix[j:k, :k] = space.pair(images[j:k], self._vectors[0, :k])
-            matrix[:j, j:k] = matrix[j:k, :j].T
-        return True
-
     def _restart(self, c: Array) -> None:
         """Keep the first quarter of the basis, which is the smoothest, and the minimisers."""
         j = self.count
-        T = np.linalg.qr(np.vstack([np.eye(j // 4, j), c]).T)[0].T
-        k = self.count = len(T)
-        self._vectors[:, :k] = T @ self._vectors[:, :j]
-        self._projected[:, :k, :k] = T @ self._projected[:, :j, :j] @ T.T
+        self.shrink(np.linalg.qr(np.vstack([np.eye(j // 4, j), c]).T)[0].T)
         self._cholesky, self.restarts = (0.0, np.empty((0, 0))), self.restarts + 1
 
     def modes(self, factor: float) -> "Modes | None":
@@ -173,16 +139,16 @@ class Subspace:
         needed = min(self.space.dimension, 2 * readings.dimension)
         if needed > self.largest or needed * readings.dimension > self.spare:
             return None
-        self._allow(self.largest)
+        self.room = self.largest
         restarts, rng, before = self.restarts, np.random.default_rng(0), -1
         while before < self.count < self.space.dimension:
             before = self.count
             self.solve(Data(readings.normal(rng, min(32, max(8, self.room // 4)))), factor, 1e-7)
             if self.restarts > restarts:
                 return None
-        H, R = self._projected[:, : self.count, : self.count]
+        H, R = self.projected
         shares, mixes = linalg.eigh(H, H + factor * R)
-        basis, shares = mixes.T @ self._vectors[0, : self.count], shares.clip(0, 1)
+        basis, shares = mixes.T @ self.rows[0], shares.clip(0, 1)
         least = 0.0 if self.count == self.space.dimension else factor
         # 1 - shares would lose the digits of the leading modes.
         penalties = np.maximum((R @ mixes * mixes).sum(axis=0), 0)

@@ -11,7 +11,7 @@ from ufl import dx
 import fem_inverse as fi
 from fem_inverse.objective import Point
 from fem_inverse.optimize.all_at_once import AllAtOnce
-from fem_inverse.optimize.sqp import descend_all_at_once
+from fem_inverse.optimize.merit import descend_all_at_once
 from fem_inverse.spaces import allsum
 
 

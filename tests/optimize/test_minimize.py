@@ -249,3 +249,15 @@ def test_the_narrow_valley_of_a_weak_prior_is_not_crawled_along():
     fit = fi.minimize(fi.Problem(pde, data, prior={"m": fi.H1(V, 1e-6)}))
     assert fit.converged
     assert fit.counts.linearizations < 150
+
+
+def test_a_value_far_below_its_start_is_found_to_its_own_size():
+    form = lambda u, v, p: (u - p.a - p.b * ufl.SpatialCoordinate(V.mesh)[0]) * v * dx
+    V = space(1, 4)
+    pde = fi.Steady(form, V, {"a": fi.Scalar(1.0), "b": fi.Scalar(1.0)})
+    reading = fi.Points([0.0], of=lambda u, p: p.a**3 + p.a)
+    data = [fi.Measurements(reading, [1e-12], 1e-14), fi.Measurements([1.0], [5.0], 1.0)]
+    fit = fi.minimize(fi.Problem(pde, data))
+    assert fit.converged
+    assert abs(fit["a"] - 1e-12) < 1e-16
+    assert fit["b"] == pytest.approx(5)
