@@ -55,7 +55,9 @@ def _direct(kind: str, package: str) -> Options:
     options = {"ksp_type": "preonly", "pc_type": kind, "pc_factor_mat_solver_type": package}
     if package == "petsc":  # its test for a zero pivot is absolute, and units are the user's
         return options | {"pc_factor_mat_ordering_type": "nd", "pc_factor_zeropivot": 1e-300}
-    return options | ({"mat_mumps_icntl_14": 100} if package == "mumps" else {})
+    # CHOLMOD would print that a matrix is indefinite, though the next solver takes over.
+    extra = {"mumps": {"mat_mumps_icntl_14": 100}, "cholmod": {"mat_cholmod_print": 0}}
+    return options | extra.get(package, {})
 
 
 def candidates(traits: Traits, symmetric: bool, positive: bool) -> list[Options]:
