@@ -61,10 +61,12 @@ def field(cells, prior=lambda V: fi.Matern(V, 0.5, 0.7), bounds=(None, None), **
     return observed(V, form, {"m": fi.Field(V, bounds=bounds)}, TRUTH, {"m": prior(V)}, **options)
 
 
-def source(cells):
+def source(cells, bounds=(None, None), sensors=300):
     """The source is an unknown field, so the problem is linear."""
     V, form = space(cells), lambda u, v, p: plume(u, v, 0.2, 1, p.m)
-    return observed(V, form, {"m": fi.Field(V)}, TRUTH, {"m": fi.L2(V, 1.0)}, sensors=300)
+    return observed(
+        V, form, {"m": fi.Field(V, bounds=bounds)}, TRUTH, {"m": fi.L2(V, 1.0)}, sensors
+    )
 
 
 def scalars(cells):
@@ -143,6 +145,8 @@ ROWS = [
     ("minimize", "cells", MEDIUM, field, fitted),
     ("minimize", "sensors", (20, 2000, 20_000), lambda n: field(2000, sensors=n), fitted),
     ("minimize, bounds", "cells", MEDIUM, partial(field, bounds=(-0.25, 0.25)), fitted),
+    ("minimize, bounds, weak penalty", "cells", (100, 1000, 10_000),
+     partial(source, bounds=(-0.25, 0.25), sensors=2000), fitted),
     ("minimize, L-BFGS", "cells", SMALL, field, quiet(fi.minimize, method="lbfgs")),
     ("minimize, total variation", "cells", SMALL, partial(field, prior=variation), fitted),
     ("minimize, scalars", "cells", MEDIUM, scalars, fitted),
@@ -159,7 +163,8 @@ ROWS = [
     ("thin plate", "points", (200, 5000, 50_000), lambda n: fi.Measurements(*cloud(n)),
      lambda data: fi.choose_weight(thin_plate_on_box(MPI.COMM_SELF, data), progress=False)),
     ("error_study", "cells", SMALL, source, quiet(fi.error_study, truth=TRUTH, weight=1e-5)),
-    ("laplace", "cells", SMALL, lambda n: fitted(field(n)), lambda fit: fi.laplace(fit).std),
+    ("laplace with std", "cells", (200, 1800, 18_000), lambda n: fitted(field(n)),
+     lambda fit: fi.laplace(fit).std),
     ("sample, scalars", "steps", (10, 100, 1000), lambda n: (fitted(scalars(200)), n),
      lambda given: fi.sample(*given, progress=False)),
     ("sample, field", "cells", SMALL, lambda n: fitted(field(n)),

@@ -1,12 +1,14 @@
 """The primal-dual active-set method for a quadratic within bounds."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 
 import numpy as np
+from mpi4py import MPI
 
 from ..spaces import Array, Mask, Space
 
-ROUNDS = 25
+ROUNDS = 100
+HALVINGS = 16
 
 
 def held(space: Space, x: Array, gradient: Array) -> Mask:
@@ -31,8 +33,9 @@ def bounded_step(
     """Minimise `gradient · s + s · hessian(s) / 2` with `x + s` within the bounds. Collective.
 
     Settling the active set on the quadratic keeps the number of Newton steps independent of the
-    mesh. The method can cycle, so the result is the best feasible step that it met, or else
-    the first step, which descends when it is shortened and projected onto the bounds.
+    mesh. Under a weak penalty the plain method swings between sets, so a round that would raise
+    the quadratic is shortened along its projected path. The result is the best feasible step, or
+    else the first, which descends when it is shortened and projected onto the bounds.
 
     Args:
         solve: Gives `s` and `hessian(s)` such that the latter equals its first argument on the
@@ -48,23 +51,43 @@ def bounded_step(
     enough = tolerance * space.dual_norm(~active * gradient)
     for _ in range(ROUNDS):
         change, image = solve(-slope, ~active if space.any(active) else None)
-        step, slope = step + change, slope + image
-        best = step if best is None else best
-        outside = (step < lower) | (step > upper)
-        if space.any(outside):
-            clipped = np.clip(step, lower, upper)
-            moved = slope + hessian(clipped - step)
-        else:
-            clipped, moved = step, slope
-        value = space.pair(gradient + moved, clipped) / 2
+        best = change if best is None else best
+        for fraction, trial in _trials(space, step, change, lower, upper):
+            tilt, outside = slope + fraction * image, (trial < lower) | (trial > upper)
+            clipped = np.clip(trial, lower, upper)
+            moved = tilt + hessian(clipped - trial) if space.any(outside) else tilt
+            value = space.pair(gradient + moved, clipped) / 2
+            if value < least:
+                break
         if value < least and space.pair(gradient, clipped) < 0:
             best, least = clipped, value
             if space.dual_norm(~held(space, advance(space, x, best), moved) * moved) < enough:
                 break
-        pressed = ((step <= lower) & (slope >= 0)) | ((step >= upper) & (slope <= 0))
         seen.append(active)
-        active, step, slope = outside | (active & pressed), clipped, moved
-        if not all(space.any(active != earlier) for earlier in seen):
+        if fraction == 1:  # only the least point of a face tells which bounds to let go
+            active = active & (((trial <= lower) & (tilt >= 0)) | ((trial >= upper) & (tilt <= 0)))
+        else:
+            outside = ((trial <= lower) & (change < 0)) | ((trial >= upper) & (change > 0))
+        active, step, slope = outside | active, clipped, moved
+        if fraction == 1 and not all(space.any(active != earlier) for earlier in seen):
             break
     assert best is not None
     return best
+
+
+def _trials(
+    space: Space, step: Array, change: Array, lower: Array, upper: Array
+) -> Iterator[tuple[float, Array]]:
+    """Fractions of a change and where they lead: all of it, halves, and up to the first bound."""
+    yield 1.0, step + change
+    if space.any((step < lower) | (step > upper)):
+        return  # from outside the bounds the quadratic may have to rise
+    bound = np.where(change < 0, lower, upper)
+    room = np.divide(bound - step, change, out=np.full_like(step, np.inf), where=change != 0)
+    first = room.min(initial=np.inf)
+    first = first if space.replicated else space.comm.allreduce(first, MPI.MIN)
+    for fraction in 0.5 ** np.arange(1, HALVINGS + 1):
+        if fraction > first:
+            yield fraction, step + fraction * change
+    if first < 1:
+        yield first, np.where(room == first, bound, step + first * change)

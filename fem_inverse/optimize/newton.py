@@ -13,6 +13,8 @@ from .active_set import bounded_step, held
 
 SLOW = 0.02
 """Gauss-Newton is safer and cheaper. Once a step gains less than this share, it has had its day."""
+SPOILT = 10
+"""Learned directions hinder more than they help once bounds raise their curvature so many times."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -63,6 +65,8 @@ class NewtonCG:
 
         def solve(rhs: Array, free: Mask | None) -> tuple[Array, Array]:
             plain = preconditioner = self.objective.preconditioner(point.x, self.diagonals, free)
+            if free is not None:
+                self._drop_spoilt(free, hessian)
             for conjugates in self.learned:
                 preconditioner = conjugates.improve(preconditioner, space)
             if free is not None:
@@ -80,6 +84,17 @@ class NewtonCG:
             return found.solution, found.image
 
         return bounded_step(space, point.x, point.gradient, hessian, solve, 2 * tolerance)
+
+    def _drop_spoilt(self, free: Mask, hessian: Callable[[Array], Array]) -> None:
+        """Forget the directions that the active set cuts, if that gives them much curvature.
+
+        Each has a curvature of one. But a cut leaves a jump, which a smooth prior finds very stiff.
+        """
+        cut = [c for c in self.learned if self.space.any(~free & c.directions.any(axis=0))]
+        if cut:
+            lost = ~free * np.sum([c.directions.sum(axis=0) for c in cut], axis=0)
+            if self.space.pair(hessian(lost), lost) > SPOILT * sum(len(c.images) for c in cut):
+                self.learned = [c for c in self.learned if c not in cut]
 
     def _learn(self, conjugates: Conjugates) -> None:
         self.learned.append(conjugates)

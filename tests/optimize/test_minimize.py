@@ -261,3 +261,18 @@ def test_a_value_far_below_its_start_is_found_to_its_own_size():
     assert fit.converged
     assert abs(fit["a"] - 1e-12) < 1e-16
     assert fit["b"] == pytest.approx(5)
+
+
+def test_the_active_set_does_not_cycle_under_a_weak_penalty():
+    V = space(2, 24)
+    form = lambda u, v, p: (ufl.dot(ufl.grad(u), ufl.grad(v)) / 5 + (u - p.f) * v) * dx
+    pde = fi.Steady(form, V, {"f": fi.Field(V, bounds=(-0.5, 0.5))}, bcs=[fi.dirichlet(V, 0.0)])
+    sensors, truth = (
+        fi.random_points(V.mesh, 1000, 0),
+        lambda x: np.sin(6 * x[0]) * np.cos(4 * x[1]),
+    )
+    loose = fi.Steady(form, V, {"f": fi.Field(V)}, bcs=[fi.dirichlet(V, 0.0)])
+    data = fi.simulate(loose, sensors, {"f": truth}, sigma=0.002, seed=1)
+    fit = fi.minimize(fi.Problem(pde, data, prior={"f": fi.L2(V, 0.1)}))
+    assert fit.converged
+    assert fit.counts.solves < 2500
