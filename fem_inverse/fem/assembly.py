@@ -73,6 +73,13 @@ class Matrix:
     def local(self) -> csr_array:
         return self.pattern.matrix(self.data)
 
+    def whole(self) -> csr_array:
+        """The sum of all ranks' contributions, in global numbers, on every rank. Collective."""
+        rows, columns, own = self.pattern.rows, self.pattern.columns, self.local.tocoo()
+        entries = own.data, rows.numbers()[own.row], columns.numbers()[own.col]
+        data, i, j = map(np.concatenate, zip(*rows.comm.allgather(entries), strict=True))
+        return csr_array((data, (i, j)), shape=(rows.total, columns.total))
+
     @cached_property
     def _transposed(self) -> csr_array:
         return self.local.T
