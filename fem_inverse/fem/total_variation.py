@@ -51,7 +51,9 @@ class TotalVariation(OnField):
 
     def _gradients(self) -> tuple[Indices, Array, Array]:
         mesh, degree = self.space.mesh, self.space.ufl_element().embedded_superdegree
-        points, weights = basix.make_quadrature(mesh.basix_cell(), 2 * degree - 2)
+        # On boxes a slope keeps the full degree. With fewer points a checkerboard would be free.
+        slope = degree - 1 if mesh.ufl_cell().is_simplex else degree
+        points, weights = basix.make_quadrature(mesh.basix_cell(), 2 * slope)
         cells = np.arange(mesh.topology.index_map(mesh.topology.dim).size_local, dtype=np.int32)
         stencils, scales = (
             fem.Expression(expression, points, comm=mesh.comm).eval(mesh, cells)

@@ -41,6 +41,15 @@ def test_total_variation_is_the_integral_of_the_slope_or_of_the_jumps():
     assert value(sharp(space(2, 4, ("DG", 0))), square) == pytest.approx(2 * 3 * 2)
 
 
+def test_total_variation_sees_a_checkerboard_on_quadrilaterals():
+    V = fem.functionspace(
+        mesh.create_unit_square(COMM, 4, 4, mesh.CellType.quadrilateral), ("Q", 1)
+    )
+    board = lambda x: np.cos(4 * np.pi * x[0]) * np.cos(4 * np.pi * x[1])
+    exact = 8 * (np.sqrt(2) + np.arcsinh(1)) / 3  # 8 times the mean distance from a square's centre
+    assert value(fi.TotalVariation(V, 1.0, smoothing=1e-9), board) == pytest.approx(exact, rel=0.07)
+
+
 @pytest.mark.parametrize("element", [("P", 1), ("DG", 0)])
 def test_total_variation_has_exact_derivatives(element):
     V = space(2, 4, element)
