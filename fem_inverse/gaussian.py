@@ -71,7 +71,8 @@ def square_root(operator: Action, inverse: Action, space: Space) -> Action:
 class GaussianMeasure:
     """The Gaussian whose negative log density is a quadratic penalty. Collective.
 
-    A penalty that knows a square root of its covariance offers it as `correlate(noise)`.
+    A penalty that knows a square root of its covariance offers it as `correlate(noise)`, and one
+    that has a quick way to its variance as `variance()`.
 
     Args:
         space: Has the penalty's block alone.
@@ -124,7 +125,9 @@ class GaussianMeasure:
         return self.covariance(self._root(noise))
 
     def variance(self) -> Array:
-        """The variance of each entry, exactly, by one covariance action for each."""
+        """The variance of each entry, exactly; at worst by one covariance action for each."""
+        if hasattr(self._base, "variance"):
+            return self._base.variance() / self._factor
         return diagonal(self.covariance, self.space)
 
 

@@ -77,7 +77,7 @@ class Laplace:
 
         Args:
             samples: Estimate the part that the data do not inform from so many samples, to
-                `√(2/samples)` of that part. By default it is exact, at two solves an entry.
+                `√(2/samples)` of that part. By default it is exact.
         """
         if samples is not None and samples < 1:
             raise ValueError(f"samples must be positive, not {samples}.")

@@ -10,11 +10,15 @@ from dolfinx import fem
 from numpy.typing import ArrayLike
 
 from ..gaussian import diagonal, square_root
+from ..linalg import inverse_diagonal
 from ..priors import Action
 from ..spaces import Array, Mask, Seed, Space
 from .assembly import Matrix
 from .fields import Field, function_of
 from .penalties import FieldPenalty
+
+WHOLE_UP_TO = 200_000
+"""Up to so many unknowns, each rank may hold a whole matrix."""
 
 
 class BiLaplacian(FieldPenalty):
@@ -88,10 +92,20 @@ class BiLaplacian(FieldPenalty):
         (deviation,) = self.correlate(self._vectors.normal(seed, 1))
         return function_of(self.space, self.mean + deviation, "sample")
 
+    def variance(self) -> Array:
+        """The variance of each owned entry, exactly."""
+        halo = self.halo
+        if halo.total <= WHOLE_UP_TO:
+            # The covariance A⁻¹ M A⁻¹ is the slope of (A - t M)⁻¹, which a complex step gives.
+            A, M = self.A.whole(), self.M.whole()
+            step = 1e-30 * (A.diagonal() / M.diagonal()).min()
+            if (found := inverse_diagonal(A - 1j * step * M)) is not None:
+                return found.imag[halo.offset : halo.offset + halo.owned] / step
+        return diagonal(self.preconditioner(self.mean, None), self._vectors)
+
     def pointwise_std(self) -> fem.Function:
-        """The standard deviation of each nodal value, exactly, at two solves for each."""
-        variance = diagonal(self.preconditioner(self.mean, None), self._vectors)
-        return function_of(self.space, np.sqrt(variance), "std")
+        """The standard deviation of each nodal value, exactly."""
+        return function_of(self.space, np.sqrt(self.variance()), "std")
 
 
 class Matern(BiLaplacian):
