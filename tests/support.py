@@ -133,10 +133,11 @@ from dolfinx import fem, mesh
 from mpi4py import MPI
 import fem_inverse as fi
 
-def line(cells=8, steps=2, **options):
+def line(cells=8, steps=2):
     V = fem.functionspace(mesh.create_unit_interval(MPI.COMM_WORLD, cells), ("P", 1))
     def form(u, u_t, v, p, t):
         return ((u_t + u**3 - 1) * v + ufl.exp(p.m) * u.dx(0) * v.dx(0)) * ufl.dx
-    pde = fi.Transient(form, V, {"m": fi.Field(V)}, times=np.linspace(0, 1, steps + 1), **options)
-    return fi.Problem(pde, fi.Measurements([0.3], [0.2], 0.1), prior={"m": fi.H1(V, 1.0)})
+    times, bcs = np.linspace(0, 1, steps + 1), [fi.dirichlet(V, 0.0)]
+    pde = fi.Transient(form, V, {"m": fi.Field(V)}, times=times, bcs=bcs)
+    return fi.Problem(pde, fi.Measurements([0.3], [0.2], 0.01), prior={"m": fi.H1(V, 1.0)})
 """
