@@ -7,19 +7,20 @@ dependencies:
   - mpich
   - libblas * *openblas
   - petsc4py
-  - numpy
-  - scipy
-  - pandas
-  - matplotlib-base
+  - numpy=2.5
+  - scipy=1.18
+  - pandas=3.0
+  - matplotlib-base=3.11
   - meshio=5.3
   - h5py
   - tqdm
-  - scikit-learn
-  - arviz
+  - scikit-learn=1.9
+  - arviz=1.3
   - pytest
   - hypothesis
-  - ruff
-  - mypy
+  - ruff=0.16
+  - mypy=1.20
+  - setuptools
   - pip
   - pip:
       - checkpoint_schedules>=1.0.4,<2
