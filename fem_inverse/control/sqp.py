@@ -44,8 +44,8 @@ def sqp(
     Args:
         start: Values by name, or a flat vector; by default those of the declarations. It may lie
             outside the bounds.
-        hessian: "exact" starts as Gauss-Newton, and takes the full Hessian once steps gain little
-            and it is positive; "gauss_newton" always leaves out the model's curvature.
+        hessian: "exact" is the full Hessian wherever that is positive; "gauss_newton" leaves out
+            the model's curvature.
         tolerance: For the relative KKT residual.
     """
     check_settings(problem, tolerance, max_iterations)
@@ -109,7 +109,7 @@ def step(search: NewtonCG, point: Point, accuracy: float) -> tuple[Point | None,
 
     Gives the new point or None, the fraction of the step, and how the model failed if it did.
     """
-    space = point.space
+    search.exact, space = not search.gauss_newton, point.space
     if not getattr(search.objective, "recycles_curvature", True):
         search.learned.clear()
     quadratic: Any = point
