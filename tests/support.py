@@ -8,9 +8,10 @@ import textwrap
 from functools import cache
 from pathlib import Path
 
+import basix.ufl
 import numpy as np
 import ufl
-from dolfinx import fem, mesh
+from dolfinx import fem, graph, mesh
 from mpi4py import MPI
 
 import fem_inverse as fi
@@ -29,6 +30,15 @@ def unit(dimension, n, comm_name="world"):
 
 def space(dimension, n, element=("P", 1), comm_name="world"):
     return fem.functionspace(unit(dimension, n, comm_name), element)
+
+
+def from_arrays(cell, cells, x, degree=1):
+    x, cells = np.array(x, float), np.array(cells, np.int64)
+    domain = ufl.Mesh(basix.ufl.element("P", cell, degree, shape=x.shape[1:]))
+    mine = slice(None if COMM.rank == 0 else 0)
+    # ParMETIS fails on so few cells, so deal them out.
+    ranks = graph.adjacencylist((np.arange(len(cells), dtype=np.int32) % COMM.size)[mine, None])
+    return mesh.create_mesh(COMM, cells[mine], domain, x[mine], lambda *_: ranks._cpp_object)
 
 
 def on(axis, *values):

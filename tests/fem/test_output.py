@@ -3,11 +3,11 @@ import xml.etree.ElementTree as xml
 import meshio
 import numpy as np
 import pytest
-import ufl
 from basix.ufl import element, enriched_element, mixed_element
-from dolfinx import fem, graph
+from dolfinx import fem
 from dolfinx import mesh as meshes
 from mpi4py import MPI
+from support import from_arrays
 
 from fem_inverse.fem.output import picture, write_paraview, write_paraview_series
 
@@ -22,15 +22,6 @@ def unit_mesh(cell, n=2):
     if cell in ("triangle", "quadrilateral"):
         return meshes.create_unit_square(COMM, n, n, meshes.CellType[cell], **ghosts)
     return meshes.create_unit_cube(COMM, n, n, n, meshes.CellType[cell], **ghosts)
-
-
-def from_arrays(cell, cells, x, degree=1):
-    x, cells = np.array(x, float), np.array(cells, np.int64)
-    domain = ufl.Mesh(element("P", cell, degree, shape=x.shape[1:]))
-    mine = slice(None if COMM.rank == 0 else 0)
-    # ParMETIS fails on so few cells, so deal them out.
-    ranks = graph.adjacencylist((np.arange(len(cells), dtype=np.int32) % COMM.size)[mine, None])
-    return meshes.create_mesh(COMM, cells[mine], domain, x[mine], lambda *_: ranks._cpp_object)
 
 
 def interpolated(mesh, space, values):
