@@ -1,70 +1,70 @@
 """PDE inverse problems on FEniCSx: one weak form gives fits, profiles, posteriors and controls."""
 
-from . import _requirements  # noqa: F401 (first: it explains what is missing)
+from .runtime import requirements  # noqa: F401 (first: it explains what is missing)
 
 # isort: split
 from . import errors, models
-from .bayes.laplace import laplace
-from .bayes.prior import sample_prior
-from .bayes.sampling import sample
-from .control.kinked import directional_derivative
-from .control.nonsmooth import nonsmooth_descent
-from .control.semismooth import semismooth_newton
-from .control.sqp import sqp
-from .counters import count
-from .distributions import Distribution
 from .ensemble import Ensemble
 from .errors import SolveError
-from .fem import norms  # noqa: F401 (tells the studies how fields are measured)
 from .fem.boundary import dirichlet
 from .fem.direct import Direct
 from .fem.expansions import KarhunenLoeve, PiecewiseConstant, parameterize
 from .fem.fields import Field
-from .fem.galerkin import stochastic_galerkin
+from .fem.files.meshes import read_mesh
+from .fem.files.output import write_paraview
 from .fem.geometry import extreme_facets, random_points
-from .fem.matern import BiLaplacian, Matern
-from .fem.meshes import read_mesh
 from .fem.model import Steady, Transient
-from .fem.networks import network_term, nonlinearity_samples
-from .fem.output import write_paraview
-from .fem.penalties import H1, H2, L2
-from .fem.points import bounding_box
+from .fem.priors.matern import BiLaplacian, Matern
+from .fem.priors.penalties import H1, H2, L2
+from .fem.priors.total_variation import TotalVariation
+from .fem.sensors.points import bounding_box
 from .fem.series import time_series
-from .fem.total_variation import TotalVariation
-from .learned.bloch import Bloch, LearnedBloch
-from .learned.mri import MRI, Scan, match_dictionary
-from .learned.network import Network
-from .learned.phantom import phantom
-from .learned.training import train_network
-from .map_model import MapModel, Output
-from .measurements import Measurements, read_measurements, simulate
-from .observations import Functional, Patches, Points, WholeField
+from .fem_methods import norms  # noqa: F401 (tells the studies how fields are measured)
+from .fem_methods.galerkin import stochastic_galerkin
+from .fem_methods.network_terms import network_term, nonlinearity_samples
+from .methods.bayes.laplace import laplace
+from .methods.bayes.prior import sample_prior
+from .methods.bayes.sampling import sample
+from .methods.control.kinked import directional_derivative
+from .methods.control.nonsmooth import nonsmooth_descent
+from .methods.control.semismooth import semismooth_newton
+from .methods.control.sqp import sqp
+from .methods.networks.network import Network
+from .methods.networks.training import train_network
+from .methods.profiles.ellipsoid import ellipsoid
+from .methods.profiles.profile import profile
+from .methods.regularization.choice import choose_weight, sweep_weights, with_weight
+from .methods.regularization.ivanov import ivanov
+from .methods.robust import criteria
+from .methods.robust.averages import calibrate, pareto_front
+from .methods.robust.comparison import compare
+from .methods.robust.exploration import explore
+from .methods.robust.subspace import active_subspace
+from .methods.studies.monte_carlo import error_study
+from .methods.studies.rates import error_sweep, fit_rate
+from .methods.surrogates.chaos import polynomial_chaos
+from .methods.surrogates.expansion import Expansion
+from .methods.surrogates.polynomials import Basis
+from .methods.surrogates.ranges import ranges_around
+from .methods.surrogates.surrogate import ExtrapolationWarning, Surrogate
+from .methods.verify import check_derivatives
+from .models.mri.bloch import Bloch, LearnedBloch
+from .models.mri.phantom import phantom
+from .models.mri.reconstruction import MRI, Scan, match_dictionary
 from .optimize.fit import ConvergenceWarning, Fit, minimize
 from .optimize.multistart import multistart
-from .parameters import Scalar
-from .priors import Normal
-from .problem import Problem
-from .profiles.ellipsoid import ellipsoid
-from .profiles.profile import profile
-from .regularization.choice import choose_weight, sweep_weights, with_weight
-from .regularization.ivanov import ivanov
+from .problem.map_model import MapModel, Output
+from .problem.measurements import Measurements, read_measurements, simulate
+from .problem.observations import Functional, Patches, Points, WholeField
+from .problem.priors.distributions import Distribution
+from .problem.priors.prior import Normal
+from .problem.problem import Problem
+from .problem.unknowns import Scalar
 from .report import Report
-from .robust import criteria
-from .robust.averages import calibrate, pareto_front
-from .robust.comparison import compare
-from .robust.exploration import explore
-from .robust.subspace import active_subspace
+from .results.storage import load, save
+from .runtime.counters import count
 from .stepping.memory import Budget
-from .storage import load, save
-from .studies.monte_carlo import error_study
-from .studies.rates import error_sweep, fit_rate
-from .surrogates.chaos import polynomial_chaos
-from .surrogates.expansion import Expansion
-from .surrogates.polynomials import Basis
-from .surrogates.ranges import ranges_around
-from .surrogates.surrogate import ExtrapolationWarning, Surrogate
 from .tables import Column, read_readings, read_table
-from .verify import check_derivatives
 
 __all__ = [
     "H1",

@@ -5,8 +5,8 @@ from typing import Any, TypeVar
 
 from mpi4py import MPI
 
-from .errors import collectively
-from .spaces import Array, allsum
+from fem_inverse.errors import collectively
+from fem_inverse.spaces import Array, allsum
 
 Task = TypeVar("Task")
 Outcome = TypeVar("Outcome")

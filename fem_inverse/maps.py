@@ -11,9 +11,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .ensemble import Ensemble
-from .errors import SolveError
-from .spaces import Array, Block, Space
+from fem_inverse.ensemble import Ensemble
+from fem_inverse.errors import SolveError
+from fem_inverse.spaces import Array, Block, Space
 
 Back = Callable[[Array], Array]
 

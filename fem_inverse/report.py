@@ -10,10 +10,10 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 
-from . import plot
-from .counters import TOTAL
-from .errors import collectively
-from .fem.fields import pictures
+from fem_inverse.errors import collectively
+from fem_inverse.fem.fields import pictures
+from fem_inverse.results import plot
+from fem_inverse.runtime.counters import TOTAL
 
 
 class Report:

@@ -5,8 +5,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from .errors import SolveError, check_memory
-from .spaces import Array, Seed, Space, Vector
+from fem_inverse.errors import SolveError
+from fem_inverse.runtime.memory import check_memory
+from fem_inverse.spaces import Array, Seed, Space, Vector
 
 Action = Callable[[Array], Array]
 ROUNDING = 1e-13

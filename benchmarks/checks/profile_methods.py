@@ -11,8 +11,8 @@ import numpy as np
 from mpi4py import MPI
 
 import fem_inverse as fi
+from fem_inverse.methods.profiles.steppers import METHODS
 from fem_inverse.models import pom1
-from fem_inverse.profiles.steppers import METHODS
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--data", metavar="DIR")

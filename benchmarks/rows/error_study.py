@@ -12,7 +12,7 @@ from dolfinx import fem, mesh
 from mpi4py import MPI
 
 import fem_inverse as fi
-from fem_inverse.studies.monte_carlo import Sampler
+from fem_inverse.methods.studies.monte_carlo import Sampler
 
 CELLS, STEPS, READINGS, WEIGHT, SAMPLES = 32, 100, 10**4, 1.056e-5, 4000
 V = fem.functionspace(mesh.create_unit_square(MPI.COMM_SELF, CELLS, CELLS), ("P", 1))

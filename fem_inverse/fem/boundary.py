@@ -8,10 +8,11 @@ import numpy as np
 from dolfinx import fem, mesh
 from mpi4py import MPI
 
-from ..spaces import Array, Indices
-from .halo import unroll
-from .interpolation import as_expression, interpolation, is_nodal
-from .operators import FormOperator, Symbols
+from fem_inverse.spaces import Array, Indices
+
+from .forms.halo import unroll
+from .forms.interpolation import as_expression, interpolation, is_nodal
+from .forms.operators import FormOperator, Symbols
 
 
 @dataclass(frozen=True, eq=False)

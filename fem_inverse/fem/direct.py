@@ -9,18 +9,19 @@ import numpy as np
 from dolfinx import fem
 from scipy import sparse
 
-from ..maps import Explicit, Linear, Linearization, Map, Stack
-from ..observations import Observation, Points
-from ..parameters import Parameter, check_names
-from ..priors import Action
-from ..problem import Problem
-from ..spaces import Array, Block, Indices, Mask, Space, allsum
-from .assembly import Matrix
+from fem_inverse.maps import Explicit, Linear, Linearization, Map, Stack
+from fem_inverse.problem.observations import Observation, Points
+from fem_inverse.problem.priors.prior import Action
+from fem_inverse.problem.problem import Problem
+from fem_inverse.problem.unknowns import Parameter, check_names
+from fem_inverse.spaces import Array, Block, Indices, Mask, Space, allsum
+
 from .fields import Field, entries_of
-from .output import write_paraview
-from .penalties import places
-from .points import local_matrix, locate
-from .workspace import Workspace
+from .files.output import write_paraview
+from .forms.assembly import Matrix
+from .forms.workspace import Workspace
+from .priors.penalties import places
+from .sensors.points import local_matrix, locate
 
 
 class State(NamedTuple):

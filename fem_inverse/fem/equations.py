@@ -7,17 +7,18 @@ import basix
 import numpy as np
 import ufl
 
-from ..spaces import Array
-from ..stepping.memory import Budget
-from ..stepping.steps import Equation, Requirements
+from fem_inverse.spaces import Array
+from fem_inverse.stepping.memory import Budget
+from fem_inverse.stepping.steps import Equation, Requirements
+
 from .boundary import Dirichlet, prescribe
-from .engines import Options
 from .fields import mass_matrix
-from .interpolation import as_expression, interpolation, is_nodal
-from .operators import FormOperator, Symbols
-from .solvers import Identity, Pool
-from .symbolic import Expr, Form
-from .systems import NullSpace
+from .forms.interpolation import as_expression, interpolation, is_nodal
+from .forms.operators import FormOperator, Symbols
+from .forms.symbolic import Expr, Form
+from .solvers.engines import Options
+from .solvers.pool import Identity, Pool
+from .solvers.systems import NullSpace
 
 NONE = np.zeros(0, dtype=np.int64)
 MANY_SOLVES = 15

@@ -8,15 +8,16 @@ from dolfinx.mesh import compute_midpoints
 from numpy.typing import ArrayLike
 from scipy.sparse import csr_array
 
-from ..errors import collectively
-from ..gaussian import GaussianMeasure, row_pairs
-from ..parameterized import Coefficients, Parameterized
-from ..parameters import check_names
-from ..priors import Normal, Quadratic
-from ..spaces import Array, Space
-from ..spectrum import eigenpairs
+from fem_inverse.errors import collectively
+from fem_inverse.problem.parameterized import Coefficients, Parameterized
+from fem_inverse.problem.priors.gaussian import GaussianMeasure, row_pairs
+from fem_inverse.problem.priors.prior import Normal, Quadratic
+from fem_inverse.problem.unknowns import check_names
+from fem_inverse.spaces import Array, Space
+from fem_inverse.spectrum import eigenpairs
+
 from .fields import Field, entries_of, function_of, mass_matrix, pictures
-from .workspace import Workspace
+from .forms.workspace import Workspace
 
 
 class FieldCoefficients(Coefficients):

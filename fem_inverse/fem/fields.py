@@ -7,12 +7,13 @@ import ufl
 from dolfinx import fem
 from mpi4py import MPI
 
-from ..errors import collectively
-from ..parameters import variable_bounds
-from ..spaces import Array, Block, allsum
-from .assembly import Matrix
-from .output import Picture, picture
-from .workspace import Workspace
+from fem_inverse.errors import collectively
+from fem_inverse.problem.unknowns import variable_bounds
+from fem_inverse.spaces import Array, Block, allsum
+
+from .files.output import Picture, picture
+from .forms.assembly import Matrix
+from .forms.workspace import Workspace
 
 
 def entries_of(V: fem.FunctionSpace, value: Any) -> Array:

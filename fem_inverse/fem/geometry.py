@@ -4,8 +4,9 @@ import basix
 import numpy as np
 from dolfinx import mesh as meshes
 
-from ..spaces import Array, Indices, Seed, allsum
-from .points import bounding_box
+from fem_inverse.spaces import Array, Indices, Seed, allsum
+
+from .sensors.points import bounding_box
 
 
 def extreme_facets(mesh: meshes.Mesh, axis: int, side: str) -> Indices:

@@ -13,24 +13,25 @@ import numpy as np
 from dolfinx import fem
 from numpy.typing import ArrayLike
 
-from ..observations import Observation
-from ..parameters import Parameter, Scalar, check_names, merge
-from ..spaces import Array, Indices, Space
-from ..stepping.memory import Budget
-from ..stepping.plan import Plan, Readout, Stage
-from ..stepping.schemes import bracket, covers, march, time_grid
-from ..stepping.steps import RATE, STATE, Layout, Step
-from ..stepping.sweeps import SteppedMap
+from fem_inverse.problem.observations import Observation
+from fem_inverse.problem.unknowns import Parameter, Scalar, check_names, merge
+from fem_inverse.spaces import Array, Indices, Space
+from fem_inverse.stepping.memory import Budget
+from fem_inverse.stepping.plan import Plan, Readout, Stage
+from fem_inverse.stepping.schemes import bracket, covers, march, time_grid
+from fem_inverse.stepping.steps import RATE, STATE, Layout, Step
+from fem_inverse.stepping.sweeps import SteppedMap
+
 from .boundary import Dirichlet
-from .engines import Options
 from .equations import MANY_SOLVES, assignment, pde, requirements
 from .fields import Field, entries_of, function_of
-from .halo import Shared
-from .kinks import kinks_of, on_kink
-from .operators import Symbols
-from .output import write_paraview, write_paraview_series
-from .probes import build_probe
-from .workspace import Workspace
+from .files.output import write_paraview, write_paraview_series
+from .forms.halo import Shared
+from .forms.kinks import kinks_of, on_kink
+from .forms.operators import Symbols
+from .forms.workspace import Workspace
+from .sensors.probes import build_probe
+from .solvers.engines import Options
 
 
 @dataclass(frozen=True, eq=False)

@@ -7,9 +7,10 @@ import numpy as np
 from dolfinx import fem
 from numpy.typing import ArrayLike
 
-from ..spaces import Array
-from ..stepping.schemes import bracket, time_grid
-from .halo import Halo
+from fem_inverse.spaces import Array
+from fem_inverse.stepping.schemes import bracket, time_grid
+
+from .forms.halo import Halo
 
 
 class Series:

@@ -7,11 +7,11 @@ import ufl
 from dolfinx import fem
 from numpy.typing import ArrayLike
 
-from ..fem.fields import Field
-from ..fem.model import Steady, Transient
-from ..fem.networks import network_term
-from ..learned.network import Network
-from ..observations import Functional
+from fem_inverse.fem.fields import Field
+from fem_inverse.fem.model import Steady, Transient
+from fem_inverse.fem_methods.network_terms import network_term
+from fem_inverse.methods.networks.network import Network
+from fem_inverse.problem.observations import Functional
 
 
 def double_well(y: Any, epsilon: Any = 0.004) -> Any:

@@ -9,10 +9,10 @@ from dolfinx import fem, mesh
 from mpi4py import MPI
 from numpy.typing import ArrayLike
 
-from ..fem.boundary import Dirichlet
-from ..fem.fields import Field
-from ..fem.model import Steady, Transient
-from ..parameters import Scalar
+from fem_inverse.fem.boundary import Dirichlet
+from fem_inverse.fem.fields import Field
+from fem_inverse.fem.model import Steady, Transient
+from fem_inverse.problem.unknowns import Scalar
 
 
 def heat_conduction(

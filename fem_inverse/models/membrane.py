@@ -7,15 +7,15 @@ import ufl
 from dolfinx import fem, mesh
 from mpi4py import MPI
 
-from ..fem.boundary import dirichlet
-from ..fem.expansions import PiecewiseConstant, parameterize
-from ..fem.fields import Field
-from ..fem.model import Steady
-from ..measurements import Measurements
-from ..observations import Points
-from ..parameterized import Parameterized
-from ..priors import Normal
-from ..spaces import Array
+from fem_inverse.fem.boundary import dirichlet
+from fem_inverse.fem.expansions import PiecewiseConstant, parameterize
+from fem_inverse.fem.fields import Field
+from fem_inverse.fem.model import Steady
+from fem_inverse.problem.measurements import Measurements
+from fem_inverse.problem.observations import Points
+from fem_inverse.problem.parameterized import Parameterized
+from fem_inverse.problem.priors.prior import Normal
+from fem_inverse.spaces import Array
 
 SENSORS = np.array([(i / 14, j / 14) for i in range(1, 14) for j in range(1, 14)])
 """The benchmark's 169 points, in its order."""

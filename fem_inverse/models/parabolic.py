@@ -7,9 +7,9 @@ import ufl
 from dolfinx import fem
 from numpy.typing import ArrayLike
 
-from ..fem.boundary import dirichlet
-from ..fem.fields import Field
-from ..fem.model import Transient
+from fem_inverse.fem.boundary import dirichlet
+from fem_inverse.fem.fields import Field
+from fem_inverse.fem.model import Transient
 
 
 def _at(coefficient: Any, where: Any) -> Any:

@@ -14,13 +14,13 @@ import ufl
 from dolfinx import fem, mesh
 from mpi4py import MPI
 
-from ..fem.model import Steady, Transient
-from ..measurements import Measurements, simulate
-from ..observations import Functional, Observation, Patches, Points
-from ..parameters import Scalar
-from ..problem import Problem
-from ..spaces import Array, Seed
-from ..tables import Column, read_table
+from fem_inverse.fem.model import Steady, Transient
+from fem_inverse.problem.measurements import Measurements, simulate
+from fem_inverse.problem.observations import Functional, Observation, Patches, Points
+from fem_inverse.problem.problem import Problem
+from fem_inverse.problem.unknowns import Scalar
+from fem_inverse.spaces import Array, Seed
+from fem_inverse.tables import Column, read_table
 
 LENGTH = 7.0
 TIP = 1.75 * np.pi / 2

@@ -16,12 +16,12 @@ from mpi4py import MPI
 from numpy.typing import ArrayLike
 from ufl import dot, grad, inner, outer, sqrt
 
-from ..fem.fields import Field
-from ..fem.interpolation import as_expression
-from ..fem.model import Steady, Transient
-from ..fem.series import time_series
-from ..parameters import Scalar
-from ..stepping.schemes import time_grid
+from fem_inverse.fem.fields import Field
+from fem_inverse.fem.forms.interpolation import as_expression
+from fem_inverse.fem.model import Steady, Transient
+from fem_inverse.fem.series import time_series
+from fem_inverse.problem.unknowns import Scalar
+from fem_inverse.stepping.schemes import time_grid
 
 GRAVITY = 9.81
 # Absolute values are rounded off below these Froude numbers, so that second derivatives exist.

@@ -9,14 +9,14 @@ from dolfinx import fem, mesh
 from mpi4py import MPI
 from numpy.typing import ArrayLike
 
-from ..fem.direct import Direct
-from ..fem.fields import Field, mass_matrix
-from ..fem.penalties import H2
-from ..measurements import Measurements
-from ..observations import Points
-from ..parameters import Scalar
-from ..problem import Problem
-from ..spaces import Array
+from fem_inverse.fem.direct import Direct
+from fem_inverse.fem.fields import Field, mass_matrix
+from fem_inverse.fem.priors.penalties import H2
+from fem_inverse.problem.measurements import Measurements
+from fem_inverse.problem.observations import Points
+from fem_inverse.problem.problem import Problem
+from fem_inverse.problem.unknowns import Scalar
+from fem_inverse.spaces import Array
 
 CELLS = {1: 1000, 2: 256**2, 3: 16**3}
 """By dimension, the most cells that a box is cut into by default."""

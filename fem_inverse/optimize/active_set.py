@@ -5,7 +5,7 @@ from collections.abc import Callable, Iterator
 import numpy as np
 from mpi4py import MPI
 
-from ..spaces import Array, Mask, Space
+from fem_inverse.spaces import Array, Mask, Space
 
 ROUNDS = 100
 HALVINGS = 16

@@ -13,11 +13,13 @@ from typing import Any, NamedTuple
 import numpy as np
 from mpi4py import MPI
 
-from ..errors import SolveError, check_memory
-from ..maps import Back, Explicit, Linearization, Map, Pullback
-from ..objective import Point
-from ..spaces import Array, allsum
-from ..stepping.sweeps import Adjoint, SteppedMap, Trajectory
+from fem_inverse.errors import SolveError
+from fem_inverse.maps import Back, Explicit, Linearization, Map, Pullback
+from fem_inverse.problem.objective import Point
+from fem_inverse.runtime.memory import check_memory
+from fem_inverse.spaces import Array, allsum
+from fem_inverse.stepping.sweeps import Adjoint, SteppedMap, Trajectory
+
 from .active_set import held
 
 

@@ -13,10 +13,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
-from ..linalg import Action, capacity
-from ..objective import FEW, is_few, small_blocks, unit_vectors
-from ..projection import Projection
-from ..spaces import Array, Mask, Space
+from fem_inverse.linalg.conjugate_gradients import Action, capacity
+from fem_inverse.linalg.projection import Projection
+from fem_inverse.problem.objective import FEW, is_few, small_blocks, unit_vectors
+from fem_inverse.spaces import Array, Mask, Space
 
 ROUNDS = 60
 FAINT = 1e-9

@@ -6,10 +6,11 @@ from typing import NamedTuple
 
 import numpy as np
 
-from ..errors import SolveError
-from ..objective import Point, is_few, small_blocks
-from ..problem import Problem
-from ..spaces import Array, Space
+from fem_inverse.errors import SolveError
+from fem_inverse.problem.objective import Point, is_few, small_blocks
+from fem_inverse.problem.problem import Problem
+from fem_inverse.spaces import Array, Space
+
 from .active_set import advance
 from .all_at_once import AllAtOnce, KKTPoint
 from .bordered import Ball, Bordered, Move

@@ -8,10 +8,11 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from ..checkpoint import Checkpoint
-from ..errors import SolveError
-from ..objective import FEW, Objective, Point
-from ..spaces import Array, Vector
+from fem_inverse.errors import SolveError
+from fem_inverse.problem.objective import FEW, Objective, Point
+from fem_inverse.results.checkpoint import Checkpoint
+from fem_inverse.spaces import Array, Vector
+
 from .active_set import advance, held
 from .newton import Direction, newton_search
 from .quasi_newton import QuasiNewton

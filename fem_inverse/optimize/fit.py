@@ -9,14 +9,15 @@ from typing import Any
 
 import numpy as np
 
-from .. import plot
-from ..checkpoint import Checkpoint
-from ..counters import Counts, count
-from ..objective import Point
-from ..parameters import Named
-from ..problem import Problem
-from ..progress import progress_bar
-from ..spaces import Array, Readings, Vector, allsum
+from fem_inverse.problem.objective import Point
+from fem_inverse.problem.problem import Problem
+from fem_inverse.problem.unknowns import Named
+from fem_inverse.results import plot
+from fem_inverse.results.checkpoint import Checkpoint
+from fem_inverse.runtime.counters import Counts, count
+from fem_inverse.runtime.progress import progress_bar
+from fem_inverse.spaces import Array, Readings, Vector, allsum
+
 from .descent import Descent, Iterate
 from .merit import descender
 from .primal_dual import primal_dual

@@ -7,7 +7,8 @@ unknown for each row of B, and Newton's method solves it from any start without 
 
 import numpy as np
 
-from ..spaces import Array
+from fem_inverse.spaces import Array
+
 from .bordered import Bordered, Move
 
 

@@ -5,10 +5,11 @@ from typing import Any
 
 import numpy as np
 
-from ..checkpoint import Checkpoint
-from ..errors import SolveError
-from ..objective import Objective, Point
-from ..spaces import Array
+from fem_inverse.errors import SolveError
+from fem_inverse.problem.objective import Objective, Point
+from fem_inverse.results.checkpoint import Checkpoint
+from fem_inverse.spaces import Array
+
 from .active_set import advance, held
 from .all_at_once import AllAtOnce, Condensed, KKTPoint
 from .descent import FLAT, Descent, Iterate, descend

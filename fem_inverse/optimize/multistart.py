@@ -8,12 +8,13 @@ from typing import Any
 
 import numpy as np
 
-from ..checkpoint import Checkpoint
-from ..ensemble import Ensemble
-from ..errors import SolveError
-from ..problem import Problem
-from ..progress import progress_bar
-from ..spaces import Array, Seed
+from fem_inverse.ensemble import Ensemble
+from fem_inverse.errors import SolveError
+from fem_inverse.problem.problem import Problem
+from fem_inverse.results.checkpoint import Checkpoint
+from fem_inverse.runtime.progress import progress_bar
+from fem_inverse.spaces import Array, Seed
+
 from .fit import ConvergenceWarning, Fit, minimize
 
 

@@ -6,9 +6,10 @@ from functools import partial
 
 import numpy as np
 
-from ..linalg import Conjugates, capacity, conjugate_gradients
-from ..objective import Objective, Point, is_few
-from ..spaces import Array, Mask
+from fem_inverse.linalg.conjugate_gradients import Conjugates, capacity, conjugate_gradients
+from fem_inverse.problem.objective import Objective, Point, is_few
+from fem_inverse.spaces import Array, Mask
+
 from .active_set import bounded_step, held
 
 SLOW = 0.02

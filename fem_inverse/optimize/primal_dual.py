@@ -7,8 +7,9 @@ tends to the Hessian. Cost and gradient stay as they are, and so do line search 
 
 from collections.abc import Callable
 
-from ..objective import Point
-from ..problem import Problem
+from fem_inverse.problem.objective import Point
+from fem_inverse.problem.problem import Problem
+
 from .descent import Iterate
 
 Callback = Callable[[Point, Iterate], None]

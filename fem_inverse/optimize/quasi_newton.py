@@ -1,8 +1,9 @@
 """Limited-memory BFGS in the inner product of the prior, on the entries that are free."""
 
-from ..linalg import capacity
-from ..objective import Objective, Point
-from ..spaces import Array
+from fem_inverse.linalg.conjugate_gradients import capacity
+from fem_inverse.problem.objective import Objective, Point
+from fem_inverse.spaces import Array
+
 from .active_set import held
 from .newton import Direction
 

@@ -6,7 +6,8 @@ from functools import cached_property
 
 import numpy as np
 
-from ..spaces import Array
+from fem_inverse.spaces import Array
+
 from .plan import Readout, Sample, Window
 from .segment import Segment
 from .steps import SLOTS, STATE, Curvature, Evaluation, Variable

@@ -6,7 +6,7 @@ from typing import TypeVar
 
 from mpi4py import MPI
 
-from ..errors import machine_memory
+from fem_inverse.runtime.memory import machine_memory
 
 Front = TypeVar("Front")
 Record = TypeVar("Record")

@@ -5,8 +5,9 @@ from collections.abc import Callable
 
 import numpy as np
 
-from ..errors import SolveError
-from ..spaces import Array, allsum
+from fem_inverse.errors import SolveError
+from fem_inverse.spaces import Array, allsum
+
 from .steps import Factorization, Layout
 
 TOLERANCE = 1e-12  # of the estimated error, relative to the state

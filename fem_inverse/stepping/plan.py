@@ -8,7 +8,8 @@ import numpy as np
 from mpi4py import MPI
 from scipy.sparse import csr_array
 
-from ..spaces import Array, Indices, Space, allsum
+from fem_inverse.spaces import Array, Indices, Space, allsum
+
 from .memory import Budget
 from .steps import SLOTS, Equation, Layout, Probe, Step, Weights
 

@@ -6,7 +6,8 @@ from dataclasses import replace
 import numpy as np
 from numpy.typing import ArrayLike
 
-from ..spaces import Array, Indices, Mask
+from fem_inverse.spaces import Array, Indices, Mask
+
 from .steps import Step
 
 Scheme = Callable[[float, float, float], Iterator[Step]]

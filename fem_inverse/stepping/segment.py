@@ -5,9 +5,10 @@ from functools import cache, partial
 
 import numpy as np
 
-from ..counters import TOTAL
-from ..errors import SolveError
-from ..spaces import Array, allsum
+from fem_inverse.errors import SolveError
+from fem_inverse.runtime.counters import TOTAL
+from fem_inverse.spaces import Array, allsum
+
 from .newton import newton
 from .plan import Terms, Window
 from .steps import SLOTS, Equation, Evaluation, Factorization, Layout, Variable, Weights

@@ -15,7 +15,7 @@ from typing import Protocol
 from mpi4py import MPI
 from scipy.sparse import csr_array
 
-from ..spaces import Array, Indices
+from fem_inverse.spaces import Array, Indices
 
 STATE, RATE = 0, 1
 SLOTS = (STATE, RATE)

@@ -6,8 +6,9 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from ..maps import Back, Linearization, Map, Pullback
-from ..spaces import Array, Indices, Space
+from fem_inverse.maps import Back, Linearization, Map, Pullback
+from fem_inverse.spaces import Array, Indices, Space
+
 from .adjoint import AdjointSweep, Duals, Multipliers, Piece
 from .memory import reverse
 from .plan import Readout, Sample

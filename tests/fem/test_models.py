@@ -9,7 +9,7 @@ from support import COMM, check_contract, close, halves, l2_distance, noisy, on,
 from ufl import ds, dx, exp, grad, inner
 
 import fem_inverse as fi
-from fem_inverse.fem import engines
+from fem_inverse.fem.solvers import engines
 
 SENSORS = fi.Points([[0.3, 0.4], [0.02, 0.5], [0.7, 0.9]])
 

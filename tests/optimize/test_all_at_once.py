@@ -9,9 +9,9 @@ from support import COMM, close, space
 from ufl import dx
 
 import fem_inverse as fi
-from fem_inverse.objective import Point
 from fem_inverse.optimize.all_at_once import AllAtOnce
 from fem_inverse.optimize.merit import descend_all_at_once
+from fem_inverse.problem.objective import Point
 from fem_inverse.spaces import allsum
 
 

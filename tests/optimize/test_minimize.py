@@ -10,8 +10,8 @@ from ufl import dx, exp
 
 import fem_inverse as fi
 from fem_inverse.maps import Map, loss_at, real_line
-from fem_inverse.objective import Objective
 from fem_inverse.optimize.descent import descend
+from fem_inverse.problem.objective import Objective
 from fem_inverse.spaces import Block, Space
 
 READINGS = ROOT / "demos/data/conductivity.csv"

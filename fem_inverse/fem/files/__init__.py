@@ -1,0 +1,1 @@
+"""Mesh files that are read, and files for ParaView that are written."""

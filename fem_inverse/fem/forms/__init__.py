@@ -1,0 +1,1 @@
+"""From UFL forms to operators with derivatives: analysis, compilation and assembly."""

@@ -1,0 +1,210 @@
+"""Compiled forms that are assembled from plain arrays, with no communication."""
+
+from collections.abc import Iterator, Mapping, Sequence
+from functools import cached_property
+from time import perf_counter
+from typing import Any
+from weakref import WeakValueDictionary
+
+import numpy as np
+from dolfinx import cpp, fem, la
+from petsc4py import PETSc
+from scipy.sparse import csr_array
+
+from fem_inverse.runtime.counters import TOTAL
+from fem_inverse.spaces import Array, Indices
+
+from .halo import Halo
+from .symbolic import Expr, Form, inputs
+
+Pack = tuple[Array, dict[Any, Array]]
+
+
+class Pattern:
+    """The sparsity of this rank's cells between two spaces, and a place to assemble. Collective."""
+
+    def __init__(self, compiled: fem.Form, rows: Halo, columns: Halo, facets: bool) -> None:
+        self.rows, self.columns, self.facets = rows, columns, facets
+        self.target = fem.create_matrix(compiled, la.BlockMode.expanded)
+        # Other ranks' cells add columns that are not local. Their entries stay zero here.
+        local = self.target.indices < columns.size
+        self.kept = slice(None) if local.all() else local
+        self.indices = self.target.indices[self.kept]
+        self.indptr = np.concatenate([[0], np.cumsum(local)])[self.target.indptr].astype(np.int32)
+
+    def assemble(self, form: Any, constants: Array, coefficients: dict) -> Array:
+        """The entries of a compiled bilinear form."""
+        if self.rows.width == self.columns.width:
+            self.target.data[:] = 0.0
+            cpp.fem.assemble_matrix(self.target._cpp_object, form, constants, coefficients, [])
+            return self.target.data[self.kept].copy()
+        # DOLFINx's own matrix is faster, but cannot take blocks that are not square.
+        data, shape = np.zeros(len(self.indices)), (self.rows.size, self.columns.size)
+        arrays = (self.indptr.astype(PETSc.IntType), self.indices.astype(PETSc.IntType), data)
+        target = PETSc.Mat().createAIJWithArrays(shape, arrays, comm=PETSc.COMM_SELF)
+        numbers = [np.arange(size, dtype=PETSc.IntType) for size in shape]
+        target.setLGMap(*(PETSc.LGMap().create(n, comm=PETSc.COMM_SELF) for n in numbers))
+        cpp.fem.petsc.assemble_matrix(target, form, constants, coefficients, [], True)
+        return data
+
+    def row_indices(self) -> Indices:
+        """The row of each entry."""
+        return np.repeat(np.arange(self.rows.size, dtype=np.int32), np.diff(self.indptr))
+
+    def matrix(self, data: Array) -> csr_array:
+        shape = (self.rows.size, self.columns.size)
+        return csr_array((data, self.indices, self.indptr), shape=shape)
+
+
+class Matrix:
+    """This rank's contributions to a matrix: it takes primal vectors to dual ones, both local."""
+
+    def __init__(self, pattern: Pattern, data: Array) -> None:
+        self.pattern, self.data = pattern, data
+
+    @staticmethod
+    def sum(terms: Sequence[tuple[float, "Matrix"]]) -> "Matrix":
+        """A weighted sum of matrices that have one pattern."""
+        (weight, first), *others = terms
+        if weight == 1 and not others:
+            return first
+        return Matrix(first.pattern, sum((w * m.data for w, m in others), weight * first.data))
+
+    @cached_property
+    def local(self) -> csr_array:
+        return self.pattern.matrix(self.data)
+
+    def whole(self) -> csr_array:
+        """The sum of all ranks' contributions, in global numbers, on every rank. Collective."""
+        rows, columns, own = self.pattern.rows, self.pattern.columns, self.local.tocoo()
+        entries = own.data, rows.numbers()[own.row], columns.numbers()[own.col]
+        data, i, j = map(np.concatenate, zip(*rows.comm.allgather(entries), strict=True))
+        return csr_array((data, (i, j)), shape=(rows.total, columns.total))
+
+    @cached_property
+    def _transposed(self) -> csr_array:
+        return self.local.T
+
+    def apply(self, x: Array, transpose: bool = False) -> Array:
+        """Multiply the vectors along the last axis."""
+        matrix = self._transposed if transpose else self.local
+        rows = x.reshape(int(np.prod(x.shape[:-1])) if x.ndim != 2 else len(x), x.shape[-1])
+        if len(rows) == 1:
+            y = matrix @ rows[0]
+        elif rows.shape[1] > 4000:  # long vectors: transposing the block costs more than it saves
+            y = np.stack([matrix @ row for row in rows])
+        else:
+            y = (matrix @ rows.T).T
+        return y.reshape(*x.shape[:-1], matrix.shape[0])
+
+
+class Kernel:
+    """A compiled form and the places that its inputs are loaded into."""
+
+    def __init__(self, form: Form, compiled: fem.Form, pattern: Any, size: int) -> None:
+        self.form, self.compiled, self.pattern, self.size = (
+            form,
+            compiled._cpp_object,
+            pattern,
+            size,
+        )
+        self._module = compiled
+        self.inputs = inputs(form)
+        self._places = [
+            (
+                symbol,
+                symbol.x.array if isinstance(symbol, fem.Function) else symbol.value.reshape(-1),
+            )
+            for symbol in self.inputs
+        ]
+        self._matrices: WeakValueDictionary = WeakValueDictionary()
+        self._footprints: dict[Expr, dict[Any, tuple[slice, Indices]]] = {}
+        self._latest: Matrix | None = None
+
+    def pack(self, values: Mapping[Expr, Any]) -> Pack:
+        """The inputs as the kernel reads them, cell by cell for each integral."""
+        start = perf_counter()
+        for symbol, place in self._places:
+            place[:] = values[symbol]
+        pack = cpp.fem.pack_constants(self.compiled), cpp.fem.pack_coefficients(self.compiled)
+        TOTAL.assembly_seconds += perf_counter() - start
+        return pack
+
+    def can_correlate(self, fields: Sequence[fem.Function], levels: int) -> bool:
+        elements = [field.function_space.element for field in fields]
+        plain = not any(element.needs_dof_transformations for element in elements)
+        return plain and levels > 2 * max(element.space_dimension for element in elements)
+
+    def correlate(
+        self, values: Mapping[Expr, Array], histories: Mapping[Expr, Array]
+    ) -> Iterator[Pack]:
+        """Inputs for a sum over levels of a form that is linear in each of two fields, a and b.
+
+        On each cell such a sum sees only the small matrix `C = Σ a bᵀ`, and `C = Σⱼ (C eⱼ) eⱼᵀ`.
+        So it takes one assembly for each dof of a cell, however many levels there are.
+        """
+        first, second = (self._footprint(symbol) for symbol in histories)
+        pack, start = self.pack(values), perf_counter()
+        rows = _rows(pack)
+        a, b = (np.ascontiguousarray(history.T) for history in histories.values())
+        sums = {key: _correlation(a, first[key][1], b, second[key][1]) for key in rows}
+        TOTAL.assembly_seconds += perf_counter() - start
+        for j in range(max(1, *(C.shape[2] for C in sums.values()))):
+            for key, C in sums.items():
+                rows[key][:, first[key][0]] = C[:, :, j] if j < C.shape[2] else 0.0
+                rows[key][:, second[key][0]] = np.arange(C.shape[2]) == j
+            yield pack
+
+    def _footprint(self, field: fem.Function) -> dict[Any, tuple[slice, Indices]]:
+        """For each integral, where a field is packed and from which of its entries."""
+        if field not in self._footprints:
+            numbers = dict.fromkeys(self.inputs, 0.0) | {field: 1.0 + np.arange(len(field.x.array))}
+            self._footprints[field] = {}
+            for key, packed in _rows(self.pack(numbers)).items():
+                used = np.flatnonzero(packed[:1].any(axis=0))
+                columns = slice(used[0], used[-1] + 1) if len(used) else slice(0)
+                self._footprints[field][key] = columns, packed[:, columns].astype(np.intp) - 1
+        return self._footprints[field]
+
+    def add_to(self, vector: Array, pack: Pack) -> None:
+        """Add this rank's contributions to a vector."""
+        start = perf_counter()
+        if self.size:  # a rank without cells does not even hold the dofs of a real space
+            cpp.fem.assemble_vector(vector, self.compiled, *pack)
+        TOTAL.vector_assemblies += 1
+        TOTAL.assembly_seconds += perf_counter() - start
+
+    def entries(self, pack: Pack) -> Array:
+        """This rank's contributions to a matrix, in the order of the pattern."""
+        start = perf_counter()
+        data = self.pattern.assemble(self.compiled, *pack)
+        TOTAL.matrix_assemblies += 1
+        TOTAL.assembly_seconds += perf_counter() - start
+        return data
+
+    def matrix(self, values: Mapping[Expr, Array], key: tuple | None = None) -> Matrix:
+        """The matrix. Callers that give the same `key` for their values share one."""
+        matrix = None if key is None else self._matrices.get(key)
+        matrix = matrix or Matrix(self.pattern, self.entries(self.pack(values)))
+        if key is not None:
+            self._latest = self._matrices[key] = matrix
+        return matrix
+
+
+def _rows(pack: Pack) -> dict[Any, Array]:
+    """Views with one row for each cell or facet. An interior facet's data fill two of DOLFINx's."""
+    return {
+        key: a.reshape(len(a) // 2, 2 * a.shape[1]) if key[0].name == "interior_facet" else a
+        for key, a in pack[1].items()
+    }
+
+
+def _correlation(a: Array, a_dofs: Indices, b: Array, b_dofs: Indices) -> Array:
+    """For each cell, the products of its rows of `a` with its rows of `b`."""
+    sums = np.empty((len(a_dofs), a_dofs.shape[1], b_dofs.shape[1]))
+    chunk = max(1, 2**15 // max(1, a.shape[1] * a_dofs.shape[1]))  # to stay in the cache
+    for start in range(0, len(sums), chunk):
+        cells = slice(start, start + chunk)
+        rows, columns = a.take(a_dofs[cells], axis=0), b.take(b_dofs[cells], axis=0)
+        np.matmul(rows, columns.transpose(0, 2, 1), out=sums[cells])
+    return sums

@@ -1,0 +1,236 @@
+"""A form operator at given parameters and levels, which keeps the matrices that stay the same."""
+
+from collections.abc import Callable, Hashable, Iterable, Mapping
+from functools import cached_property
+from typing import TYPE_CHECKING
+
+import numpy as np
+
+from fem_inverse.spaces import Array
+from fem_inverse.stepping.segment import add
+from fem_inverse.stepping.steps import SLOTS, Curvature, Variable, Weights
+
+from .assembly import Matrix
+from .derivatives import NARROW, WORTH_A_MATRIX, Dense, Mixed, Values
+from .symbolic import Expr
+
+if TYPE_CHECKING:
+    from .operators import FormOperator
+
+
+class BoundForm:
+    """An operator at given parameters. Collective."""
+
+    def __init__(self, operator: "FormOperator", values: dict[Expr, Array]) -> None:
+        self.operator = operator
+        self.values = {symbol: value[None, None] for symbol, value in values.items()}
+        # Fingerprints let other points and experiments find matrices that were built from the
+        # same values. All ranks must agree on them, since they decide on factorisations.
+        prints = [hash(value.tobytes()) for value in values.values()]
+        everywhere = zip(*operator.workspace.comm.allgather(prints), strict=True)
+        self.prints = dict(zip(values, map(hash, everywhere), strict=True))
+        self.matrices: dict[Mixed, Matrix | None] = {}
+
+    def on(self, times: Array, slots: Callable[[int], Array], lone: bool) -> "FormEvaluation":
+        return FormEvaluation(self, times, slots, lone)
+
+    def is_constant(self, mixed: Mixed) -> bool:
+        """Whether a derivative is the same for all levels."""
+        return all(s in self.values and s not in self.operator.clocked for s in mixed.inputs)
+
+    def key(self, mixed: Mixed) -> tuple | None:
+        """What identifies the values of a matrix, if it is the same for all levels."""
+        if mixed.sparse and self.is_constant(mixed):
+            return tuple(self.prints[symbol] for symbol in mixed.kernel.inputs)
+        return None
+
+    def matrix(self, mixed: Mixed) -> Matrix | None:
+        """The matrix, if it is the same for all levels."""
+        if mixed not in self.matrices:
+            key = self.key(mixed)
+            self.matrices[mixed] = (
+                None if key is None else mixed.matrix(self.values.__getitem__, 0, key)
+            )
+        return self.matrices[mixed]
+
+    @cached_property
+    def source(self) -> Array | None:
+        """The terms that are free of the state, if they are free of time too."""
+        source = self.operator.source
+        if source is None or not self.operator.clocked.keys().isdisjoint(source.inputs):
+            return None
+        return source(self.values.__getitem__)
+
+
+class FormEvaluation:
+    """An operator at a run of levels; see `stepping.steps.Evaluation`."""
+
+    def __init__(
+        self, bound: BoundForm, times: Array, slots: Callable[[int], Array], lone: bool
+    ) -> None:
+        self.bound, self.operator, self.times, self.lone = bound, bound.operator, times, lone
+        self.slots, self.variables = slots, self.operator.symbols.variables
+        self.matrices: dict[Mixed, Matrix | Dense] = {}
+
+    def _lookup(self, symbol: Expr) -> Array:
+        if symbol in self.operator.clocked:
+            return self.operator.clocked[symbol](self.times)[:, None]
+        for slot in SLOTS:
+            if symbol is self.variables[slot]:
+                return self.slots(slot)
+        return self.bound.values[symbol]
+
+    def _at(self, level: int, slots: Mapping[Expr, Array] | None = None) -> Values:
+        def lookup(symbol: Expr) -> Array:
+            if slots and symbol in slots:
+                return slots[symbol]
+            if symbol in self.operator.clocked:
+                return self.operator.clocked[symbol](self.times[level : level + 1])[:, None]
+            value = self._lookup(symbol)
+            return value if len(value) == 1 else value[level : level + 1]
+
+        return lookup
+
+    def _scaled(self, x: Array | None) -> Array | None:
+        scale = self.operator.scale
+        return x if scale is None or x is None else scale * x
+
+    def _apply(
+        self,
+        mixed: Mixed,
+        transpose: bool,
+        x: Array,
+        lookup: Values,
+        kept: dict | None,
+        summed: bool,
+    ) -> Array:
+        """Apply one second derivative. `kept` holds the matrices that serve every direction."""
+        levels = len(self.times) if summed else 0
+        matrix: Matrix | Dense | None = self.bound.matrix(mixed)
+        if matrix is None and kept is not None:
+            if mixed.sparse and (self.lone or (levels and len(x) == 1)):
+                if mixed not in kept:  # the one level's matrix, or the sum of all levels' matrices
+                    kept[mixed] = mixed.summed_matrix(lookup, len(self.times))
+                return kept[mixed].apply(x, transpose)
+            if mixed.narrow and (self.lone or self.bound.is_constant(mixed)):
+                matrix = kept[mixed] = kept.get(mixed) or mixed.dense(lookup)
+        if matrix is None:
+            return mixed.action(lookup, x, transpose, levels)
+        if levels > 1:
+            x = x.sum(axis=0, keepdims=True) if len(x) > 1 else levels * x
+        return matrix.apply(x, transpose)
+
+    def _derivative(
+        self,
+        output: Variable | None,
+        directions: Mapping[Variable | None, Array],
+        lookup: Values,
+        kept: dict | None,
+    ) -> Array | None:
+        """The sum of second derivatives of `z · F`. The variable None is z."""
+        symbol = self.operator.z if output is None else self.variables[output]
+        summed, result = isinstance(output, str), None
+        for source in directions:
+            if source is not None and source not in self.operator.variables:
+                continue
+            along = self.operator.z if source is None else self.variables[source]
+            for _, mixed, transpose in self.operator.mixed(symbol, along):
+                x = directions[source][None] if isinstance(source, str) else directions[source]
+                result = add(result, self._apply(mixed, transpose, x, lookup, kept, summed))
+        return result
+
+    def _derivatives(
+        self, outputs: Iterable[Variable], directions: Mapping, lookup: Values, kept: dict | None
+    ) -> dict[Variable, Array]:
+        present = [name for name in outputs if name in self.operator.variables]
+        found = {name: self._derivative(name, directions, lookup, kept) for name in present}
+        return {n: d[0] if isinstance(n, str) else d for n, d in found.items() if d is not None}
+
+    @cached_property
+    def _products(self) -> list[tuple[int, Mixed]]:
+        pairs = [
+            (slot, self.operator.mixed(self.operator.z, self.variables[slot])) for slot in SLOTS
+        ]
+        return [(s, mixed) for s, found in pairs for part, mixed, _ in found if part.slot == s]
+
+    def _value(self, slots: Callable[[int], Array | None], lookup: Values) -> Array | None:
+        operator, value = self.operator, self.bound.source
+        if value is None and operator.source is not None:
+            value = operator.source(lookup)
+        for slot, mixed in self._products:
+            if (x := slots(slot)) is not None:
+                kept = self.matrices if len(x) > NARROW else None
+                value = add(value, self._apply(mixed, False, x, lookup, kept, False))
+        return self._scaled(add(value, operator.rest(lookup) if operator.rest else None))
+
+    def value(self) -> Array | None:
+        return self._value(self.slots, self._lookup)
+
+    def residual(self, level: int, u: Array | None, u_t: Array | None) -> Array:
+        given = [None if x is None else x[None] for x in (u, u_t)]
+        slots = {self.variables[s]: self._zero if x is None else x for s, x in enumerate(given)}
+        value = self._value(given.__getitem__, self._at(level, slots))
+        return (self._zero if value is None else value)[0]
+
+    @cached_property
+    def _zero(self) -> Array:
+        return np.broadcast_to(0.0, (1, 1, self.operator.size))
+
+    def tangent(self, directions: Mapping) -> Array | None:
+        return self._scaled(self._derivative(None, directions, self._lookup, self.matrices))
+
+    def adjoint(self, z: Array, variables: Iterable[Variable], once: bool) -> dict[Variable, Array]:
+        kept = None if once else self.matrices
+        return self._derivatives(variables, {None: self._scaled(z)}, self._lookup, kept)
+
+    def curvature(self, z: Array) -> Curvature:
+        kept: dict[Mixed, Matrix | Dense] = {}
+
+        def lookup(symbol: Expr) -> Array:
+            return self._scaled(z) if symbol is self.operator.z else self._lookup(symbol)  # type: ignore[return-value]
+
+        return lambda directions, outputs: self._derivatives(outputs, directions, lookup, kept)
+
+    def partial(self, slot: int, transpose: bool = False) -> Callable[[int, Array], Array] | None:
+        found = [
+            mixed for _, mixed, _ in self.operator.mixed(self.operator.z, self.variables[slot])
+        ]
+
+        def apply(level: int, x: Array) -> Array:
+            x, result = self._scaled(x) if transpose else x, None  # type: ignore[assignment]
+            for mixed in found:
+                matrix = self.bound.matrix(mixed)
+                if matrix is None and len(x) >= WORTH_A_MATRIX:
+                    matrix = mixed.matrix(self._at(level))
+                if matrix is None:
+                    y = mixed.action(self._at(level), x[None], transpose, 0)[0]
+                else:
+                    y = matrix.apply(x, transpose)
+                result = y if result is None else result + y
+            return result if transpose else self._scaled(result)  # type: ignore[return-value]
+
+        return apply if found else None
+
+    def jacobian(
+        self, level: int, weights: Weights
+    ) -> tuple[Hashable | None, Callable[[], Matrix]]:
+        terms = [
+            (weight, mixed)
+            for slot, weight in enumerate(weights)
+            if weight
+            for _, mixed, _ in self.operator.mixed(self.operator.z, self.variables[slot])
+        ]
+        keys = [self.bound.key(mixed) for _, mixed in terms]
+        kernels = tuple((weight, id(mixed.kernel)) for weight, mixed in terms)
+
+        def assemble() -> Matrix:
+            if not terms:
+                raise ValueError(
+                    "The form does not determine the new state. A steady form must hold u, and a "
+                    "transient one u_t."
+                )
+            return Matrix.sum(
+                [(w, self.bound.matrix(m) or m.matrix(self._at(level))) for w, m in terms]
+            )
+
+        return None if None in keys else (kernels, *keys), assemble

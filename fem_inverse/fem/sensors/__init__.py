@@ -1,0 +1,1 @@
+"""From the description of an observation to the operator that reads it."""

@@ -1,0 +1,1 @@
+"""Linear systems in PETSc, and the choice and sharing of their solvers."""

@@ -1,0 +1,209 @@
+"""One PETSc solver for one matrix, and the choice of that solver."""
+
+import itertools
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import Any
+
+import numpy as np
+from petsc4py import PETSc
+
+from fem_inverse.errors import SolveError
+from fem_inverse.runtime.counters import TOTAL
+from fem_inverse.spaces import Array
+
+Options = Mapping[str, Any]
+ACCURACY: dict[str, Any] = {"ksp_rtol": 1e-11, "ksp_atol": 0}
+"""For every Krylov solver unless the user says otherwise. PETSc's 1e-5 would spoil derivatives."""
+KRYLOV_FROM = {2: 2_000_000, 3: 50_000}
+"""By dimension, the size of a scalar problem beyond which multigrid beats a factorisation."""
+REDUNDANT_UP_TO = 5000
+"""So small a system is solved faster by every rank for itself than by all together."""
+DIRECT_UP_TO = 400_000
+"""Beyond this size a factorisation is no rescue for multigrid that failed: it would not fit."""
+# SuperLU_DIST is missing on purpose: asked for a transposed solve, it does a plain one.
+TRANSPOSING = {"petsc", "cholmod", "umfpack", "klu", "mumps"}
+_prefixes = itertools.count()
+
+
+@dataclass(frozen=True)
+class Traits:
+    """What the choice of a solver depends on, apart from the matrix entries.
+
+    Attributes:
+        components: The block size of a continuous Lagrange space; 0 for other spaces, for which
+            multigrid needs more knowledge than we have.
+        many_solves: Whether a factorisation will serve so many single solves that these dominate.
+        near_null: Rigid motions, if the unknown may be a displacement.
+    """
+
+    size: int
+    dimension: int
+    ranks: int
+    components: int
+    degree: int
+    many_solves: bool
+    near_null: Any = None
+
+    @property
+    def iterative(self) -> bool:
+        limit = KRYLOV_FROM.get(self.dimension, np.inf) * self.components
+        return self.components > 0 and self.size > limit
+
+
+def _direct(kind: str, package: str) -> Options:
+    options = {"ksp_type": "preonly", "pc_type": kind, "pc_factor_mat_solver_type": package}
+    if package == "petsc":  # its test for a zero pivot is absolute, and units are the user's
+        return options | {"pc_factor_mat_ordering_type": "nd", "pc_factor_zeropivot": 1e-300}
+    # CHOLMOD would print that a matrix is indefinite, though the next solver takes over.
+    extra = {"mumps": {"mat_mumps_icntl_14": 100}, "cholmod": {"mat_cholmod_print": 0}}
+    return options | extra.get(package, {})
+
+
+def candidates(traits: Traits, symmetric: bool, positive: bool) -> list[Options]:
+    """Solvers to try in turn, fastest first. `positive` says that the diagonal is."""
+    definite = symmetric and positive
+    kind = "cholesky" if definite else "lu"
+    found: list[Options] = []
+    if traits.iterative and positive:
+        krylov = ACCURACY | {"ksp_type": "cg" if symmetric else "gmres"}
+        krylov |= {"ksp_max_it": 500, "ksp_gmres_restart": 60}
+        if traits.components == 1 and PETSc.Sys.hasExternalPackage("hypre"):
+            amg = {"coarsen_type": "HMIS", "interp_type": "ext+i", "P_max": 4, "no_CF": True}
+            amg |= {
+                "relax_type_down": "l1-Gauss-Seidel",
+                "relax_type_up": "backward-l1-Gauss-Seidel",
+            }
+            # Aggressive coarsening halves the time for linear elements, and doubles it for others.
+            amg |= {"agg_nl": 1} if traits.degree == 1 else {"strong_threshold": 0.5}
+            options = {f"pc_hypre_boomeramg_{key}": value for key, value in amg.items()}
+            found.append(krylov | {"pc_type": "hypre"} | options)
+        else:
+            found.append(krylov | {"pc_type": "gamg"})
+        if traits.size > DIRECT_UP_TO:
+            return found
+    if traits.ranks > 1:
+        if positive and traits.size < REDUNDANT_UP_TO:
+            inner = {f"redundant_{key}": value for key, value in _direct(kind, "petsc").items()}
+            found.append({"ksp_type": "preonly", "pc_type": "redundant"} | inner)
+        return [*found, _direct(kind, "mumps"), _direct("lu", "superlu_dist")]
+    # PETSc's own factors are the quickest to apply, and the supernodal ones the quickest to make.
+    own = [_direct(kind, "petsc")] if positive else []
+    supernodal = [_direct("cholesky", "cholmod")] if definite else []
+    pivoting = [_direct("lu", "umfpack"), _direct("lu", "mumps")]
+    small = traits.dimension == 1 or traits.size < 3000
+    if small or (traits.dimension == 2 and traits.many_solves and traits.size < 300_000):
+        return found + own + supernodal + pivoting
+    return found + supernodal + (pivoting[::-1] if traits.dimension == 3 else pivoting) + own
+
+
+class Engine:
+    """A KSP with its matrix. `setup` keeps the symbolic factorisation. Collective."""
+
+    def __init__(self, matrix: PETSc.Mat, options: Options) -> None:
+        self.matrix, self.options = matrix, options
+        self.ksp = PETSc.KSP().create(matrix.comm)
+        self.ksp.setOptionsPrefix(f"fem_inverse_{next(_prefixes)}_")
+        self.x, self.b = matrix.createVecs()
+        self.factor: PETSc.Mat | None = None
+        self.direct = self.transposes = False
+        self._configured = False
+        self._transposed: Engine | None = None
+        self._current = False
+        self._blocks: tuple[int, PETSc.Mat, PETSc.Mat] | None = None
+
+    def setup(self) -> None:
+        """Factorise the matrix as it now is, or build its preconditioner."""
+        self._current, pc = False, self.ksp.pc
+        database = PETSc.Options(self.ksp.getOptionsPrefix())
+        options = {} if self._configured else self.options
+        try:
+            for key, value in options.items():
+                database[key] = value
+            self.ksp.setOperators(self.matrix)
+            if not self._configured:
+                self.ksp.setFromOptions()
+            self.ksp.setUp()
+            self.ksp.setUpOnBlocks()
+        except PETSc.Error as error:
+            cause = str(error).strip().splitlines()[-1]
+            raise SolveError(f"PETSc could not set up {dict(self.options)}: {cause}") from None
+        finally:
+            for key in options:
+                del database[key]
+        self._configured = True
+        self.direct = self.ksp.type == "preonly"
+        self.transposes = self.options.get("redundant_pc_factor_mat_solver_type") in TRANSPOSING
+        if self.direct and pc.type in ("lu", "cholesky"):
+            self.factor = pc.getFactorMatrix()
+            self.transposes = pc.getFactorSolverType() in TRANSPOSING
+            if self.matrix.comm.tompi4py().allreduce(bool(pc.getFailedReason())):
+                raise SolveError("The factorisation broke down.")
+
+    def memory(self) -> float:
+        """Roughly the bytes that this rank spends on the matrix and its factors."""
+        entries = self.matrix.getInfo(PETSc.Mat.InfoType.GLOBAL_MAX)["nz_used"]
+        if self.factor is None:
+            return 60 * entries
+        # Not every package reports its fill; nested dissection in 2D sets the least to expect.
+        reported = self.factor.getInfo()["nz_used"] if self.matrix.comm.size == 1 else 0
+        return 12 * (entries + (reported or entries * max(1, self.matrix.size[0] ** 0.3 / 2))) + 2e4
+
+    def solve(self, rhs: Array, transpose: bool) -> Array:
+        """Solve for each row. A right-hand side that is not finite gives NaN."""
+        if transpose and not self.transposes:
+            return self._transpose().solve(rhs, False)
+        if self.factor is not None and len(rhs) > 1 and not transpose and self.transposes:
+            return self._solve_block(rhs)
+        solution = np.empty_like(rhs)
+        for row, b in enumerate(rhs):
+            self.b.setArray(b)
+            if self.factor is None:
+                self._iterate(transpose)
+            elif transpose:
+                self.factor.solveTranspose(self.b, self.x)
+            else:
+                self.factor.solve(self.b, self.x)
+            solution[row] = self.x.getArray(True)
+        return solution
+
+    def _iterate(self, transpose: bool) -> None:
+        if not np.isfinite(self.b.norm()):
+            self.x.set(np.nan)
+            return
+        (self.ksp.solveTranspose if transpose else self.ksp.solve)(self.b, self.x)
+        TOTAL.krylov_iterations += 0 if self.direct else self.ksp.its
+        if self.ksp.reason < 0:
+            names = vars(PETSc.KSP.ConvergedReason).items()
+            reason = next(name for name, code in names if code == self.ksp.reason)
+            raise SolveError(
+                f"PETSc's {self.ksp.type} stopped with {reason} after {self.ksp.its} iterations. "
+                "Raise ksp_max_it, or choose another solver, in petsc_options."
+            )
+
+    def _solve_block(self, rhs: Array) -> Array:
+        assert self.factor is not None
+        if self._blocks is None or self._blocks[0] != len(rhs):
+            for old in self._blocks[1:] if self._blocks else ():
+                old.destroy()
+            sizes = (self.matrix.sizes[0], (None, len(rhs)))
+            B = PETSc.Mat().createDense(sizes, comm=self.matrix.comm)
+            B.setUp()
+            B.assemble()
+            self._blocks = (len(rhs), B, B.duplicate())
+        _, B, X = self._blocks
+        B.getDenseArray()[:] = rhs.T
+        self.factor.matSolve(B, X)
+        return X.getDenseArray().T.copy()
+
+    def _transpose(self) -> "Engine":
+        """A second solver, since few preconditioners can be trusted to apply their transpose."""
+        # It is refilled, not replaced: petsc4py does not free a parallel object that is dropped.
+        if self._transposed is None:
+            self._transposed = Engine(self.matrix.transpose(PETSc.Mat()), self.options)
+        elif not self._current:
+            self.matrix.transpose(self._transposed.matrix)
+        if not self._current:
+            self._transposed.setup()
+            self._current = True
+        return self._transposed

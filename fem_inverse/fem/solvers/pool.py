@@ -1,0 +1,174 @@
+"""A pool of factorisations: shared while they are in use, recycled after, and within a budget."""
+
+from collections.abc import Callable, Hashable
+from typing import Any
+
+import basix
+import numpy as np
+from dolfinx import fem
+from petsc4py import PETSc
+
+from fem_inverse.fem.forms.assembly import Matrix
+from fem_inverse.fem.forms.halo import Halo
+from fem_inverse.fem.forms.workspace import Workspace
+from fem_inverse.spaces import Array, Indices, allsum
+from fem_inverse.stepping.memory import Budget
+
+from .engines import ACCURACY, Options, Traits
+from .systems import NullSpace, Structure, System, petsc_comm
+
+PARALLEL_LIMIT = 100
+"""Live parallel factorisations for one space. Each holds communicators, and MPI has few."""
+
+
+class Factorization:
+    """A claim on a factorised matrix. If the pool needs the room, it is redone on next use."""
+
+    def __init__(self, pool: "Pool", key: Hashable, assemble: Callable[[], Matrix]) -> None:
+        self.pool, self.key, self.assemble = pool, key, assemble
+        self.slot: int | None = None
+
+    def solve(self, rhs: Array, transpose: bool = False) -> Array:
+        pool = self.pool
+        if self.slot is None or pool.keys[self.slot] is not self.key:
+            self._release()
+            self.slot = pool.claim(self.key, self.assemble)
+            self.key = pool.keys[self.slot]
+        return pool.systems[self.slot].solve(rhs, transpose)
+
+    def _release(self) -> None:
+        if self.slot is not None:
+            self.pool.claims[self.slot] -= 1
+            if not self.pool.claims[self.slot]:
+                self.pool.idle[self.slot] = None
+            self.slot = None
+
+    __del__ = _release
+
+
+class Pool:
+    """Solves systems that have one pattern and the same fixed entries. Collective."""
+
+    def __init__(
+        self,
+        workspace: Workspace,
+        fixed: Indices,
+        options: Options | None,
+        budget: Budget,
+        many_solves: bool,
+        nullspace: NullSpace | None = None,
+    ) -> None:
+        self.workspace, self.fixed, self.nullspace = workspace, fixed, nullspace
+        self.options, self.budget = options and ACCURACY | dict(options), budget
+        self.halo = workspace.halo(workspace.V)
+        self.traits = _traits(workspace.V, self.halo, many_solves)
+        self.structure: Structure | None = None
+        self.systems: list[System] = []
+        self.keys: list[Hashable] = []
+        self.claims: list[int] = []
+        self.idle: dict[int, None] = {}
+        self._slots: dict[Hashable, int] = {}
+        self._limit: float | None = None
+        self._latest = 0
+
+    @classmethod
+    def shared(
+        cls,
+        workspace: Workspace,
+        fixed: Indices,
+        facets: bool,
+        options: Options | None,
+        budget: Budget,
+        many_solves: bool,
+    ) -> "Pool":
+        """The pool of all models on this space that solve in the same way."""
+        where = tuple(workspace.comm.allgather(hash(fixed.tobytes())))
+        key = ("pool", where, facets, repr(options), budget, many_solves)
+        return workspace.keep(key, lambda: cls(workspace, fixed, options, budget, many_solves))
+
+    def factorize(self, key: Hashable | None, assemble: Callable[[], Matrix]) -> Factorization:
+        return Factorization(self, object() if key is None else key, assemble)
+
+    def admissible(self, u: Array) -> Array:
+        null = self.nullspace
+        if null is None:
+            return u
+        return self.halo.spread(null.project(u[:, : self.halo.owned], null.basis, null.constraints))
+
+    def claim(self, key: Hashable, assemble: Callable[[], Matrix]) -> int:
+        """The number of the system that holds this matrix."""
+        if key not in self._slots:
+            matrix = assemble()
+            slot = self._latest = self._vacancy(matrix)
+            self._slots.pop(self.keys[slot], None)
+            self.keys[slot] = None
+            self.systems[slot].fill(matrix.data)
+            self.keys[slot], self._slots[key] = key, slot
+        slot = self._slots[key]
+        self.claims[slot] += 1
+        self.idle.pop(slot, None)
+        return slot
+
+    def _vacancy(self, matrix: Matrix) -> int:
+        comm = self.halo.comm
+        idle: Any = self.idle
+        if comm.size > 1:  # ranks may collect their garbage at different times
+            first, *others = comm.allgather(list(self.idle))
+            idle = [slot for slot in first if all(slot in other for other in others)]
+        if idle:
+            return next(iter(idle))
+        if self._full():
+            return self._latest  # sweeps go back and forth, so the others will be wanted sooner
+        self.structure = self.structure or Structure(matrix.pattern, self.fixed, self.nullspace)
+        self.systems.append(System(self.structure, self.traits, self.options))
+        self.keys.append(None)
+        self.claims.append(0)
+        self.idle[len(self.systems) - 1] = None
+        self.workspace.factorizations += 1
+        return len(self.systems) - 1
+
+    def _full(self) -> bool:
+        comm, count = self.halo.comm, len(self.systems)
+        if self._limit is None and count and (engine := self.systems[0].engine) is not None:
+            room = self.budget.half(comm) // engine.memory()
+            self._limit = min(room, self.budget.factorizations or np.inf)
+        crowded = comm.size > 1 and count > 1 and self.workspace.factorizations >= PARALLEL_LIMIT
+        return crowded or (self._limit is not None and count >= self._limit)
+
+
+class Identity:
+    """The solver of an equation whose Jacobian is the identity, with all entries free or none."""
+
+    def __init__(self, halo: Halo, free: bool = True) -> None:
+        self.halo, self.free = halo, free
+
+    def factorize(self, key: Hashable | None, assemble: Callable) -> "Identity":
+        return self
+
+    def admissible(self, u: Array) -> Array:
+        return u
+
+    def solve(self, rhs: Array, transpose: bool = False) -> Array:
+        return self.free * self.halo.spread(self.halo.collect(rhs))
+
+
+def _traits(V: fem.FunctionSpace, halo: Halo, many_solves: bool) -> Traits:
+    element, mesh = V.ufl_element(), V.mesh
+    lagrange = not element.is_mixed and element.element_family == basix.ElementFamily.P
+    components = halo.width if lagrange and not element.discontinuous else 0
+    arguments = (
+        halo.total,
+        mesh.topology.dim,
+        mesh.comm.size,
+        components,
+        element.embedded_superdegree,
+        many_solves,
+    )
+    if Traits(*arguments).iterative and components == mesh.geometry.dim:
+        x = V.tabulate_dof_coordinates()[: halo.owned // components, :components]
+        centre = allsum(mesh.comm, x.sum(axis=0)) * components / halo.total
+        coordinates = PETSc.Vec().createWithArray(
+            (x - centre).ravel(), bsize=components, comm=petsc_comm(mesh.comm)
+        )
+        return Traits(*arguments, PETSc.NullSpace().createRigidBody(coordinates))
+    return Traits(*arguments)

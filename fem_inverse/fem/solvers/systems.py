@@ -1,0 +1,212 @@
+"""A linear system in PETSc: fixed entries, null spaces, and checks that a solve can be trusted."""
+
+from functools import cached_property
+from time import perf_counter
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+from petsc4py import PETSc
+
+from fem_inverse.errors import SolveError
+from fem_inverse.fem.forms.assembly import Pattern
+from fem_inverse.fem.forms.halo import Halo
+from fem_inverse.runtime.counters import TOTAL
+from fem_inverse.spaces import Array, Indices, allsum
+
+from .engines import Engine, Options, Traits, candidates
+
+SINGULAR = (
+    "The matrix is singular. Check the boundary conditions and that coefficients are positive; "
+    "if the state is only fixed up to a constant, declare that with nullspace=."
+)
+_communicators: list[MPI.Comm] = []
+
+
+def petsc_comm(comm: MPI.Comm) -> MPI.Comm:
+    """One lasting communicator for each group of ranks, swept of dropped PETSc objects.
+
+    petsc4py puts off destroying parallel objects until a collective sweep. On a mesh's own
+    communicator that sweep would never come once the mesh is dropped.
+    """
+    if comm.size == 1:
+        return MPI.COMM_SELF
+    known = (c for c in _communicators if MPI.Comm.Compare(c, comm) == MPI.CONGRUENT)
+    if (shared := next(known, None)) is None:
+        _communicators.append(shared := comm.Dup())
+    PETSc.garbage_cleanup(PETSc.Comm(shared))
+    return shared
+
+
+class NullSpace:
+    """Solutions are made orthogonal, in L², to the rows of `basis`. Collective.
+
+    Args:
+        basis: The owned entries of the null vectors.
+        constraints: The mass matrix times them.
+    """
+
+    def __init__(self, halo: Halo, basis: Array, constraints: Array) -> None:
+        self.halo, self.basis, self.constraints = halo, basis, constraints
+        if np.linalg.matrix_rank(self.pair(basis, constraints)) < len(basis):
+            raise ValueError("The vectors in nullspace are zero or dependent. Give a basis.")
+        # Raising the diagonal at these entries makes the matrix regular. Found by elimination.
+        pins, rest = [], basis.copy()
+        for row in rest:
+            entry = int(np.argmax(np.abs(row))) if len(row) else 0
+            _, owner = halo.comm.allreduce((np.abs(row).max(initial=0), halo.comm.rank), MPI.MAXLOC)
+            column = halo.comm.bcast(rest[:, entry] if owner == halo.comm.rank else None, owner)
+            pivot, number = halo.comm.bcast(
+                (row[entry], halo.offset + entry) if owner == halo.comm.rank else None, owner
+            )
+            rest -= np.outer(column / pivot, row)
+            pins.append(number)
+        self.pins = np.array(pins)
+
+    def pair(self, a: Array, b: Array) -> Array:
+        return allsum(self.halo.comm, a @ b.T)
+
+    def project(self, x: Array, along: Array, against: Array) -> Array:
+        """Move each row of `x` along some vectors until it is orthogonal to others."""
+        return x - np.linalg.solve(self.pair(against, along), self.pair(against, x)).T @ along
+
+
+class Structure:
+    """How local contributions become a PETSc matrix without the fixed entries. Collective."""
+
+    def __init__(self, pattern: Pattern, fixed: Indices, nullspace: NullSpace | None) -> None:
+        self.halo = halo = pattern.rows
+        self.nullspace, self.fixed = nullspace, fixed[fixed < halo.owned]
+        numbers = halo.numbers().astype(PETSc.IntType)
+        self.pins = np.flatnonzero(
+            np.isin(numbers[: halo.owned], nullspace.pins if nullspace else [])
+        )
+        diagonal = numbers[np.concatenate([self.fixed, self.pins])]
+        numbers[fixed] = -1  # PETSc drops entries with a negative index
+        rows = np.concatenate([numbers[pattern.row_indices()], diagonal])
+        columns = np.concatenate([numbers[pattern.indices], diagonal])
+        self.template = PETSc.Mat().create(petsc_comm(halo.comm))
+        self.template.setSizes([(halo.owned, halo.total)] * 2, bsize=halo.width)
+        self.template.setType("aij")
+        self.template.setPreallocationCOO(rows, columns)
+        self.work = [self.template.createVecLeft() for _ in range(3)]
+
+    @cached_property
+    def probe(self) -> Array:
+        """A generic vector on the free entries, with a large constant part."""
+        probe = np.random.default_rng(self.halo.comm.rank).uniform(1, 2, self.halo.owned)
+        probe[self.fixed] = 0.0
+        return probe
+
+    def multiply(self, matrix: PETSc.Mat, x: Array, transpose: bool = False) -> Array:
+        self.work[0].setArray(x)
+        (matrix.multTranspose if transpose else matrix.mult)(self.work[0], self.work[1])
+        return self.work[1].getArray(True).copy()
+
+    def largest(self, *vectors: Array) -> Array:
+        local = np.array([np.abs(x).max(initial=0.0) for x in vectors])
+        return (
+            local if self.halo.comm.size == 1 else np.max(self.halo.comm.allgather(local), axis=0)
+        )
+
+
+class System:
+    """A matrix that is refilled now and then, and a solver that suits it. Collective."""
+
+    def __init__(self, structure: Structure, traits: Traits, options: Options | None) -> None:
+        self.structure, self.traits, self.options = structure, traits, options
+        self.matrix = structure.template.duplicate()
+        if traits.near_null is not None:
+            self.matrix.setNearNullSpace(traits.near_null)
+        self.engine: Engine | None = None
+        self._probed = False
+        self._left: Any = None
+
+    def fill(self, data: Array) -> None:
+        """Take new entries, in the order of the pattern."""
+        structure, start = self.structure, perf_counter()
+        (self._scale,) = structure.largest(data)
+        if not np.isfinite(self._scale):
+            raise SolveError("The matrix is not finite. Check the form at these parameters.")
+        diagonal = np.full(len(structure.fixed) + len(structure.pins), self._scale or 1.0)
+        self.matrix.setValuesCOO(np.concatenate([data, diagonal]))
+        there, back = (structure.multiply(self.matrix, structure.probe, t) for t in (False, True))
+        diagonal = self.matrix.getDiagonal(structure.work[2]).getArray(True)
+        lopsided = np.abs(there - back) > 1e-12 * (np.abs(there) + np.abs(diagonal))
+        flaws = allsum(structure.halo.comm, [lopsided.any(), (diagonal <= 0).any()])
+        self.symmetric, positive = not flaws[0], not flaws[1]
+        choices = (
+            [self.options] if self.options else candidates(self.traits, self.symmetric, positive)
+        )
+        # What worked last time is tried first, so a failure is paid for once.
+        if self.engine is not None and self.engine.options in choices:
+            choices = choices[choices.index(self.engine.options) :]
+        self._choices, self._ready, self._checked, self._left = choices, False, False, None
+        TOTAL.solver_seconds += perf_counter() - start
+
+    def _solve(self, rhs: Array, transpose: bool) -> Array:
+        """Solve, and go on to the next solver where one fails."""
+        proven = self.engine
+        while True:
+            try:
+                if not self._ready:
+                    if self.engine is None or self.engine.options != self._choices[0]:
+                        self.engine = Engine(self.matrix, self._choices[0])
+                    TOTAL.factorizations += 1
+                    self.engine.setup()
+                    self._ready, self._checked = True, not self.engine.direct
+                assert self.engine is not None
+                if not self._probed and not self._checked:
+                    probe = self.structure.probe
+                    self._check(probe, self.engine.solve(probe[None], False)[0], False)
+                    self._probed = True
+                solution = self.engine.solve(rhs, transpose and not self.symmetric)
+                self._checked = self._checked or self._check(rhs[0], solution[0], transpose)
+                return solution
+            except SolveError:
+                if len(self._choices) == 1:
+                    self.engine, self._ready = proven, False
+                    raise
+                self._choices, self._ready = self._choices[1:], False
+
+    def _check(self, b: Array, x: Array, transpose: bool) -> bool:
+        """Direct solvers pass a singular matrix or a bad pivot in silence. False if untested."""
+        residual = self.structure.multiply(self.matrix, x, transpose) - b
+        error, data, solution = self.structure.largest(residual, b, x)
+        if not 0 < data < np.inf:
+            return False
+        if not error <= min(1e-2 * data, 1e-10 * (self._scale * solution + data)):
+            raise SolveError(SINGULAR)
+        return True
+
+    def solve(self, rhs: Array, transpose: bool) -> Array:
+        """Solve for each row of local contributions, and give local solutions."""
+        structure, start = self.structure, perf_counter()
+        owned = np.array(structure.halo.collect(rhs))
+        owned[:, structure.fixed] = 0.0
+        solve = self._solve if structure.nullspace is None else self._solve_constrained
+        solution = solve(owned, transpose)
+        solution[:, structure.fixed] = 0.0
+        TOTAL.solves += len(rhs)
+        TOTAL.solver_seconds += perf_counter() - start
+        return structure.halo.spread(solution)
+
+    def _solve_constrained(self, rhs: Array, transpose: bool) -> Array:
+        """Solve with the matrix bordered by the constraints, by way of the pinned matrix."""
+        structure, null = self.structure, self.structure.nullspace
+        assert null is not None
+        if self._left is None:
+            units = 1.0 * (structure.halo.numbers()[: structure.halo.owned] == null.pins[:, None])
+            for vector in null.basis:
+                image = structure.multiply(self.matrix, vector)
+                image[structure.pins] -= self._scale * vector[structure.pins]
+                error, size = structure.largest(image, vector)
+                if error > 1e-9 * self._scale * size:
+                    raise ValueError(
+                        "A vector in nullspace is not annihilated by the operator and its "
+                        "boundary conditions. Remove it."
+                    )
+            self._left = null.basis if self.symmetric else self._solve(units, True)
+        right, left = (self._left, null.basis) if transpose else (null.basis, self._left)
+        solution = self._solve(null.project(rhs, null.constraints, left), transpose)
+        return null.project(solution, right, null.constraints)

@@ -1,1 +1,0 @@
-"""Learned physics: networks, their training, and quantitative MRI."""

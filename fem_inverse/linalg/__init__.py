@@ -1,0 +1,1 @@
+"""Linear algebra for operators that are known only by their actions."""

@@ -1,0 +1,65 @@
+"""Symmetric operators projected onto a basis that grows, as in Davidson's method."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fem_inverse.spaces import Array, Space
+
+from .conjugate_gradients import Action
+
+
+def dots(space: Space, a: Array, b: Array) -> Array:
+    """The pairing of each row of `a` with that of `b`. Collective."""
+    return np.array([space.pair(*rows) for rows in zip(a, b, strict=True)])
+
+
+class Projection:
+    """A basis, orthonormal in a diagonal metric, with its images under operators. Collective."""
+
+    def __init__(self, space: Space, metric: Array, operators: Sequence[Action], room: int) -> None:
+        self.space, self.metric, self.operators, self.count = space, metric, operators, 0
+        self._rows = np.empty((1 + len(operators), 0, space.size))
+        self._projected = np.empty((len(operators), 0, 0))
+        self.room = room
+
+    @property
+    def rows(self) -> Array:
+        """The basis, followed by its image under each operator."""
+        return self._rows[:, : self.count]
+
+    @property
+    def projected(self) -> Array:
+        """The matrix of each operator in the basis."""
+        return self._projected[:, : self.count, : self.count]
+
+    def extend(self, new: Array) -> bool:
+        """Add what is new in some directions, as far as there is room. False if nothing is."""
+        space, metric, j, V = self.space, self.metric, self.count, self.rows[0]
+        lengths = np.sqrt(dots(space, metric * new, new))
+        new = new[lengths > 0] / lengths[lengths > 0, None]
+        for least in (1e-20, 0.25):  # twice is enough; what shrinks again was rounding
+            new = new - space.pair(metric * new, V) @ V
+            sizes, mixes = np.linalg.eigh(space.pair(metric * new, new))
+            kept = sizes > max(least, 1e-13 * sizes.max(initial=0))
+            new = ((mixes[:, kept] / np.sqrt(sizes[kept])).T @ new)[::-1][: self.room - j]
+            if not len(new):
+                return False
+        k = j + len(new)
+        if k > self._rows.shape[1]:
+            rows, projected, size = self.rows, self.projected, min(self.room, 4 * k)
+            self._rows = np.empty((len(rows), size, space.size))
+            self._projected = np.empty((len(projected), size, size))
+            self.rows[:], self.projected[:] = rows, projected
+        self._rows[:, j:k] = [new, *(operator(new) for operator in self.operators)]
+        self.count = k
+        for matrix, images in zip(self.projected, self.rows[1:], strict=True):
+            matrix[j:] = space.pair(images[j:], self.rows[0])
+            matrix[:, j:] = matrix[j:].T.copy()
+        return True
+
+    def shrink(self, mixes: Array) -> None:
+        """Keep only these orthonormal combinations of the basis."""
+        rows, projected = mixes @ self.rows, mixes @ self.projected @ mixes.T
+        self.count = len(mixes)
+        self.rows[:], self.projected[:] = rows, projected

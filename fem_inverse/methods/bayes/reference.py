@@ -1,0 +1,119 @@
+"""Gaussians on all unknowns of a problem: the prior, and its low-rank update by the data."""
+
+from collections.abc import Mapping
+from typing import Any
+
+import numpy as np
+
+from fem_inverse.problem.objective import Objective, Point
+from fem_inverse.problem.priors.gaussian import CHUNK, GaussianMeasure, row_pairs
+from fem_inverse.problem.priors.prior import Normal, Quadratic
+from fem_inverse.spaces import Array, Seed, Space
+from fem_inverse.spectrum import Spectrum, eigenpairs
+
+VAGUE = 1e-6
+"""An unknown without a Gaussian prior is given this share of its curvature as its precision."""
+
+
+class Reference:
+    """A Gaussian with precision `R + Wᵀ Λ W`, where R is block diagonal. Collective.
+
+    Args:
+        priors: For every unknown, the penalty that makes its block of R.
+        mean: By default, that of the priors.
+        spectrum: Λ and W. By default there are none.
+    """
+
+    def __init__(
+        self,
+        space: Space,
+        priors: Mapping[str, Quadratic],
+        mean: Array | None = None,
+        spectrum: Spectrum | None = None,
+    ) -> None:
+        self.space, none = space, np.zeros((0, space.size))
+        self.measures = {
+            name: GaussianMeasure(priors[name], Space(space.comm, {name: block}))
+            for name, block in space.blocks.items()
+        }
+        means = {name: measure.mean for name, measure in self.measures.items()}
+        self.mean = space.join(means) if mean is None else mean
+        self.values, self.vectors, self.duals = (
+            (spectrum.values, spectrum.vectors, spectrum.duals)
+            if spectrum
+            else (np.zeros(0), none, none)
+        )
+
+    def _blockwise(self, action: str, rows: Array) -> Array:
+        parts = self.space.split(rows).items()
+        return self.space.join(
+            {n: getattr(self.measures[n], action)(x) for n, x in parts}, len(rows)
+        )
+
+    def precision(self, rows: Array) -> Array:
+        update = self.space.pair(rows, self.duals) * self.values @ self.duals
+        return self._blockwise("precision", rows) + update
+
+    def covariance(self, duals: Array) -> Array:
+        along = self.space.pair(duals, self.vectors) * self.values / (1 + self.values)
+        return self._blockwise("covariance", duals) - along @ self.vectors
+
+    def potentials(self, points: Array) -> Array:
+        """The negative log density at each row, up to a constant."""
+        return row_pairs(self.space, self.precision(points - self.mean), points - self.mean) / 2
+
+    def deviations(self, seed: Seed, count: int) -> Array:
+        """Samples less the mean, one in each row."""
+        prior = self._blockwise("correlate", self.space.normal(seed, count))
+        along = self.space.pair(prior, self.duals) * (1 - (1 + self.values) ** -0.5)
+        return prior - along @ self.vectors
+
+    def variance(self, samples: int | None = None, seed: Seed = 0) -> Array:
+        """The variance of each entry: exact, or with what the data do not inform from samples."""
+        squares = np.square(self.vectors)
+        if samples is None:
+            prior = self.space.join({n: m.variance() for n, m in self.measures.items()})
+            return prior - self.values / (1 + self.values) @ squares
+        rng, rest = np.random.default_rng(seed), np.zeros(self.space.size)
+        for start in range(0, samples, CHUNK):
+            rows = self.deviations(rng, min(CHUNK, samples - start))
+            rest += np.square(rows - self.space.pair(rows, self.duals) @ self.vectors).sum(axis=0)
+        return rest / samples + 1 / (1 + self.values) @ squares
+
+
+def curvatures(objective: Objective, point: Point) -> dict[str, Array]:
+    """The scale of the Hessian's diagonal for each unknown that has no Gaussian prior.
+
+    A normal prior counts as none if it is so vague that updating it would cancel every digit.
+    """
+    found, space = objective.scalar_curvatures(point), objective.space
+    others = [n for n in space.blocks if not isinstance(objective.prior.get(n), Quadratic)]
+    for name in others:
+        if space.blocks[name].distributed is not None:
+            raise ValueError(
+                f"This method needs a Gaussian prior for the field {name!r}, such as Matern."
+            )
+    for name, curvature in found.items():
+        prior = objective.prior.get(name)
+        if isinstance(prior, Normal) and (curvature * prior.std**2 > 1e9).any():
+            others.append(name)
+    return {name: found.get(name, space.weights[space.slices[name]]) for name in others}
+
+
+def gaussian_priors(
+    objective: Objective, x: Array, curvatures: Mapping[str, Array], share: float = VAGUE
+) -> dict[str, Any]:
+    """The Gaussian priors, and for the other unknowns wide normal ones around `x`."""
+    parts = objective.space.split(x)
+    wide = {name: Normal(parts[name], (share * c) ** -0.5) for name, c in curvatures.items()}
+    return objective.prior | wide
+
+
+def informed(point: Point, prior: Reference, exact: bool = False, **options: Any) -> Spectrum:
+    """The eigenpairs of what the Hessian adds to the prior's precision; see `eigenpairs`."""
+    return eigenpairs(
+        lambda rows: point.hessian(rows, exact) - prior.precision(rows),
+        prior.covariance,
+        point.space,
+        **options,
+    )

@@ -1,0 +1,1 @@
+"""Neural networks as plain arrays, and their training."""

@@ -1,0 +1,272 @@
+"""What "best" means when the cost J(k, U) of the controls k depends on random conditions U."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+from functools import partial
+from typing import Any, ClassVar
+
+import numpy as np
+from scipy.special import ndtr
+
+from fem_inverse.spaces import Array
+
+from . import smoothing
+from .smoothing import Smooth
+
+__all__ = [
+    "ConditionalValueAtRisk",
+    "Criterion",
+    "GlobalMinimum",
+    "Mean",
+    "MeanConditions",
+    "MeanVariance",
+    "MostLikelyMinimizer",
+    "Probability",
+    "RelativeRegret",
+    "Variance",
+    "WorstCase",
+]
+
+
+def expected_improvement(gain: Array, std: Array) -> Array:
+    """The mean positive part of a normal variable."""
+    z = gain / np.maximum(std, 1e-100)
+    return gain * ndtr(z) + std * np.exp(-(np.minimum(np.abs(z), 40) ** 2) / 2) / np.sqrt(2 * np.pi)
+
+
+class Criterion:
+    """A statistic of costs, whose last axis runs over equally likely scenarios.
+
+    Attributes:
+        over: Which scenarios count: the "distribution", the whole "box", or the "mean" one.
+        relative: Whether each cost is first divided by the least that its scenario allows.
+        stages: How many ever sharper `smooth` versions are minimised in turn.
+    """
+
+    over: ClassVar[str] = "distribution"
+    relative: ClassVar[bool] = False
+    stages: ClassVar[int] = 1
+
+    def value(self, costs: Array) -> Array:
+        return costs.mean(axis=-1)
+
+    def loss(self, costs: Array) -> Array:
+        """What is minimised, if that is not the value."""
+        return self.value(costs)
+
+    def smooth(self, costs: Array, stage: int) -> Callable[[Array], Smooth]:
+        """The loss with derivatives, rounded off to suit these costs."""
+        return partial(smoothing.moments, of_mean=1.0, of_variance=0.0)
+
+    def worse(self, costs: Array) -> Array:
+        """The direction, 1 or -1, in which each cost raises the loss."""
+        return np.ones_like(costs)
+
+    def interest(self, costs: Array, std: Array) -> Array:
+        """How much a run in each scenario would tell, if its cost is known to `std`."""
+        return std
+
+
+def _check(name: str, value: Any, low: float, high: float) -> None:
+    if not (isinstance(value, int | float | np.number) and low < value < high):
+        raise ValueError(f"{name} must lie between {low:g} and {high:g}, not {value!r}.")
+
+
+@dataclass(frozen=True)
+class GlobalMinimum(Criterion):
+    """`min over u of J(k, u)`: the conditions are fitted too. Not robust."""
+
+    over = "box"
+
+    def value(self, costs: Array) -> Array:
+        return costs.min(axis=-1)
+
+    def interest(self, costs: Array, std: Array) -> Array:
+        return expected_improvement(costs.min() - costs, std)
+
+
+@dataclass(frozen=True)
+class MeanConditions(Criterion):
+    """`J(k, E U)`: the classical fit. Not robust."""
+
+    over = "mean"
+
+
+@dataclass(frozen=True)
+class WorstCase(Criterion):
+    """`max over u of J(k, u)`. An unbounded distribution is cut off where 0.1% lies beyond."""
+
+    over, stages = "box", smoothing.STAGES
+
+    def value(self, costs: Array) -> Array:
+        return costs.max(axis=-1)
+
+    def smooth(self, costs: Array, stage: int) -> Callable[[Array], Smooth]:
+        return partial(smoothing.maximum, width=smoothing.kink_width(costs, stage))
+
+    def interest(self, costs: Array, std: Array) -> Array:
+        return expected_improvement(costs - costs.max(), std)
+
+
+class Moments(Criterion):
+    """A sum of mean and variance, with these `weights`."""
+
+    weights: Any
+
+    def value(self, costs: Array) -> Array:
+        moments = zip(self.weights, (costs.mean(axis=-1), costs.var(axis=-1)), strict=True)
+        return np.sum([weight * moment for weight, moment in moments if weight], axis=0)
+
+    def smooth(self, costs: Array, stage: int) -> Callable[[Array], Smooth]:
+        return partial(smoothing.moments, of_mean=self.weights[0], of_variance=self.weights[1])
+
+    def _slopes(self, costs: Array) -> Array:
+        return self.weights[0] + 2 * self.weights[1] * (costs - costs.mean(axis=-1, keepdims=True))
+
+    def worse(self, costs: Array) -> Array:
+        return np.sign(self._slopes(costs))
+
+    def interest(self, costs: Array, std: Array) -> Array:
+        return std * np.abs(self._slopes(costs))
+
+
+@dataclass(frozen=True)
+class Mean(Moments):
+    """`E J(k, U)`."""
+
+    weights = (1.0, 0.0)
+
+
+@dataclass(frozen=True)
+class Variance(Moments):
+    """`Var J(k, U)`. Penalties do not vary, so nothing regularises a field here."""
+
+    weights = (0.0, 1.0)
+
+
+@dataclass(frozen=True)
+class MeanVariance(Moments):
+    """`E J + weight Var J`: a point of their Pareto front."""
+
+    weight: float
+
+    def __post_init__(self) -> None:
+        _check("weight", self.weight, 0, np.inf)
+
+    @property
+    def weights(self) -> tuple[float, float]:
+        return 1.0, self.weight
+
+
+@dataclass(frozen=True)
+class ConditionalValueAtRisk(Criterion):
+    """The mean of the costs above their `level` quantile: for 0.9, of the worst tenth."""
+
+    level: float = 0.9
+    stages = smoothing.STAGES
+
+    def __post_init__(self) -> None:
+        _check("level", self.level, 0, 1)
+
+    def value(self, costs: Array) -> Array:
+        tail = costs.shape[-1] * (1 - self.level)
+        shares = np.clip(tail - np.arange(np.ceil(tail)), 0, 1)
+        return -np.sort(-costs, axis=-1)[..., : len(shares)] @ shares / tail
+
+    def smooth(self, costs: Array, stage: int) -> Callable[[Array], Smooth]:
+        width = smoothing.kink_width(costs, stage)
+        return partial(smoothing.tail_mean, level=self.level, width=width)
+
+    def interest(self, costs: Array, std: Array) -> Array:
+        return std * ndtr((costs - np.quantile(costs, self.level)) / np.maximum(std, 1e-100))
+
+
+@dataclass(frozen=True)
+class Probability(Criterion):
+    """`P[J(k, U) ≤ threshold]`, which is maximised."""
+
+    threshold: float
+    stages = smoothing.STAGES
+
+    def __post_init__(self) -> None:
+        _check("threshold", self.threshold, -np.inf, np.inf)
+
+    def value(self, costs: Array) -> Array:
+        return (costs <= self.threshold).mean(axis=-1)
+
+    def loss(self, costs: Array) -> Array:
+        # Ties are broken by the cost that is next to pass, or else the last that did.
+        following = np.where(costs > self.threshold, costs, costs.max(axis=-1, keepdims=True))
+        gap = following.min(axis=-1) - self.threshold
+        tie = gap / (np.abs(gap) + abs(self.threshold) + 1e-100)
+        return tie / costs.shape[-1] - self.value(costs)
+
+    def smooth(self, costs: Array, stage: int) -> Callable[[Array], Smooth]:
+        width = smoothing.step_width(costs, self.threshold, stage)
+        return partial(smoothing.exceedance, threshold=self.threshold, width=width)
+
+    def interest(self, costs: Array, std: Array) -> Array:
+        """High where it is in doubt on which side of the threshold a cost lies."""
+        return std**3 / (std**2 + (costs - self.threshold) ** 2 + 1e-100)
+
+
+@dataclass(frozen=True, repr=False)
+class RelativeRegret(Criterion):
+    """How `J(k, U)` compares with `J*(U)`, the least cost in each scenario, which must be positive.
+
+    Args:
+        alpha: Maximise `P[J ≤ alpha J*]`.
+        level: Or minimise this quantile of `J/J*`: the least alpha that holds so often.
+    """
+
+    alpha: Any = None
+    level: Any = None
+    relative, stages = True, smoothing.STAGES
+
+    def __post_init__(self) -> None:
+        if (self.alpha is None) == (self.level is None):
+            raise ValueError("Give RelativeRegret either alpha= or level=.")
+        if self.level is None:
+            _check("alpha", self.alpha, 1, np.inf)
+        else:
+            _check("level", self.level, 0, 1)
+
+    def __repr__(self) -> str:
+        given = f"alpha={self.alpha}" if self.level is None else f"level={self.level}"
+        return f"RelativeRegret({given})"
+
+    def value(self, costs: Array) -> Array:
+        if self.level is None:
+            return Probability(self.alpha).value(costs)
+        return np.quantile(costs, self.level, axis=-1, method="hazen")
+
+    def loss(self, costs: Array) -> Array:
+        return Probability(self.alpha).loss(costs) if self.level is None else self.value(costs)
+
+    def smooth(self, costs: Array, stage: int) -> Callable[[Array], Smooth]:
+        if self.level is None:
+            return Probability(self.alpha).smooth(costs, stage)
+        width = smoothing.step_width(costs, float(self.value(costs)), stage)
+        return partial(smoothing.quantile, level=self.level, width=width)
+
+    def interest(self, costs: Array, std: Array) -> Array:
+        return Probability(self.alpha or float(self.value(costs))).interest(costs, std)
+
+
+@dataclass(frozen=True)
+class MostLikelyMinimizer(Criterion):
+    """The mode of the distribution of `argmin J(·, U)`. The value reported is the mean cost."""
+
+
+def check_criterion(criterion: Any) -> None:
+    if not isinstance(criterion, Criterion):
+        raise TypeError(f"{criterion!r} is no criterion. Give one such as fi.criteria.Mean().")
+
+
+def check_positive(least: Array) -> Array:
+    if not (least > 0).all():
+        raise ValueError(
+            f"Relative regret divides by each scenario's least cost, but one is {least.min():g}. "
+            "Give sigma instead of estimating it, or choose another criterion."
+        )
+    return least

@@ -1,0 +1,128 @@
+"""Robust calibration from a small budget of runs, without derivatives: for few unknowns."""
+
+import warnings
+from collections.abc import Iterable
+from pathlib import Path
+
+import numpy as np
+
+from fem_inverse.ensemble import Ensemble
+from fem_inverse.errors import SolveError
+from fem_inverse.optimize.fit import ConvergenceWarning
+from fem_inverse.problem.problem import Problem
+from fem_inverse.results.checkpoint import Checkpoint
+from fem_inverse.runtime.memory import check_memory
+from fem_inverse.runtime.progress import progress_bar
+from fem_inverse.spaces import Array, Seed
+
+from . import criteria as kinds
+from .conditions import Conditions, Distributions, labels, unit_design
+from .criteria import Criterion
+from .kriging import Kriging
+from .landscape import Landscape, pairs
+from .runs import Runs, box, freeze, krige
+
+MOST = 12
+"""Controls and conditions together. Beyond this a surrogate needs more runs than adjoints do."""
+
+
+def explore(
+    problem: Problem,
+    conditions: Distributions,
+    criteria: Criterion | Iterable[Criterion] = (),
+    *,
+    runs: int = 150,
+    initial: int | None = None,
+    design: str = "sobol",
+    seed: Seed = 0,
+    ensemble: Ensemble | None = None,
+    checkpoint: str | Path | None = None,
+    progress: bool = True,
+) -> Runs:
+    """Spend a budget of model runs where they tell most about some criteria. Collective.
+
+    After a design, each round makes one run for each criterion, and one where kriging knows
+    least. The controls must be a few bounded scalars. Other arguments are those of `calibrate`.
+
+    Args:
+        criteria: Those that guide the runs. The result can estimate any other too.
+        runs: The whole budget.
+        initial: The size of the design; by default a third, or all if there are no criteria.
+    """
+    guides = [criteria] if isinstance(criteria, Criterion | str | type) else list(criteria)
+    for criterion in guides:
+        kinds.check_criterion(criterion)
+    split, groups = Conditions(problem, conditions), problem.tasks(ensemble)
+    space, size = split.nominal.space, problem.space.dimension
+    if not space.replicated or size > MOST:
+        raise ValueError(
+            f"explore takes up to {MOST} scalars, but there are {size} values. Use calibrate, or "
+            "first reduce them with KarhunenLoeve or active_subspace."
+        )
+    for label, low, high in zip(labels(space), space.lower, space.upper, strict=True):
+        if not -np.inf < low < high < np.inf:
+            raise ValueError(f"explore needs a range for {label}. Give it bounds=(lower, upper).")
+    if initial is None:
+        initial = max(runs // 3, min(runs, 2 * size + 2)) if guides else runs
+    if not size + 2 <= initial <= runs:
+        raise ValueError(f"The design needs from {size + 2} to all {runs} runs, not {initial}.")
+    check_memory(problem.comm, 24.0 * (size + 4) * runs**2, "Kriging", "Use fewer runs.")
+    rng = np.random.default_rng(seed)
+    shares, stream = unit_design(design, initial, size, rng), int(rng.integers(2**32))
+    controls = space.lower + shares[:, : space.size] * (space.upper - space.lower)
+    points = pairs(controls, split.quantiles(shares[:, space.size :]))
+    settings = {"criteria": guides, "design": points, "stream": stream}
+    with (
+        Checkpoint(checkpoint, problem, "explore", settings) as saved,
+        progress_bar(groups.everyone, "explore", progress, runs) as bar,
+    ):
+
+        def run(point: Array) -> tuple[Array, float, str]:
+            bar.update(groups.groups)
+            try:
+                return point, split.fix(point[space.size :]).at(point[: space.size]).value, ""
+            except SolveError as error:
+                return point, np.nan, str(error)
+
+        done, kernel, tuned = saved.map(groups, run, points), None, 0
+        if sum(not failure for *_, failure in done) < size + 2:
+            cause = next(failure for *_, failure in done if failure)
+            raise SolveError(f"Nearly all runs failed. Narrow the bounds. The first said: {cause}")
+        while True:
+            points, costs = (np.array([record[i] for record in done]) for i in (0, 1))
+            if len(done) >= min(1.4 * tuned, runs):
+                kernel, tuned = None, len(done)
+            kriging = krige(split, points, costs, kernel)
+            # Ranks on unlike processors may round differently, and must not choose differently.
+            kernel = groups.everyone.bcast(kriging.kernel)
+            if len(done) >= runs:
+                break
+            proposals = _round(split, kriging, guides, [stream, len(done)])[: runs - len(done)]
+            done += saved.map(groups, run, groups.everyone.bcast(proposals))
+    failures = [failure for *_, failure in done if failure]
+    if failures:
+        message = f"{len(failures)} of {runs} runs failed. The first said: {failures[0]}"
+        warnings.warn(message, ConvergenceWarning, 2)
+    families = {name: freeze(given) for name, given in conditions.items()}
+    result = Runs(problem, families, points, costs, initial, kernel, failures)
+    vars(result)["_split"] = split  # a user's own distribution cannot be rebuilt from its name
+    return result
+
+
+def _round(split: Conditions, kriging: Kriging, guides: list, seed: list[int]) -> list[Array]:
+    """The next runs. Each is chosen as if the earlier ones had given what kriging predicts."""
+    (lower, upper), count = box(split), 64 * min(split.space.size, 4)
+    shares = unit_design("sobol", 1024, len(lower), np.random.default_rng(seed))
+    anywhere = lower + np.clip(1.1 * shares - 0.05, 0, 1) * (upper - lower)  # some on the faces
+    proposals = []
+    for number, criterion in enumerate([*guides, None]):
+        if criterion is not None:
+            point = Landscape(split, kriging, criterion, count, 2e-3, [*seed, number]).proposal()
+        # A run that all but repeats another would tell nothing.
+        if criterion is None or (abs(kriging.points - point) < 2e-3 * (upper - lower)).all(1).any():
+            scale = kriging(anywhere) if kriging.kernel.log else 1.0
+            best = (kriging.std(anywhere) / scale).argmax()
+            point, anywhere = anywhere[best], np.delete(anywhere, best, axis=0)
+        proposals.append(point)
+        kriging = kriging.believing(point)
+    return proposals

@@ -1,0 +1,1 @@
+"""What is minimised or sampled: a model, its unknowns, measurements, noise and priors."""

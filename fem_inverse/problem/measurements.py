@@ -1,0 +1,199 @@
+"""Measured values with their noise, from arrays, from a file or from a simulation."""
+
+from collections.abc import Mapping
+from os import PathLike
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fem_inverse.spaces import Mask, Seed
+from fem_inverse.tables import read_readings
+
+from .model import Model
+from .observations import Observation, Points
+from .unknowns import Scalar
+
+Sigma = ArrayLike | Scalar | Mapping[str, Scalar]
+
+
+class Measurements:
+    """Readings with independent Gaussian noise.
+
+    Args:
+        where: An observation, or the coordinates of point sensors.
+        values: The readings, in the observation's order; for several times, one row for each will
+            do. NaN marks a missing one. For `WholeField`, a Function or one for each time.
+        sigma: The standard deviation of the noise, as one number or one for each reading. To
+            estimate it, give a `Scalar`, which becomes the unknown "sigma", or `{name: Scalar}`.
+        times: With coordinates: the time of each reading.
+        experiment: With point readings: the name of each one's experiment.
+        skipped: How many readings were dropped before, for want of a value.
+    """
+
+    def __init__(
+        self,
+        where: Observation | ArrayLike,
+        values: Any,
+        sigma: Sigma | None = None,
+        *,
+        times: ArrayLike | None = None,
+        experiment: ArrayLike | None = None,
+        skipped: int = 0,
+    ) -> None:
+        if isinstance(where, Observation) and times is not None:
+            raise ValueError("Give the times to the observation, not to Measurements.")
+        self.observation = (
+            where if isinstance(where, Observation) else Points(where, times, paired=True)
+        )
+        first = values[0] if isinstance(values, list | tuple) and values else values
+        numeric = not hasattr(first, "ufl_shape")  # the model knows how to read a Function
+        if numeric:
+            _check_rows(self.observation, np.shape(values))
+        self.values = np.array(values, dtype=float).ravel() if numeric else values
+        self.sigma: Any = {"sigma": sigma} if isinstance(sigma, Scalar) else sigma
+        if self.sigma is not None and not isinstance(self.sigma, Mapping):
+            self.sigma = np.array(sigma, dtype=float)
+        self.experiment = None if experiment is None else np.array(experiment, dtype=str).ravel()
+        self.skipped = skipped
+
+    def __repr__(self) -> str:
+        what = f"Measurements at {type(self.observation).__name__}"
+        if isinstance(self.values, np.ndarray) and len(
+            known := self.values[~np.isnan(self.values)]
+        ):
+            what += f": {len(known)} readings from {known.min():.4g} to {known.max():.4g}"
+        if isinstance(self.sigma, np.ndarray) and self.sigma.size:
+            ends = dict.fromkeys(f"{end:.4g}" for end in (self.sigma.min(), self.sigma.max()))
+            what += f", σ = {' to '.join(ends)}"
+        elif self.sigma is not None:
+            what += ", σ to be estimated"
+        return what + (f"; {self.skipped} without a value skipped" if self.skipped else "")
+
+    def with_values(self, values: Any, sigma: Sigma | None = None) -> "Measurements":
+        """Other readings of the same sensors, and another noise level if one is given."""
+        noise = self.sigma if sigma is None else sigma
+        return Measurements(self.observation, values, noise, experiment=self.experiment)
+
+    def subset(self, keep: Mask) -> "Measurements":
+        """Some of the readings, where each has a row of its own, as those from a file do."""
+        points = self.observation
+        if not isinstance(points, Points) or not (points.paired or points.times is None):
+            raise ValueError("Only point readings with one row each can be chosen from.")
+        rows = np.arange(len(points.x))[keep]
+
+        def choose(column: Any) -> Any:
+            return (
+                column.ravel()[rows] if isinstance(column, np.ndarray) and column.ndim else column
+            )
+
+        chosen = Points(
+            points.x[rows],
+            choose(points.times),
+            component=choose(points.component),
+            of=points.of,
+            width=points.width,
+            paired=True,
+            stage=points.stage,
+            label=lambda i: points.label(int(rows[i])),
+        )
+        labels = choose(self.experiment)
+        return Measurements(
+            chosen, self.values[rows], choose(self.sigma), experiment=labels, skipped=self.skipped
+        )
+
+    def by_experiment(self) -> dict[str, "Measurements"]:
+        """The readings of each experiment."""
+        if self.experiment is None:
+            raise ValueError(
+                "There are several models, but the measurements do not name their experiments. "
+                "Give data={name: measurements}, or add an experiment column."
+            )
+        parts = {str(n): self.subset(self.experiment == n) for n in dict.fromkeys(self.experiment)}
+        for part in list(parts.values())[1:]:
+            part.skipped = 0
+        return parts
+
+
+def _check_rows(observation: Observation, shape: tuple[int, ...]) -> None:
+    """A transposed table has the right size, and would be fitted in the wrong order."""
+    if observation.times is None or observation.paired or len(shape) != 2 or 1 in shape:
+        return
+    if shape[0] != len(observation.times) == shape[1]:
+        raise ValueError(
+            f"The values have shape {shape}, but there are {shape[1]} times. Give one row for "
+            "each time: transpose them."
+        )
+
+
+def read_measurements(
+    path: str | PathLike[str],
+    columns: Mapping[str, str | int | None] | None = None,
+    *,
+    sigma: Sigma | None = None,
+    at: ArrayLike | None = None,
+    decimal: str | None = None,
+    encoding: str = "utf-8-sig",
+    **points: Any,
+) -> Measurements:
+    """Read point measurements from a table with one row for each. Every rank reads the file.
+
+    The columns are x, y, z, time, value, sigma, component and experiment, as far as they apply.
+    Rows without a value are skipped and counted.
+
+    Args:
+        columns: Maps those names to other headers or to 0-based positions.
+        sigma: The noise level, as for `Measurements`. It replaces the column.
+        at: The position of the one sensor, for a table without positions.
+        decimal, encoding: As for `read_table`.
+        **points: Further arguments of `Points`, such as `of`.
+    """
+    unwanted = ["sigma"] * (sigma is not None) + ["x", "y", "z"] * (at is not None)
+    mapping = dict.fromkeys(unwanted) | dict(columns or {})
+    table = read_readings(path, mapping, decimal=decimal, encoding=encoding)
+    found = table.columns
+    axes = [axis for axis in "xyz" if axis in found]
+    if at is None and axes != list("xyz")[: max(1, len(axes))]:
+        raise ValueError(
+            f"{path} has no column {next(a for a in 'xyz' if a not in axes)}. Map it with "
+            "columns=, or give the sensor's position with at=."
+        )
+    x = (
+        np.column_stack([found[a] for a in axes])
+        if at is None
+        else np.tile(at, (len(table.lines), 1))
+    )
+    points.setdefault("component", found.get("component"))
+    observation = Points(
+        x,
+        found.get("time"),
+        paired=True,
+        label=lambda i: f"the sensor in line {table.lines[i]} of {path}",
+        **points,
+    )
+    noise = found.get("sigma") if sigma is None else sigma
+    labels = found.get("experiment")
+    return Measurements(
+        observation, found["value"], noise, experiment=labels, skipped=table.skipped
+    )
+
+
+def simulate(
+    model: Model,
+    where: Observation | ArrayLike,
+    truth: Mapping[str, Any] | None = None,
+    *,
+    sigma: ArrayLike,
+    seed: Seed,
+) -> Measurements:
+    """Noisy readings of a model. One seed gives the same on any number of ranks. Collective.
+
+    Args:
+        where: An observation, or the coordinates of point sensors.
+        truth: The values of the parameters; the others keep their starting values.
+    """
+    observation = where if isinstance(where, Observation) else Points(where)
+    starts = {name: parameter.initial for name, parameter in model.parameters.items()}
+    readings = model.fix(**starts | dict(truth or {})).observe({"readings": observation})
+    noise = np.ravel(sigma) * readings.codomain.normal(seed)
+    return Measurements(observation, readings.at(np.zeros(0)).value + noise, sigma)

@@ -1,0 +1,1 @@
+"""Noise models, which give the likelihood of a block of readings."""

@@ -1,0 +1,116 @@
+"""A cost to minimise, and its derivatives at a point."""
+
+from collections.abc import Mapping
+from functools import cached_property
+
+import numpy as np
+
+from fem_inverse.errors import SolveError
+from fem_inverse.maps import Linearization, Map, Pullback, on_rows
+from fem_inverse.runtime.counters import TOTAL
+from fem_inverse.spaces import Array, Mask, Space
+
+from .priors.prior import Action, Penalty
+
+FEW = 50
+"""Up to this many scalars are worth a sweep each, as for a dense Hessian."""
+
+
+def is_few(space: Space) -> bool:
+    """Whether a space suits dense algebra."""
+    return space.replicated and space.size <= FEW
+
+
+def small_blocks(space: Space) -> list[str]:
+    """The names of the blocks that hold a few scalars."""
+    return [n for n, b in space.blocks.items() if b.distributed is None and b.size <= FEW]
+
+
+def unit_vectors(space: Space, names: list[str]) -> Array:
+    """A row for each entry of these blocks."""
+    entries = np.flatnonzero(space.join(dict.fromkeys(names, 1.0)))
+    return 1.0 * (entries[:, None] == np.arange(space.size))
+
+
+class Point:
+    """A cost at `x`. Derivatives are dual vectors, computed when first asked for. Collective.
+
+    Args:
+        counted: False for a term beside a cost, which is no linearisation of its own.
+    """
+
+    def __init__(self, cost: Map, x: Array, counted: bool = True) -> None:
+        self.space, self.x = cost.domain, np.array(x, dtype=float)
+        self.x.flags.writeable = False
+        TOTAL.linearizations += counted
+        self.linearization: Linearization = cost.at(self.x)
+        self.value = float(self.linearization.value[0])
+        if not np.isfinite(self.value):
+            raise SolveError(f"The cost is {self.value} at these parameters.")
+
+    @cached_property
+    def _pullback(self) -> Pullback:
+        pullback = self.linearization.pullback(np.ones(1))
+        pullback.gradient.flags.writeable = False
+        return pullback
+
+    @property
+    def gradient(self) -> Array:
+        return self._pullback.gradient
+
+    def hessian(self, dx: Array, exact: bool = True) -> Array:
+        """The Hessian action on one direction, or on each row of a block."""
+
+        def action(block: Array) -> Array:
+            dy, back = self._pullback.sweep(block, exact)
+            return back(np.zeros_like(dy))
+
+        return on_rows(action, dx)
+
+    def gauss_newton(self, dx: Array) -> Array:
+        """The same without the model's curvature: for data, Fisher information plus priors."""
+        return self.hessian(dx, exact=False)
+
+
+class Objective:
+    """A Map to the real line, with the penalties in it, which precondition it."""
+
+    def __init__(self, cost: Map, prior: Mapping[str, Penalty] | None = None) -> None:
+        self.cost, self.prior = cost, dict(prior or {})
+        self.space: Space = cost.domain
+
+    def at(self, x: Array) -> Point:
+        return Point(self.cost, x)
+
+    def scalar_curvatures(self, point: Point) -> dict[str, Array]:
+        """The Gauss-Newton diagonal for the small blocks, whose scales nothing else tells."""
+        space = self.space
+        if not (small := small_blocks(space)):
+            return {}
+        units = unit_vectors(space, small)
+        diagonal = (units * point.gauss_newton(units)).sum(axis=0)
+        diagonal = np.where(diagonal > 0, diagonal, space.weights)
+        return {name: diagonal[space.slices[name]] for name in small}
+
+    def preconditioner(
+        self, x: Array, diagonals: Mapping[str, Array], free: Mask | None = None
+    ) -> Action:
+        """Block by block, the inverse of a given diagonal, else of the penalty, else the metric."""
+        space, inverses = self.space, {}
+        for name, part in space.slices.items():
+            if name in self.prior and name not in diagonals:
+                own = None if free is None else free[part]
+                restricted = own is not None and space.comm.allreduce(not own.all())
+                inverses[name] = self.prior[name].preconditioner(
+                    x[part], own if restricted else None
+                )
+        weights = space.join({n: diagonals.get(n, b.weights) for n, b in space.blocks.items()})
+
+        def apply(dual: Array) -> Array:
+            dual = dual if free is None else free * dual
+            result = dual / weights
+            for name, inverse in inverses.items():
+                result[:, space.slices[name]] = inverse(dual[:, space.slices[name]])
+            return result if free is None else free * result
+
+        return lambda dual: on_rows(apply, dual)

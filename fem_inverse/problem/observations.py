@@ -1,0 +1,130 @@
+"""What is measured, where and when. A model turns these descriptions into readings.
+
+Without `times` a reading is of the final state. With them every sensor is read at every time, all
+sensors of one time together, and between steps the readings are interpolated linearly. Where the
+stages of a sequence overlap in time, `stage` gives the position of the one that is meant.
+"""
+
+from collections.abc import Callable, Sequence
+from typing import Any
+
+import numpy as np
+from numpy.typing import ArrayLike
+
+from fem_inverse.spaces import Array, Indices
+
+
+class Observation:
+    """The times of some readings; subclasses say what is read."""
+
+    paired = False
+
+    def __init__(self, times: ArrayLike | None, stage: int | None) -> None:
+        self.times = None if times is None else np.array(times, dtype=float).ravel()
+        self.stage = stage
+        if self.times is not None and not (len(self.times) and np.isfinite(self.times).all()):
+            raise ValueError("times must hold at least one value, and only finite ones.")
+
+
+class Points(Observation):
+    """The state at points.
+
+    Args:
+        x: Coordinates, one row for each sensor. In 1D a flat array will do.
+        component: Which flattened component of a vector or mixed state is read, for all sensors
+            or for each. A row such as `[[0, 1]]` reads several at each sensor, one after another.
+        of: A function of `(u, p)` or `(u, p, t)` that gives a UFL expression to read instead of
+            the state, such as `lambda u, p: p.offset + p.gain * u`. It is interpolated cell by
+            cell at the degree that UFL estimates (at most 6), so polynomials are read exactly.
+        width: Read the mean over a box of this size around each point, by a 4-point Gauss rule
+            along each side.
+        paired: Read sensor i at `times[i]` only, as in a table with one row for each reading.
+        label: Names sensor i in error messages.
+    """
+
+    def __init__(
+        self,
+        x: ArrayLike,
+        times: ArrayLike | None = None,
+        *,
+        component: ArrayLike | None = None,
+        of: Callable[..., Any] | None = None,
+        width: ArrayLike | None = None,
+        paired: bool = False,
+        stage: int | None = None,
+        label: Callable[[int], str] = "row {} of the points".format,
+    ) -> None:
+        super().__init__(times, stage)
+        points = np.array(x, dtype=float)
+        self.x: Array = points.reshape(-1, 1) if points.ndim < 2 else points
+        if self.x.ndim != 2 or not self.x.size:
+            raise ValueError(
+                f"Give one row of coordinates for each sensor, not shape {points.shape}."
+            )
+        self.of, self.width, self.label = of, width, label
+        self.paired = paired and self.times is not None
+        if self.times is not None and paired and len(self.times) != len(self.x):
+            raise ValueError(f"There are {len(self.x)} points but {len(self.times)} paired times.")
+        self.component: Indices | None = None
+        if component is not None:
+            self._choose(np.asarray(component))
+
+    def _choose(self, component: Indices) -> None:
+        """Give each component that is read a sensor of its own."""
+        rows = component if component.ndim > 1 else component.reshape(-1, 1)
+        if rows.ndim > 2 or not rows.size or len(rows) not in (1, len(self.x)):
+            raise ValueError(
+                f"component has shape {component.shape} for {len(self.x)} sensors. Give one for "
+                "all, one for each, or a row such as [[0, 1]] to read several at every sensor."
+            )
+        each, label = rows.shape[1], self.label
+        self.component = np.broadcast_to(rows, (len(self.x), each)).flatten()
+        self.x, self.label = np.repeat(self.x, each, axis=0), lambda i: label(i // each)
+        if self.paired and self.times is not None:
+            self.times = np.repeat(self.times, each)
+
+
+class Patches(Observation):
+    """The mean of the state over each of several regions of cells.
+
+    Args:
+        cell_tags: DOLFINx MeshTags on the cells.
+        tags: The regions to read, in this order; by default all, in increasing order.
+        of: A scalar expression to read instead of the state, as for `Points`.
+        mean: False gives integrals.
+    """
+
+    def __init__(
+        self,
+        cell_tags: Any,
+        tags: Sequence[int] | None = None,
+        times: ArrayLike | None = None,
+        *,
+        of: Callable[..., Any] | None = None,
+        mean: bool = True,
+        stage: int | None = None,
+    ) -> None:
+        super().__init__(times, stage)
+        self.cell_tags, self.tags, self.of, self.mean = cell_tags, tags, of, mean
+
+
+class Functional(Observation):
+    """Integrals over the domain, the boundary or parts of them.
+
+    Args:
+        form: A function of `(u, p)` or `(u, p, t)` that gives a UFL functional or a list of them,
+            such as the flux `lambda u, p: -p.k * dot(grad(u), n) * ds(1)`.
+    """
+
+    def __init__(
+        self, form: Callable[..., Any], times: ArrayLike | None = None, *, stage: int | None = None
+    ) -> None:
+        super().__init__(times, stage)
+        self.form = form
+
+
+class WholeField(Observation):
+    """Every degree of freedom of the state, each one reading. No rank holds them all."""
+
+    def __init__(self, times: ArrayLike | None = None, *, stage: int | None = None) -> None:
+        super().__init__(times, stage)

@@ -1,0 +1,137 @@
+"""A quadratic penalty as a Gaussian measure: its covariance, its samples and its variance."""
+
+from functools import cached_property
+
+import numpy as np
+
+from fem_inverse.linalg.conjugate_gradients import conjugate_gradients
+from fem_inverse.spaces import Array, Indices, Space
+from fem_inverse.spectrum import eigenpairs
+
+from .prior import Action, Normal, Quadratic, ScaledQuadratic
+
+CHUNK = 32
+"""How many vectors go through an operator at a time."""
+
+
+def positions(space: Space) -> Indices:
+    """The place of each local entry in a whole vector, on any number of ranks. Collective."""
+    places, start = [], 0
+    for block in space.blocks.values():
+        own = np.arange(block.size)
+        if block.labels is not None:
+            labels = block.labels()
+            own = np.searchsorted(np.sort(np.concatenate(space.comm.allgather(labels))), labels)
+        places.append(start + own)
+        start += block.dimension
+    return np.concatenate(places)
+
+
+def diagonal(operator: Action, space: Space) -> Array:
+    """The diagonal of an operator, by one action for each entry. Collective."""
+    places, entries = positions(space), np.zeros(space.size)
+    for start in range(0, space.dimension, CHUNK):
+        units = np.arange(start, min(start + CHUNK, space.dimension))[:, None] == places
+        entries[units.any(axis=0)] = operator(1.0 * units).T[units.T]
+    return entries
+
+
+def square_root(operator: Action, inverse: Action, space: Space) -> Action:
+    """What gives rows of white noise a positive definite operator as covariance. Collective.
+
+    It is a Chebyshev polynomial of the operator, scaled by the metric, so it needs no factors and
+    is the same on any number of ranks. A mass matrix takes a degree of about twenty.
+    """
+    weights, root = space.weights, np.sqrt(space.weights)
+    top, bottom = (
+        eigenpairs(a, b, space, rank=1, tolerance=0.05).values[0]
+        for a, b in (
+            (operator, lambda w: w / weights),
+            (lambda x: weights * x, inverse),
+        )
+    )
+    low, high = 0.8 / bottom, 1.2 * top
+    degree = int(12 * np.sqrt(high / low))
+    series = np.polynomial.Chebyshev.interpolate(np.sqrt, degree, (low, high)).coef
+    series = np.polynomial.chebyshev.chebtrim(series, 1e-11 * series[0])
+
+    def mapped(z: Array) -> Array:
+        return (2 * operator(z / root) / root - (high + low) * z) / (high - low)
+
+    def apply(noise: Array) -> Array:
+        before, term = noise, mapped(noise)
+        total = series[0] * before + series[1] * term
+        for coefficient in series[2:]:
+            before, term = term, 2 * mapped(term) - before
+            total += coefficient * term
+        return root * total
+
+    return apply
+
+
+class GaussianMeasure:
+    """The Gaussian whose negative log density is a quadratic penalty. Collective.
+
+    A penalty that knows a square root of its covariance offers it as `correlate(noise)`, and one
+    that has a quick way to its variance as `variance()`.
+
+    Args:
+        space: Has the penalty's block alone.
+    """
+
+    def __init__(self, penalty: Quadratic, space: Space) -> None:
+        self.space, self.precision = space, penalty.precision
+        self.mean = np.broadcast_to(penalty.mean, space.size)
+        self._base: Quadratic = penalty
+        self._factor = 1.0
+        if isinstance(penalty, ScaledQuadratic):
+            self._base, self._factor = penalty.base, penalty.factor
+        self.covariance = self._approximate = penalty.preconditioner(self.mean, None)
+        if isinstance(self._base, Normal) or hasattr(self._base, "correlate"):
+            return
+        probe = space.weights * (1 + space.normal(0, 1))
+        error = self.precision(self.covariance(probe)) - probe
+        if space.dual_norm(error[0]) > 1e-8 * space.dual_norm(probe[0]):
+            self.covariance = self._iterate
+
+    def _iterate(self, duals: Array) -> Array:
+        precision, approximate = (
+            lambda x, action=action: action(x[None])[0]
+            for action in (self.precision, self._approximate)
+        )
+        solutions = np.empty_like(duals)
+        for row, dual in enumerate(duals):
+            found = conjugate_gradients(
+                precision, dual, self.space, approximate, 1e-10, max_iterations=50
+            )
+            error = self.space.dual_norm(precision(found.solution) - dual)
+            if not error <= 1e-6 * self.space.dual_norm(dual):
+                raise ValueError(
+                    f"The {type(self._base).__name__} penalty has no covariance, as it leaves some "
+                    "fields unpenalised. Use Matern, or give it a finite length."
+                )
+            solutions[row] = found.solution
+        return solutions
+
+    @cached_property
+    def _root(self) -> Action:
+        return square_root(self.precision, self.covariance, self.space)
+
+    def correlate(self, noise: Array) -> Array:
+        """Deviations from the mean, from rows of standard normal entries."""
+        if isinstance(self._base, Normal):
+            return noise * self._base.std / np.sqrt(self._factor)
+        if hasattr(self._base, "correlate"):
+            return self._base.correlate(noise) / np.sqrt(self._factor)
+        return self.covariance(self._root(noise))
+
+    def variance(self) -> Array:
+        """The variance of each entry, exactly; at worst by one covariance action for each."""
+        if hasattr(self._base, "variance"):
+            return self._base.variance() / self._factor
+        return diagonal(self.covariance, self.space)
+
+
+def row_pairs(space: Space, duals: Array, vectors: Array) -> Array:
+    """The pairing of each row with its counterpart. Collective."""
+    return space.pair(duals * vectors, np.ones(space.size))

@@ -1,0 +1,323 @@
+"""An inverse problem: models, measurements and priors, kept apart and combined into Maps."""
+
+from collections.abc import Callable, Mapping, Sequence
+from functools import cached_property
+from typing import Any, TypeVar
+
+import numpy as np
+
+from fem_inverse.ensemble import Ensemble
+from fem_inverse.errors import SolveError
+from fem_inverse.maps import Exponential, Map, Stack, Sum, select
+from fem_inverse.spaces import Array, Mask, Space
+
+from .measurements import Measurements
+from .model import Model
+from .noise.gaussian import Gaussian, NegativeLogLikelihood
+from .objective import Objective, Point
+from .observations import Observation
+from .priors.prior import Action, Penalties, Penalty
+from .unknowns import Named, Parameter, Scalar, check_names, merge
+
+T = TypeVar("T")
+Data = Measurements | Sequence[Measurements] | Mapping[str, Measurements | Sequence[Measurements]]
+Costs = Observation | Sequence[Observation] | Mapping[str, Observation | Sequence[Observation]]
+
+
+class Problem(Objective):
+    """Minimise misfit plus costs plus penalties, within the bounds. Immutable. Collective.
+
+    Methods work on flat vectors `x`, which hold logarithms where `log=True`. `pack` and `unpack`
+    convert.
+
+    Args:
+        model: One model, or one for each named experiment. Unknowns that have one name are shared.
+        data: Measurements, a list of them, or these for each experiment.
+        prior: A prior or penalty for some unknowns, by name.
+        cost: Observations, given like `data`, whose readings are added to the cost as they are.
+        ensemble: Shares the experiments out between its groups.
+
+    Attributes:
+        parameters: The unknowns by name.
+        space: The Space of `x`.
+        initial: The `x` that holds the starting values.
+        data: The measurements, by the name of their block of readings.
+        observations: What each block of readings or costs reads.
+        natural: The Map from `x` to the unknowns on their natural scale.
+        forward: The Map from `x` to the predicted readings.
+        likelihood: The Map from `x` to the negative log-likelihood, plus the costs.
+        penalty: The Map from `x` to the sum of the penalties.
+    """
+
+    def __init__(
+        self,
+        model: Model | Mapping[str, Model],
+        data: Data | None = None,
+        *,
+        prior: Mapping[str, Penalty] | None = None,
+        cost: Costs | None = None,
+        ensemble: Ensemble | None = None,
+        _fixed: Mapping[str, Array] | None = None,
+    ) -> None:
+        several = isinstance(model, Mapping)
+        self.models: dict[str, Model] = dict(model) if isinstance(model, Mapping) else {"": model}
+        if several and isinstance(data, Measurements):
+            data = data.by_experiment()
+        self._arguments: dict[str, Any] = {
+            "model": model,
+            "data": data,
+            "prior": prior,
+            "cost": cost,
+        }
+        self._arguments |= {"ensemble": ensemble, "_fixed": _fixed}
+        self.ensemble, self._fixed = ensemble, dict(_fixed or {})
+        self.data, measured = _blocks(data, "data", Measurements, self.models, several)
+        costs, costed = _blocks(cost, "cost", Observation, self.models, several)
+        self.experiments = measured | costed
+        for name in self.models.keys() - self.experiments.values():
+            where = f"The experiment {name!r}" if several else "The problem"
+            raise ValueError(f"{where} has neither measurements nor a cost. Give data= or cost=.")
+        self.comm = next(iter(self.models.values())).comm
+        levels = [d.sigma for d in self.data.values() if isinstance(d.sigma, Mapping)]
+        if not all(
+            len(s) == 1 and all(isinstance(v, Scalar) and not v.shape for v in s.values())
+            for s in levels
+        ):
+            raise ValueError("An unknown noise level must be one Scalar, or {name: Scalar}.")
+        declared = merge([*(m.parameters for m in self.models.values()), *levels], self.comm)
+        self.parameters: dict[str, Parameter] = {
+            n: p for n, p in declared.items() if n not in self._fixed
+        }
+        for name in self.parameters.keys() & self.experiments.keys():
+            raise ValueError(f"{name!r} names both an unknown and some readings. Rename one.")
+        self.space = Space(self.comm, {name: p.block for name, p in self.parameters.items()})
+        self.natural = Exponential(self.space, [n for n, p in self.parameters.items() if p.log])
+        self.initial = self.pack()
+        self.prior = self._checked(prior or {})
+        self.everyone = self.comm if ensemble is None else self._admit(ensemble).everyone
+        self._assemble({name: d.observation for name, d in self.data.items()} | costs, list(costs))
+        self.penalty = Penalties(self.space, self.prior)
+        super().__init__(Sum([self.likelihood, self.penalty]), self.prior)
+
+    def _checked(self, prior: Mapping[str, Penalty]) -> dict[str, Penalty]:
+        if not isinstance(prior, Mapping) or not all(
+            isinstance(p, Penalty) for p in prior.values()
+        ):
+            raise TypeError('Give priors by name, as in prior={"m": Matern(M, std=1, length=0.3)}.')
+        check_names(prior, self.parameters)
+        for name, penalty in prior.items():
+            penalty.check(name, self.parameters[name])
+        return dict(prior)
+
+    def _admit(self, ensemble: Ensemble) -> Ensemble:
+        """Groups exchange entries of `x`, so they must all hold the same ones."""
+        blocks = self.space.blocks.items()
+        orders = [(n, b.size, b.labels and int(b.labels() @ np.arange(b.size))) for n, b in blocks]
+        ensemble.check(self.comm, orders)
+        return ensemble
+
+    def tasks(self, ensemble: Ensemble | None) -> Ensemble:
+        """The ensemble for independent tasks on this problem: the given one, or a single group."""
+        if ensemble is None:
+            return Ensemble(self.everyone, 1)
+        if self.ensemble is not None:
+            raise ValueError(
+                "The problem already shares its experiments out. Give the ensemble either to the "
+                "Problem or to this method."
+            )
+        return self._admit(ensemble)
+
+    def once(self, work: Callable[[], T]) -> T:
+        """Have one group do what all would otherwise repeat, such as writing a file."""
+        return work() if self.ensemble is None else self.ensemble.map(lambda _: work(), [0])[0]
+
+    def digest(self, x: Array) -> float:
+        """A number that tells vectors apart, whatever the number of ranks. Collective."""
+        return float(np.sum(self.space.pair(x, self.space.normal(0))))
+
+    @cached_property
+    def fingerprint(self) -> dict[str, Any]:
+        """What tells this problem from others on any number of ranks. It costs one solve."""
+        space, readings = self.space, self.forward.codomain
+        rng = np.random.default_rng(0)
+        noise = [
+            readings.join({k: getattr(n, part) for k, n in self.noise.items()})
+            for part in ("values", "weights")
+        ]
+        limits = np.nan_to_num([space.lower, space.upper], posinf=0, neginf=0)
+        x = space.clip(self.initial + 1e-2 * np.abs(space.normal(rng)) * space.scales)
+        try:
+            costs = [float(f.at(x).value[0]) for f in (self.likelihood, self.penalty)]
+        except SolveError:
+            costs = [0.0, 0.0]
+        return {
+            "their unknowns": [[n, p.block.dimension, p.log] for n, p in self.parameters.items()],
+            "their readings": [[n, block.dimension] for n, block in readings.blocks.items()],
+            "the measured values": float(readings.pair(noise[0], readings.normal(rng))),
+            "the noise levels": float(readings.pair(noise[1], readings.normal(rng))),
+            "the bounds": float(space.pair(limits[0] + 2 * limits[1], space.normal(rng))),
+            "the model or its starting values": costs[0],
+            "the priors": costs[1],
+        }
+
+    def _assemble(self, observations: Mapping[str, Observation], costs: list[str]) -> None:
+        self.observations = dict(observations)
+        self.noise: dict[str, Gaussian] = {}
+        forwards, losses = [], []
+        for experiment, model in self.models.items():
+            own = {n: o for n, o in observations.items() if self.experiments[n] == experiment}
+            forward = model.observe(own, costs) @ select(self.space, model.parameters)
+            noise = {}
+            for name in (name for name in own if name in self.data):
+                values = self.data[name].values
+                values = values if isinstance(values, np.ndarray) else model.flatten(values)
+                noise[name] = Gaussian(name, self.data[name], values, forward.codomain)
+                if not noise[name].count:
+                    raise ValueError(
+                        f"All values of {name!r} are missing (NaN). Check their source."
+                    )
+            levels = [n for n in self.parameters if any(n == g.unknown for g in noise.values())]
+            both = Stack([forward, select(self.space, levels)]) if levels else forward
+            own_costs = [name for name in own if name in costs]
+            losses.append(
+                NegativeLogLikelihood(both.codomain, noise, own_costs, self._fixed) @ both
+            )
+            forwards.append(forward)
+            self.noise |= noise
+        self.forward = Stack(forwards, self.ensemble) @ self.natural
+        self.likelihood = Sum(losses, self.ensemble) @ self.natural
+
+    def replace(self, **changes: Any) -> "Problem":
+        """The problem with another `model`, `data`, `prior`, `cost` or `ensemble`."""
+        return Problem(**self._arguments | changes)
+
+    def with_readings(self, readings: Array) -> "Problem":
+        """The problem with other measured values, laid out as `forward` gives them."""
+        parts = self.forward.codomain.split(readings)
+        data: dict[str, list[Measurements]] = {}
+        for name, old in self.data.items():
+            values = np.where(self.noise[name].weights > 0, parts[name], np.nan)
+            data.setdefault(name.removesuffix(_suffix(name)), []).append(old.with_values(values))
+        return self.replace(data=data)
+
+    def fix(self, **values: Any) -> "Problem":
+        """The problem with known values for some unknowns, whose priors are dropped."""
+        check_names(values, self.parameters)
+        fixed = {name: self.parameters[name].flatten(value) for name, value in values.items()}
+        models = {
+            experiment: model.fix(**{n: v for n, v in fixed.items() if n in model.parameters})
+            for experiment, model in self.models.items()
+        }
+        prior = {name: penalty for name, penalty in self.prior.items() if name not in fixed}
+        return self.replace(model=models.get("", models), prior=prior, _fixed=self._fixed | fixed)
+
+    def observe(self, observation: Observation, experiment: str | None = None) -> Map:
+        """The Map from `x` to the readings of any observation, such as a prediction."""
+        model = self.model(experiment)
+        readings = model.observe({"readings": observation})
+        return readings @ select(self.space, model.parameters) @ self.natural
+
+    def model(self, experiment: str | None = None) -> Model:
+        """The model of one experiment; there is no need to name the only one."""
+        if experiment is None and len(self.models) == 1:
+            return next(iter(self.models.values()))
+        if experiment not in self.models:
+            raise ValueError(f"Choose an experiment from {list(self.models)}.")
+        return self.models[experiment]
+
+    def pack(self, values: Mapping[str, Any] | None = None, /, **more: Any) -> Array:
+        """The `x` with these natural values; other unknowns keep their starting values."""
+        values = dict(values or {}) | more
+        check_names(values, self.parameters)
+        parts = {}
+        for name, parameter in self.parameters.items():
+            entries = parameter.flatten(values[name]) if name in values else parameter.initial
+            with np.errstate(all="ignore"):
+                parts[name] = np.log(entries) if parameter.log else entries
+            if self.comm.allreduce(not np.isfinite(parts[name]).all()):
+                raise ValueError(f"The value of {name!r} must be finite, and positive if log=True.")
+        return self.space.join(parts)
+
+    def direction(self, **parts: Any) -> Array:
+        """A change of `x` from the changes of some unknowns, or of their logarithms."""
+        check_names(parts, self.parameters)
+        return self.space.join({n: self.parameters[n].flatten(v) for n, v in parts.items()})
+
+    def entries(self, x: Array) -> dict[str, Array]:
+        """This rank's entries of each unknown, on the natural scale."""
+        parts = self.space.split(self.natural.at(x).value)
+        for name, parameter in self.parameters.items():
+            block, variable = parameter.block, x[self.space.slices[name]]
+            # exp(log(bound)) may round to just outside the bound.
+            parts[name] = np.where(variable == block.lower, parameter.limits[0], parts[name])
+            parts[name] = np.where(variable == block.upper, parameter.limits[1], parts[name])
+        return parts
+
+    def unpack(self, x: Array) -> Named:
+        """The unknowns on their natural scale, as numbers, arrays and new Functions."""
+        return Named({n: self.parameters[n].wrap(v, n) for n, v in self.entries(x).items()})
+
+    def vector(self, x: Array | Mapping[str, Any] | None) -> Array:
+        """A copy of `x` itself, the `x` of named values, or by default the start."""
+        if x is None or isinstance(x, Mapping):
+            return self.pack(x)
+        if self.comm.allreduce(np.shape(x) != (self.space.size,)):
+            raise ValueError(
+                f"x has shape {np.shape(x)}, not ({self.space.size},). Use problem.pack."
+            )
+        return np.array(x, dtype=float)
+
+    def at(self, x: Array | Mapping[str, Any] | None = None) -> Point:
+        """The cost at `x`, or at named values, ready to give its derivatives."""
+        return super().at(self.vector(x))
+
+    def preconditioner(
+        self, x: Array, diagonals: Mapping[str, Array], free: Mask | None = None
+    ) -> Action:
+        """That of the penalties, unless the model can invert its misfit's Hessian with them."""
+        own = getattr(self.models.get(""), "preconditioner", None)
+        return (own and own(self, x, free)) or super().preconditioner(x, diagonals, free)
+
+    def noise_levels(self, x: Array) -> dict[str, float]:
+        """For each set of measurements its estimated σ, or 1 if σ is given."""
+        values = self.entries(x) | self._fixed
+        return {
+            k: 1.0 if n.unknown is None else values[n.unknown][0] for k, n in self.noise.items()
+        }
+
+    def predictions(self, point: Point) -> dict[str, Array]:
+        """The predicted readings at a point of this problem, without solving again."""
+        experiments: Any = point.linearization
+        experiments = experiments.parts[0].outer
+        spaces = [loss.inner.codomain for loss in experiments.stack.maps]
+        own = {i: spaces[i].split(part.inner.value) for i, part in experiments.parts.items()}
+        found = experiments.stack.ensemble.gather(own)
+        return {name: y for part in found for name, y in part.items() if name in self.data}
+
+
+def _suffix(name: str) -> str:
+    return "".join(name.rpartition("#")[1:]) if "#" in name else ""
+
+
+def _blocks(
+    given: Any, what: str, kind: type, models: Mapping[str, Model], several: bool
+) -> tuple[dict[str, Any], dict[str, str]]:
+    """Name each set of measurements or each cost, and find its experiment."""
+    groups = {} if given is None else given if isinstance(given, Mapping) else {what: given}
+    for label in (label for label in (*models, *groups) if not isinstance(label, str)):
+        raise TypeError(f"Name experiments and data by strings: {str(label)!r}, not {label!r}.")
+    blocks, experiments = {}, {}
+    for label, group in groups.items():
+        members = list(group) if isinstance(group, list | tuple) else [group]
+        if several and label not in models:
+            raise ValueError(
+                f"{what}= is for the experiment {label!r}, which has no model. Give {what} "
+                f"by name, for {list(models)}."
+            )
+        for number, member in enumerate(members):
+            if not isinstance(member, kind):
+                raise TypeError(f"{what}= takes {kind.__name__} objects, not {member!r}.")
+            name = label if what == "data" or label == what else f"{what} of {label}"
+            name += f"#{number}" if len(members) > 1 else ""
+            blocks[name], experiments[name] = member, label if several else ""
+    return blocks, experiments

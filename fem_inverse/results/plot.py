@@ -1,0 +1,158 @@
+"""Drawing. Functions that take a communicator are collective, and give the Figure on rank 0."""
+
+from collections.abc import Callable, Sequence
+from functools import partial
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+from mpi4py import MPI
+
+from fem_inverse.errors import collectively
+from fem_inverse.spaces import Array
+
+Panel = Callable[[Any], None]
+"""Draws on one Matplotlib Axes."""
+
+
+def plain(text: object) -> str:
+    """A user's text, kept from being read as mathematics."""
+    return str(text).replace("$", r"\$")
+
+
+def figure(
+    comm: MPI.Comm,
+    panels: Sequence[Panel],
+    path: str | Path | None = None,
+    title: str = "",
+    columns: int = 3,
+) -> Any:
+    """Lay panels out on a grid, and save them if there is a path."""
+    with collectively(comm):
+        if comm.rank != 0:
+            return None
+        from matplotlib import pyplot
+        from matplotlib.figure import Figure
+
+        columns = min(2 if len(panels) == 4 and columns == 3 else columns, len(panels))
+        rows = -(-len(panels) // columns)
+        # Only a figure that is not saved is left with pyplot, to be shown.
+        make: Any = pyplot.figure if path is None else Figure
+        drawn = make(figsize=(4.4 * columns, 3.6 * rows), layout="constrained")
+        for number, panel in enumerate(panels, 1):
+            panel(axes := drawn.add_subplot(rows, columns, number))
+            _keep_labels_apart(axes)
+        if title:
+            drawn.suptitle(plain(title), wrap=True)
+        if path is not None:
+            Path(path).parent.mkdir(parents=True, exist_ok=True)
+            drawn.savefig(path, dpi=130)
+        return drawn
+
+
+def _keep_labels_apart(axes: Any) -> None:
+    """Readings in SI units are often tiny, and their long labels would run into each other."""
+    from matplotlib.ticker import LogLocator, NullFormatter, ScalarFormatter
+
+    for axis in (axes.xaxis, axes.yaxis):
+        if isinstance(formatter := axis.get_major_formatter(), ScalarFormatter):
+            formatter.set_powerlimits((-2, 5))
+    if axes.get_xscale() == "log" and (decades := np.ptp(np.log10(axes.get_xlim()))) > 0.5:
+        axes.xaxis.set_minor_formatter(NullFormatter())
+        if decades < 2:
+            axes.xaxis.set_major_locator(LogLocator(subs=(1, 2, 5)))
+            axes.xaxis.set_major_formatter("{x:.0e}")
+    elif axes.get_xscale() == "log":
+        axes.tick_params(axis="x", which="both", labelrotation=30)
+
+
+def field(axes: Any, picture: Any, title: str, sensors: Array | None = None, **style: Any) -> None:
+    """Draw the Picture of a field, and mark sensors on a plane one."""
+    axes.set(
+        title=plain(title) + (f" at {picture.cut}" if picture.cut else ""), xlabel=picture.axes[0]
+    )
+    if picture.points.shape[1] == 1:
+        order = np.argsort(picture.points[picture.cells, 0].mean(axis=1))
+        cells = picture.cells[order]
+        nodes = np.take_along_axis(cells, np.argsort(picture.points[cells, 0]), axis=1).ravel()
+        axes.plot(picture.points[nodes, 0], picture.values[nodes])
+        return
+    style = {"vmin": picture.values.min(), "vmax": picture.values.max()} | style
+    drawn = axes.tripcolor(*picture.points.T, picture.cells, picture.values, **style)
+    # Smooth shading smears slivers, which cuts through tetrahedra are full of, so they stay flat.
+    sides = np.diff(picture.points[picture.cells], axis=1)
+    plump = np.abs(np.linalg.det(sides)) > 0.1 * np.square(sides).sum(axis=2).max(axis=1)
+    if plump.any():
+        axes.tripcolor(
+            *picture.points.T, picture.cells[plump], picture.values, shading="gouraud", **style
+        )
+    axes.figure.colorbar(drawn, ax=axes, shrink=0.85)
+    axes.set(ylabel=picture.axes[1], aspect="equal")
+    axes.margins(0)
+    if sensors is not None and sensors.shape[1] == 2 and len(sensors) <= 1000:
+        size = 4 if len(sensors) <= 100 else 2.5  # with a rim, to show on dark colours and light
+        axes.plot(*sensors.T, "ko", markersize=size, mec="w", mew=size / 8, alpha=0.8)
+
+
+def readings(axes: Any, name: str, observation: Any, measured: Array, predicted: Array) -> None:
+    """The model over the data: against time or a single coordinate, else against each other."""
+    times = observation.times
+    x: Any = getattr(observation, "x", None)
+    sensors = np.zeros(len(measured), int)
+    if times is not None and not observation.paired:
+        sensors = np.arange(len(measured)) % (len(measured) // len(times))
+        times = np.repeat(times, len(measured) // len(times))
+    elif times is not None:
+        keys = x if observation.component is None else np.column_stack([x, observation.component])
+        sensors = np.unique(keys, axis=0, return_inverse=True)[1]
+    if times is not None and np.ptp(times) > 0 and sensors.max() < 10:
+        along, label = times, "time"
+    elif (
+        x is not None
+        and x.shape == (len(measured), 1)
+        and observation.component is None
+        and (times is None or np.ptp(times) == 0)
+    ):
+        along, label, sensors = x[:, 0], "x", 0 * sensors
+    else:
+        shown = slice(None, None, 1 + len(measured) // 20_000)
+        axes.plot(predicted[shown], measured[shown], ".", markersize=3)
+        axes.axline((predicted[0], predicted[0]), slope=1, color="k", linewidth=0.8)
+        axes.set(title=plain(name), xlabel="model", ylabel="measured")
+        return
+    for sensor in range(sensors.max() + 1):
+        rows = np.flatnonzero(sensors == sensor)
+        rows = rows[np.argsort(along[rows])]
+        axes.plot(along[rows], measured[rows], ".", markersize=3, color=f"C{sensor}", alpha=0.6)
+        axes.plot(along[rows], predicted[rows], color=f"C{sensor}" if sensors.max() else "k")
+    axes.legend(axes.lines[:2], ["measured", "model"])
+    axes.set(title=plain(name), xlabel=label)
+
+
+def convergence(axes: Any, norms: Sequence[float], label: str = "gradient norm") -> None:
+    axes.plot(norms, ".-")
+    axes.set(title="convergence", xlabel="iteration", ylabel=label)
+    axes.set_yscale("log" if max(norms) > 0 else "linear")
+    axes.xaxis.get_major_locator().set_params(integer=True)
+
+
+def fit(result: Any, path: str | Path | None) -> Any:
+    """The fields of a Fit, its readings and its convergence."""
+    problem = result.problem
+    sensors = next(
+        (d.observation.x for d in problem.data.values() if hasattr(d.observation, "x")), None
+    )
+    panels: list[Panel] = []
+    for name, entries in problem.entries(result.x).items():
+        for title, picture in problem.parameters[name].pictures(entries, name).items():
+            panels.append(partial(field, picture=picture, title=title, sensors=sensors))
+    for name, noise in list(problem.noise.items())[:9]:
+        if noise.space.replicated:
+            measured = np.where(noise.weights > 0, noise.values, np.nan)
+            pair = {"measured": measured, "predicted": result.predictions[name]}
+            panels.append(
+                partial(readings, name=name, observation=problem.data[name].observation, **pair)
+            )
+    if len(result.history) > 1 or not panels:  # the fit of a chosen weight has no history
+        panels.append(partial(convergence, norms=[step.gradient_norm for step in result.history]))
+    return figure(problem.everyone, panels, path, "" if result.converged else "NOT CONVERGED")

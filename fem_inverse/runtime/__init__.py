@@ -1,0 +1,1 @@
+"""What every long computation needs: progress, counts of work, and limits on memory."""

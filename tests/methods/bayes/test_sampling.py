@@ -1,0 +1,287 @@
+"""The samplers, on posteriors that are known in closed form."""
+
+from itertools import pairwise
+
+import numpy as np
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+from scipy import stats
+from support import COMM
+from toys import CENTRE, COVARIANCE, Linear, gaussian, problem_of
+
+import fem_inverse as fi
+from fem_inverse.methods.bayes.centre import centre
+from fem_inverse.methods.bayes.chains import Moments
+from fem_inverse.methods.bayes.sampling import _default
+from fem_inverse.methods.bayes.target import Target
+from fem_inverse.methods.bayes.warp import Warp
+
+METHODS = ["random_walk", "hamiltonian", "pcn", "laplace_pcn"]
+short = pytest.mark.filterwarnings("ignore::fem_inverse.ConvergenceWarning")
+
+
+def errors(draws, exact):
+    """How many Monte Carlo standard errors the mean of each quantity is off."""
+    from arviz_stats.base import array_stats
+
+    columns = np.moveaxis(draws.reshape(*draws.shape[:2], -1), -1, 0)
+    return np.abs(columns.mean(axis=(1, 2)) - np.ravel(exact)) / array_stats.mcse(columns)
+
+
+def follows(draws, law):
+    """Whether the draws have the deciles of a distribution."""
+    levels = np.array([0.1, 0.3, 0.5, 0.7, 0.9])
+    return errors(1.0 * (draws[..., None] < law.ppf(levels)), levels).max() < 4
+
+
+def unobserved(scalar, **prior):
+    """A problem whose posterior is its prior."""
+    return problem_of(Linear([[0.0]], {"k": scalar}), [0.0], 1.0, **prior)
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize("biased", [False, True])
+def test_pitfall_25_every_sampler_matches_a_linear_gaussian_posterior(method, biased):
+    coarse = gaussian(0.9, shift=0.3) if biased else None
+    posterior = fi.sample(gaussian(), method=method, coarse=coarse, ess=600)
+    offsets = posterior.draws["a"] - CENTRE
+    assert posterior.converged
+    assert errors(offsets, 0).max() < 4
+    assert errors(offsets[..., None] * offsets[..., None, :], COVARIANCE).max() < 4
+    assert np.allclose(posterior.mean["a"], posterior.draws["a"].mean(axis=(0, 1)))
+    assert np.allclose(posterior.std["a"], posterior.table["std"][:3])
+    if biased:  # the test would have seen the bias
+        assert errors(posterior.draws["a"], fi.minimize(coarse)["a"]).max() > 8
+        assert posterior.evaluations < posterior.work["coarse evaluations"]
+
+
+@pytest.mark.parametrize("method", ["random_walk", "hamiltonian"])
+@pytest.mark.parametrize(
+    "bounds, prior, law",
+    [
+        ((None, None), fi.Distribution(stats.gamma(3, scale=0.5)), stats.gamma(3, scale=0.5)),
+        ((0.5, 4.0), None, stats.uniform(0.5, 3.5)),
+        ((None, None), fi.Normal(0.3, 0.5), stats.lognorm(0.5, scale=np.exp(0.3))),
+    ],
+)
+def test_pitfall_25_a_logarithm_has_its_jacobian_in_sampling(method, bounds, prior, law):
+    scalar = fi.Scalar(1.5, log=True, bounds=bounds)
+    problem = unobserved(scalar, **({"k": prior} if prior else {}))
+    assert follows(fi.sample(problem, method=method).draws["k"], law)
+    assert follows(np.exp(fi.sample_prior(problem, 4000)).reshape(4, -1), law)
+
+
+def test_pitfall_25_a_logarithm_has_no_jacobian_in_fits_and_profiles():
+    law = stats.gamma(3, scale=0.5)
+    fit = fi.minimize(unobserved(fi.Scalar(2.0, log=True), k=fi.Distribution(law)))
+    assert fit["k"] == pytest.approx(1.0, rel=1e-6)  # with the Jacobian it would be 1.5
+    low, high = fi.profile(fit, "k").interval(0.95)
+    drops = law.logpdf(1.0) - law.logpdf([low, high])
+    assert drops == pytest.approx(stats.chi2(1).ppf(0.95) / 2, rel=1e-2)
+
+
+def test_an_unknown_noise_level_has_its_conjugate_posterior():
+    values = np.random.default_rng(0).normal(1.0, 0.3, 8)
+    model = Linear(np.ones((8, 1)), {"mu": fi.Scalar(0.5)})
+    problem = problem_of(
+        model, values, fi.Scalar(1.0, log=True), sigma=fi.Distribution(stats.loguniform(1e-4, 1e4))
+    )
+    draws = fi.sample(problem).draws
+    assert follows(draws["mu"], stats.t(7, values.mean(), values.std(ddof=1) / np.sqrt(8)))
+    assert follows(draws["sigma"] ** 2, stats.invgamma(3.5, scale=8 * values.var() / 2))
+
+
+def noisy_modes(readings, unknowns, log=True):
+    """A linear problem with an unknown σ, and the marginal of σ on a grid."""
+    rng, law, sigmas = np.random.default_rng(0), stats.halfnorm(), np.linspace(1e-3, 2, 2000)
+    matrix = rng.normal(size=(readings, unknowns)) / np.arange(1, unknowns + 1)
+    values = matrix @ rng.normal(size=unknowns) + 0.3 * rng.normal(size=readings)
+    signal, axes = np.linalg.eigh(matrix @ matrix.T)
+    normal = stats.norm(0, np.sqrt(signal + sigmas[:, None] ** 2))
+    marginal = law.pdf(sigmas) * normal.pdf(values @ axes).prod(axis=1)
+    model, level = Linear(matrix, {"a": fi.Scalar(np.zeros(unknowns))}), fi.Scalar(3.0, log=log)
+    problem = problem_of(model, values, level, a=fi.Normal(0, 1), sigma=fi.Distribution(law))
+    return problem, sigmas, marginal / marginal.sum()
+
+
+@pytest.mark.parametrize("log", [True, False])
+def test_chains_start_at_the_marginal_peak_of_a_noise_level_whose_mode_is_zero(log):
+    problem, sigmas, marginal = noisy_modes(20, 30, log)
+    found = problem.unpack(centre(Target(problem), problem.initial).x)["sigma"]
+    assert found == pytest.approx(sigmas[np.argmax(sigmas * marginal)], rel=0.05)
+
+
+def test_a_noise_level_is_sampled_beside_more_unknowns_than_readings():
+    problem, sigmas, marginal = noisy_modes(20, 30)
+    posterior = fi.sample(problem, ess=100)
+    assert posterior.converged and errors(posterior.draws["sigma"], marginal @ sigmas) < 4
+
+
+def test_laplace_doubts_a_noise_level_that_the_fit_has_absorbed():
+    problem, sigmas, marginal = noisy_modes(30, 20)
+    with pytest.warns(fi.ConvergenceWarning, match="'sigma' and all standard deviations"):
+        result = fi.laplace(problem)
+    assert not result.converged and result.mean["sigma"] < 0.8 * marginal @ sigmas
+    problem, sigmas, marginal = noisy_modes(100, 3)
+    result = fi.laplace(problem)
+    assert result.converged and result.mean["sigma"] == pytest.approx(marginal @ sigmas, rel=0.05)
+
+
+@pytest.mark.parametrize("prior", [{}, {"k": fi.Distribution(stats.uniform(0, 1))}])
+def test_laplace_doubts_a_gaussian_that_is_wider_than_the_support(prior):
+    model = Linear([[1.0]], {"k": fi.Scalar(0.5, bounds=(None, None) if prior else (0, 1))})
+    assert fi.laplace(problem_of(model, [0.4], 0.1, **prior)).converged
+    with pytest.warns(fi.ConvergenceWarning, match="within a standard deviation of a bound"):
+        assert not fi.laplace(problem_of(model, [0.4], 5.0, **prior)).converged
+
+
+def test_a_logarithm_that_runs_away_has_no_posterior():
+    with pytest.raises(ValueError, match=r"no posterior.*'k'.*upper bound"):
+        fi.sample(unobserved(fi.Scalar(1.0, log=True)))
+
+
+@pytest.mark.parametrize("reach, method", [(2.0, "hamiltonian"), (9.0, "laplace_pcn")])
+def test_many_unknowns_get_the_sampler_that_bounces_if_their_bounds_matter(reach, method):
+    model = Linear(np.ones((1, 1001)), {"a": fi.Scalar(np.zeros(1001), bounds=(-reach, reach))})
+    problem = problem_of(model, [1.0], 1.0, a=fi.Normal(0, 1))
+    assert _default(Target(problem), problem.initial) == method
+
+
+def test_delayed_acceptance_leaves_where_only_the_coarse_model_has_a_solution():
+    fine, coarse = (
+        problem_of(Linear([[1.0]], {"k": fi.Scalar(-0.5)}, fails=fails), [-0.1], 1.0)
+        for fails in (lambda x: x[0] > 0, None)
+    )
+    posterior = fi.sample(fine, coarse=coarse, max_steps=2000, ess=200)
+    assert posterior.converged
+    assert follows(posterior.draws["k"], stats.truncnorm(-np.inf, 0.1, loc=-0.1))
+
+
+@short
+def test_the_tick_labels_of_a_narrow_marginal_do_not_overlap(folder):
+    problem = problem_of(Linear([[1.0]], {"k": fi.Scalar(0.3)}), [0.3003], 2e-4)
+    figure = fi.sample(problem, 200).plot(folder / "narrow.png")
+    if COMM.rank == 0:
+        figure.draw_without_rendering()
+        boxes = [label.get_window_extent() for label in figure.axes[0].get_xticklabels()]
+        assert len(boxes) > 1 and all(a.x1 + 5 < b.x0 for a, b in pairwise(boxes))
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_pitfall_24_proposals_outside_or_without_a_solution_are_rejected_and_counted(method):
+    model = Linear([[1.0]], {"k": fi.Scalar(0.5)}, fails=lambda x: x[0] > 1.5, vectorized=False)
+    problem = problem_of(model, [0.4], 1.0, k=fi.Distribution(stats.uniform(-0.5, 10)))
+    posterior = fi.sample(problem, method=method)
+    assert follows(posterior.draws["k"], stats.truncnorm(-0.9, 1.1, loc=0.4))
+    assert posterior.tally["failed"] > 0 and "had no solution" in str(posterior)
+    assert method == "hamiltonian" or posterior.tally["outside"] > 0  # trajectories bounce
+    assert posterior.tally["proposed"] == posterior.draws["k"].size
+
+
+@short
+def test_evaluating_ahead_does_not_change_the_random_walk():
+    ahead, plain = (fi.sample(gaussian(vectorized=v), 200) for v in (True, False))
+    assert np.allclose(ahead.traces, plain.traces) and ahead.tally == plain.tally
+    assert plain.evaluations < ahead.evaluations
+
+
+@short
+@pytest.mark.parametrize("method", METHODS)
+def test_pitfall_16_chains_do_not_depend_on_the_groups_and_differ_from_each_other(method):
+    ensemble, options = fi.Ensemble(COMM), {"method": method, "warmup": 100, "chains": 3}
+    together = fi.sample(gaussian(), 50, **options)
+    apart = fi.sample(gaussian(comm=ensemble.comm), 50, ensemble=ensemble, **options)
+    assert np.allclose(apart.traces, together.traces) and apart.tally == together.tally
+    assert len(np.unique(together.traces[:, -1, 0])) == 3
+    assert not np.allclose(fi.sample(gaussian(), 50, seed=1, **options).traces, together.traces)
+
+
+@short
+@pytest.mark.parametrize("method", ["hamiltonian", "laplace_pcn"])
+def test_a_resumed_run_is_the_unbroken_one(method, folder, monkeypatch):
+    monkeypatch.setattr("fem_inverse.results.checkpoint.SHARE", np.inf)
+    calls, fatal = [0], [np.inf]
+
+    def fails(x):
+        calls[0] += 1
+        if calls[0] > fatal[0]:
+            raise KeyboardInterrupt
+        return x[0] > 99
+
+    options = {"steps": 250, "method": method, "warmup": 160, "chains": 2}
+    unbroken = fi.sample(gaussian(fails=fails), **options)
+    total = calls[0]
+    for share in (0.25, 0.7):  # in the warm-up, and after it
+        calls[0], fatal[0] = 0, share * total
+        with pytest.raises(KeyboardInterrupt):
+            fi.sample(gaussian(fails=fails), checkpoint=folder, **options)
+    calls[0], fatal[0] = 0, np.inf
+    resumed = fi.sample(gaussian(fails=fails), checkpoint=folder, **options)
+    assert calls[0] < total / 2
+    assert np.array_equal(resumed.traces, unbroken.traces) and resumed.work == unbroken.work
+    assert np.array_equal(resumed.samples, unbroken.samples)
+    with pytest.raises(ValueError, match="seed"):
+        fi.sample(gaussian(), checkpoint=folder, seed=1, **options)
+
+
+def test_chains_that_have_not_converged_say_so_everywhere(folder):
+    problem = gaussian()
+    with pytest.warns(fi.ConvergenceWarning, match="Raise max_steps"):
+        posterior = fi.sample(problem, max_steps=120)
+    assert str(posterior).startswith("NOT CONVERGED")
+    figure = posterior.plot(folder / "chains.png")
+    assert COMM.rank or figure.get_suptitle() == "NOT CONVERGED"
+    loaded = fi.load(fi.save(posterior, folder / "chains.h5"), problem)
+    assert str(loaded) == str(posterior) and np.array_equal(loaded.std["a"], posterior.std["a"])
+    assert np.array_equal(posterior.to_arviz().posterior["a"], posterior.draws["a"])
+    assert np.array_equal(posterior.samples[-4:], posterior.draws["a"][:, -1])
+
+
+def test_chains_in_different_modes_are_not_converged():
+    model = Linear([[0.0]], {"k": fi.Scalar(1.0, bounds=(-9, 9))}, fails=lambda x: abs(x[0]) < 0.8)
+    problem = problem_of(model, [0.0], 1.0, k=fi.Normal(0, 0.1))
+    with pytest.warns(fi.ConvergenceWarning):
+        posterior = fi.sample(problem, 400, chains=2, start=[{"k": 1.0}, {"k": -1.0}])
+    assert posterior.max_r_hat > 1.5
+
+
+@pytest.mark.parametrize(
+    "options, error, message",
+    [
+        ({"method": "gibbs"}, ValueError, "no method"),
+        ({"steps": 1e4}, ValueError, "whole number"),
+        ({"steps": 10**12}, MemoryError, "fewer"),
+        ({"method": "pcn", "step_size": 2}, ValueError, "at most 1"),
+        ({"subchain": 3}, ValueError, "coarse="),
+        ({"start": [{"a": 0.0}]}, ValueError, "1 entries for 4 chains"),
+        ({"coarse": unobserved(fi.Scalar(1.0))}, ValueError, "same ones"),
+        ({"coarse": gaussian(fails=lambda x: x[0] > -99)}, ValueError, "coarse problem has no"),
+    ],
+)
+def test_bad_requests_are_refused(options, error, message):
+    with pytest.raises(error, match=message):
+        fi.sample(gaussian(), **options)
+
+
+@given(st.integers(0, 99), st.integers(1, 29))
+def test_running_moments_are_those_of_all_rows(seed, split):
+    rows = 1e6 + np.random.default_rng(seed).standard_normal((30, 2))
+    moments = Moments.of(rows[:split]) + Moments.of(rows[split:])
+    assert np.allclose(moments.squares, 30 * rows.var(axis=0), rtol=1e-8)
+
+
+@given(st.integers(0, 99), st.sampled_from([-3.0, 0.01]))
+def test_a_warp_is_invertible_and_removes_skew(seed, scale):
+    rows = scale * np.random.default_rng(seed).gamma(3.0, size=(500, 1))
+    warp, step = Warp.fit(rows), 1e-5 * scale
+    assert np.allclose(warp.backward(warp.forward(rows)), rows)
+    assert abs(stats.skew(warp.forward(rows))) < abs(stats.skew(rows)) / 2
+    u = warp.forward(rows)
+    ahead, behind = (warp.pull(warp.backward(u + h), 0 * u)[0] for h in (step, -step))
+    assert np.allclose((ahead - behind) / 2e-5, scale * warp.pull(rows, 0 * u)[1][:, 0], atol=1e-6)
+
+
+def test_laplace_refuses_an_ivanov_fit():
+    with pytest.raises(ValueError, match="no mode"):
+        fi.laplace(fi.ivanov(gaussian(), 0.5))
