@@ -13,6 +13,7 @@ dependencies:
   - matplotlib-base=3.11
   - meshio=5.3
   - h5py
+  - openpyxl
   - tqdm
   - scikit-learn=1.9
   - arviz=1.3
