@@ -51,7 +51,7 @@ from .methods.verify import check_derivatives
 from .models.mri.bloch import Bloch, LearnedBloch
 from .models.mri.phantom import phantom
 from .models.mri.reconstruction import MRI, Scan, match_dictionary
-from .optimize.fit import ConvergenceWarning, Fit, minimize
+from .optimize.fit import Fit, minimize
 from .optimize.multistart import multistart
 from .problem.map_model import MapModel, Output
 from .problem.measurements import Measurements, read_measurements, simulate
@@ -61,8 +61,11 @@ from .problem.priors.prior import Normal
 from .problem.problem import Problem
 from .problem.unknowns import Scalar
 from .report import Report
+from .results.result import Result
 from .results.storage import load, save
 from .runtime.counters import count
+from .runtime.doubts import ConvergenceWarning, Doubt
+from .runtime.records import record
 from .stepping.memory import Budget
 from .tables import Column, read_readings, read_table
 
@@ -79,6 +82,7 @@ __all__ = [
     "ConvergenceWarning",
     "Direct",
     "Distribution",
+    "Doubt",
     "Ensemble",
     "Expansion",
     "ExtrapolationWarning",
@@ -98,6 +102,7 @@ __all__ = [
     "Points",
     "Problem",
     "Report",
+    "Result",
     "Scalar",
     "Scan",
     "SolveError",
@@ -143,6 +148,7 @@ __all__ = [
     "read_mesh",
     "read_readings",
     "read_table",
+    "record",
     "sample",
     "sample_prior",
     "save",

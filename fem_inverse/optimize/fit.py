@@ -15,16 +15,13 @@ from fem_inverse.problem.unknowns import Named
 from fem_inverse.results import plot
 from fem_inverse.results.checkpoint import Checkpoint
 from fem_inverse.runtime.counters import Counts, count
+from fem_inverse.runtime.doubts import ConvergenceWarning
 from fem_inverse.runtime.progress import progress_bar
 from fem_inverse.spaces import Array, Readings, Vector, allsum
 
 from .descent import Descent, Iterate
 from .merit import descender
 from .primal_dual import primal_dual
-
-
-class ConvergenceWarning(UserWarning):
-    """A method stopped before it converged. Its result says so too."""
 
 
 @dataclass(frozen=True, eq=False, repr=False)

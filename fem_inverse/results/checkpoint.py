@@ -7,7 +7,6 @@ import threading
 import time
 import zlib
 from collections.abc import Callable, Iterable
-from dataclasses import dataclass
 from pathlib import Path
 from types import TracebackType
 from typing import Any, TypeVar
@@ -18,6 +17,7 @@ from mpi4py import MPI
 from fem_inverse.ensemble import Ensemble
 from fem_inverse.errors import collectively
 from fem_inverse.problem.problem import Problem
+from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Vector
 
 from . import storage
@@ -32,7 +32,7 @@ class Stopped(Exception):
     """SIGTERM has come and the state is saved. It unwinds all groups to the end of `with`."""
 
 
-@dataclass(frozen=True)
+@record("Vectors")
 class Vectors:
     """Marks an array as vectors of the problem's Space, where no annotated field does."""
 

@@ -21,9 +21,12 @@ from mpi4py import MPI
 from fem_inverse.errors import collectively
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import Named
+from fem_inverse.runtime.records import CLASSES, MIGRATIONS, NAMES
 from fem_inverse.spaces import Array, Block, Readings, Space, Vector
 
-FORMAT, VERSION = "fem_inverse", 1
+from .result import Result
+
+FORMAT, VERSION = "fem_inverse", 2
 CHUNK = 2**20  # entries of a field that a rank reads at a time
 
 
@@ -35,6 +38,8 @@ def save(result: Any, path: str | Path, comm: MPI.Comm | None = None) -> Path:
     """
     problem = _problem_of(result)
     if problem is None:
+        if comm is None and isinstance(result, Result):
+            comm = result.everyone
         if comm is None and not isinstance(comm := getattr(result, "comm", None), MPI.Comm):
             comm = MPI.COMM_SELF
         return write(Path(path), result, None, comm, {})
@@ -113,7 +118,7 @@ class _Encoder:
                 else self(getattr(value, name), _is_vector(annotation))
                 for name, annotation in _fields(kind).items()
             }
-            return {"type": kind.__name__, "fields": fields}
+            return {"type": NAMES.get(kind, kind.__name__), "fields": fields}
         if isinstance(value, list | tuple):
             return {kind.__name__: [self(item, vector) for item in value]}
         if isinstance(value, Mapping):
@@ -195,7 +200,7 @@ def _classes() -> dict[str, type]:
         for kind in vars(module).values()
         if isinstance(kind, type) and kind.__module__ == module.__name__
         if dataclasses.is_dataclass(kind) or hasattr(kind, "_fields")
-    }
+    } | CLASSES
 
 
 class _Decoder:
@@ -219,6 +224,15 @@ class _Decoder:
             raise Mismatch("its fields are on another mesh")
         return entries
 
+    def _record(self, name: str, fields: dict[str, Any]) -> Any:
+        if self.file.attrs["version"] > 1:
+            return self.classes[name](**fields)
+        if (kind := self.classes.get(name)) is None:
+            return fields  # for the migration of the record that holds it
+        for base in reversed(kind.__mro__):
+            fields = MIGRATIONS.get(base, dict)(fields)
+        return kind(**{k: v for k, v in fields.items() if k in _fields(kind)})
+
     def __call__(self, node: Any) -> Any:
         if not isinstance(node, dict):
             return node
@@ -232,7 +246,7 @@ class _Decoder:
         if kind in ("dict", "named"):
             return (dict if kind == "dict" else Named)({self(k): self(v) for k, v in content})
         if kind == "type":
-            return self.classes[content](**{k: self(v) for k, v in node["fields"].items()})
+            return self._record(content, {k: self(v) for k, v in node["fields"].items()})
         if kind == "table":
             import pandas as pd
 

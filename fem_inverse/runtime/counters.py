@@ -2,9 +2,12 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
+
+from .records import stored
 
 
+@stored("Counts")
 @dataclass(slots=True)
 class Counts:
     """Work on this rank. A solve with k right-hand sides counts k times."""
@@ -19,6 +22,12 @@ class Counts:
     linearizations: int = 0
     assembly_seconds: float = 0.0
     solver_seconds: float = 0.0
+
+    def copy(self) -> "Counts":
+        return replace(self)
+
+    def __sub__(self, other: "Counts") -> "Counts":
+        return Counts(*(getattr(self, f.name) - getattr(other, f.name) for f in fields(self)))
 
 
 TOTAL = Counts()

@@ -1,0 +1,84 @@
+"""The contract that the result of every method keeps."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
+from dataclasses import field, fields
+from pathlib import Path
+from typing import Any
+
+from mpi4py import MPI
+
+from fem_inverse.problem.problem import Problem
+from fem_inverse.runtime.doubts import Doubt
+from fem_inverse.runtime.records import Fields, record
+
+from .plot import Panel, figure
+
+
+def _verdict_as_doubts(old: Fields) -> Fields:
+    """Format 1 stored a verdict as a flag, `converged`, and a sentence, `reason`."""
+    if old.get("converged", True):
+        return old | {"checked": old.get("reason", "")}
+    return old | {"doubts": (Doubt("stored", old.get("reason", "it was saved as not converged")),)}
+
+
+@record("Result", _verdict_as_doubts)
+class Result(ABC):
+    """What a method returns: a verdict, a print, a table and a plot, in a form that can be saved.
+
+    A subclass is decorated with `record`, declares its fields as a dataclass does, and defines
+    `lines`, `to_frame` and `panels`. A result that is computed from others passes their doubts on
+    with its own, as in `doubts=(*fit.doubts, mine)`.
+
+    Attributes:
+        doubts: Every known reason not to trust the result, or anything that it was built on.
+        checked: What the method verified before it stopped, if it has anything to report.
+    """
+
+    doubts: tuple[Doubt, ...] = field(default=(), kw_only=True)
+    checked: str = field(default="", kw_only=True)
+
+    @abstractmethod
+    def lines(self) -> Sequence[str]:
+        """The print without its verdict: a headline, then details. It must not be collective."""
+
+    @abstractmethod
+    def to_frame(self) -> Any:
+        """The main numbers as a pandas DataFrame, the same on every rank. Collective."""
+
+    @abstractmethod
+    def panels(self) -> Sequence[Panel]:
+        """The panels of `plot`. Collective, but rank 0 alone calls the panels that it returns."""
+
+    @property
+    def converged(self) -> bool:
+        """Whether there are no doubts."""
+        return not self.doubts
+
+    @property
+    def reason(self) -> str:
+        """The doubts in words or, if there are none, what was checked."""
+        return "; ".join(dict.fromkeys(doubt.message for doubt in self.doubts)) or self.checked
+
+    @property
+    def everyone(self) -> MPI.Comm:
+        """The ranks that hold the result: by default those of its problem, or else this one."""
+        values = (getattr(self, entry.name) for entry in fields(self))
+        return next((v.everyone for v in values if isinstance(v, Problem)), MPI.COMM_SELF)
+
+    def __repr__(self) -> str:
+        headline, *details = self.lines()
+        if self.converged:
+            headline = f"Converged: {headline}" + (f"; {self.checked}" if self.checked else "")
+        else:
+            headline = f"NOT CONVERGED: {headline}"
+        doubts = [f"! {doubt}" for doubt in dict.fromkeys(self.doubts)]
+        return "\n  ".join([headline, *doubts, *details])
+
+    def plot(self, path: str | Path | None = None, *args: Any, **options: Any) -> Any:
+        """Draw the result, and save the picture if there is a path. Collective.
+
+        Further arguments go to `panels`. The Matplotlib Figure is returned on rank 0.
+        """
+        title = "" if self.converged else "NOT CONVERGED"
+        return figure(self.everyone, self.panels(*args, **options), path, title)
