@@ -28,6 +28,11 @@ from fem_inverse.fem.sensors.points import bounding_box, coordinate_element, loc
 
 _VTK_CELLS = {"interval": 3, "triangle": 5, "quadrilateral": 9, "tetrahedron": 10, "hexahedron": 12}
 _VTK_CUBE = np.array([[i, j, k] for k in (0, 1) for i, j in ((0, 0), (1, 0), (1, 1), (0, 1))])
+# The three neighbours of a solid's first corner, and the order of corners that mirrors the solid.
+_MIRRORED = {
+    "tetrahedron": ([1, 2, 3], [1, 0, 2, 3]),
+    "hexahedron": ([1, 3, 4], [4, 5, 6, 7, 0, 1, 2, 3]),
+}
 # How a plane cuts a tetrahedron whose first 1, 2 or 3 corners lie below it: triangles of edges.
 _CUTS = {
     1: [[(0, 1), (0, 2), (0, 3)]],
@@ -274,9 +279,10 @@ class _Grid:
         comm, shape = self.mesh.comm, self.mesh.topology.cell_name()
         x, pieces = _positions(self.mesh, self.cells, self.reference), self.pieces
         count, corners = pieces.shape
-        if shape == "tetrahedron":  # VTK integrates signed volumes
-            inverted = np.linalg.det(x[pieces[:, 1:]] - x[pieces[:, :1]]) < 0
-            pieces = np.where(inverted[:, None], pieces[:, [1, 0, 2, 3]], pieces)
+        if shape in _MIRRORED:  # VTK integrates signed volumes, and DOLFINx's cells have any sign
+            neighbours, mirrored = _MIRRORED[shape]
+            inverted = np.linalg.det(x[pieces[:, neighbours]] - x[pieces[:, :1]]) < 0
+            pieces = np.where(inverted[:, None], pieces[:, mirrored], pieces)
         sections: dict[str, dict[str, np.ndarray]] = {
             "Points": {"Points": x},
             "Cells": {

@@ -55,6 +55,20 @@ def test_fields_read_back(cell, folder):
     assert sum(volumes if d == 3 else np.abs(volumes)) == pytest.approx(1)
 
 
+@pytest.mark.parametrize("cell", ["tetrahedron", "hexahedron"])
+def test_mirrored_solids_have_positive_volumes(cell, folder):
+    mesh = unit_mesh(cell)
+    mesh.geometry.x[:, 1] *= -1
+    u = interpolated(mesh, ("P", 2), lambda x: x[1])
+    grid = meshio.read(write_paraview(folder / "mirrored", {"u": u}))
+    x, cells = grid.points, grid.cells[0].data
+    neighbours, share = ([1, 2, 3], 1 / 6) if cell == "tetrahedron" else ([1, 3, 4], 1)
+    volumes = share * np.linalg.det(x[cells[:, neighbours]] - x[cells[:, :1]])
+    assert volumes.min() > 0
+    assert volumes.sum() == pytest.approx(1)
+    np.testing.assert_allclose(grid.point_data["u"], x[:, 1], atol=1e-12)
+
+
 def test_mixed_piola_tensor_and_enriched_fields(folder):
     mesh, P1 = unit_mesh("triangle"), element("P", "triangle", 1)
     w = fem.Function(fem.functionspace(mesh, mixed_element([element("RT", "triangle", 2), P1])))
