@@ -1,3 +1,4 @@
+import struct
 from pathlib import Path
 
 import dolfinx
@@ -8,7 +9,7 @@ import ufl
 from mpi4py import MPI
 
 from fem_inverse.errors import collectively
-from fem_inverse.fem.files.meshes import read_mesh
+from fem_inverse.fem.files.meshes import read_mesh, tag_groups
 
 COMM = MPI.COMM_WORLD
 PLATE = Path(__file__).parents[3] / "meshes" / "plate.msh"
@@ -131,6 +132,41 @@ def test_gmsh41_with_unnamed_overlapping_groups_and_an_entity_in_none(folder):
     assert sizes(tagged.dx, [1, 2]) == pytest.approx([0.5, 0.5])
     assert sizes(tagged.ds, [3, 4, 5, 6, 7]) == pytest.approx([1, 1, 0, 0, 0])
     assert tagged.mesh.topology.index_map(2).size_global == 2
+    assert list(tag_groups(tagged.cell_tags)) == [1, 2]  # although one hides the other
+
+
+def packed(binary, *records):
+    """Records of (struct format, numbers), as a section of a Gmsh file holds them."""
+    if binary:
+        return b"".join(struct.pack("=" + form, *numbers) for form, *numbers in records) + b"\n"
+    return "".join(" ".join(map(str, numbers)) + "\n" for _, *numbers in records).encode()
+
+
+@pytest.mark.parametrize("binary", [0, 1])
+@pytest.mark.parametrize("version", ["2.2", "4.1"])
+def test_parametric_coordinates_are_passed_over(folder, version, binary):
+    """A triangle with a node on a point, one on a curve and one on a surface."""
+    nodes = [(0, [0, 0, 0]), (1, [2, 0, 0, 0.7]), (2, [0, 3, 0, 0.8, 0.9])]
+    if version == "2.2":
+        rows = [(f"i3d2i{d}d", d + 1, *x[:3], d, 1, *x[3:]) for d, x in nodes]
+        cell = ("9i", 2, 1, 2, 1, 5, 1, 1, 2, 3) if binary else ("", 1, 2, 2, 5, 1, 1, 2, 3)
+        sections = {
+            "ParametricNodes": b"3\n" + packed(binary, *rows),
+            "Elements": b"1\n" + packed(binary, cell),
+        }
+    else:
+        rows = [(f"3i2Q{3 + d}d", d, 1, int(d > 0), 1, 10 * d + 1, *x) for d, x in nodes]
+        surface = ("i6dQiQ", 1, 0, 0, 0, 2, 3, 0, 1, 5, 0)
+        sections = {
+            "Entities": packed(binary, ("4Q", 0, 0, 1, 0), surface),
+            "Nodes": packed(binary, ("4Q", 3, 3, 1, 21), *rows),
+            "Elements": packed(binary, ("4Q", 1, 1, 1, 1), ("3i5Q", 2, 1, 2, 1, 1, 1, 11, 21)),
+        }
+    head = f"{version} {binary} 8\n".encode() + binary * packed(binary, ("i", 1))
+    sections = {"MeshFormat": head} | sections
+    data = b"".join(f"${k}\n".encode() + v + f"$End{k}\n".encode() for k, v in sections.items())
+    on_first_rank(lambda: (folder / "mesh.msh").write_bytes(data))
+    assert sizes(read_mesh(folder / "mesh.msh", COMM).dx, [5, 6]) == pytest.approx([3, 0])
 
 
 # Each node in Gmsh's order, as the vertices whose mean it is.
@@ -154,6 +190,9 @@ def test_node_order_of_high_order_cells(folder, name):
     kind, vertices, nodes = HIGH_ORDER[name]
     points = [np.mean([vertices[int(v)] for v in node], axis=0) for node in nodes.split()]
     meshes = [load(folder, msh22(points, [(kind, 1, range(len(points)))])).mesh]
+    newer = folder / "newer.msh"
+    on_first_rank(lambda: meshio.gmsh.write(newer, meshio.gmsh.read(folder / "mesh.msh"), "4.1"))
+    meshes.append(read_mesh(newer, COMM).mesh)
     if name != "line4":  # which XDMF lacks
         on_first_rank(lambda: meshio.gmsh.read(folder / "mesh.msh").write(folder / "mesh.xdmf"))
         meshes.append(read_mesh(folder / "mesh.xdmf", COMM).mesh)
