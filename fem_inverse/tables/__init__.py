@@ -16,15 +16,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from fem_inverse._table_layout import (
-    COMMENT,
-    MISSING,
-    Column,
-    Layout,
-    find_layout,
-    is_number,
-    split,
-)
+from .layout import COMMENT, MISSING, Column, Layout, find_layout, is_number, split
 
 if TYPE_CHECKING:
     import pandas as pd
