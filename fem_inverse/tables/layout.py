@@ -2,47 +2,49 @@
 
 import csv
 import re
-import unicodedata
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, field, replace
+
+from .headers import Column, is_unit, match
 
 SEPARATORS = ("\t", ";", "|", ",", " ")  # in order of preference; " " is any run of blanks
 MISSING = {"", "nan", "-nan", "na", "n/a", "n.a.", "#n/a", "<na>", "null", "none", "-", "--", "—"}
 COMMENT = r"[ \t]*(?:#(?!N/A|[A-Z/0]+[!?])|%|//|```)"  # a spreadsheet's #N/A and #REF! are cells
 
 _NUMBER = re.compile(r"[-+−–]?[.,]?\d[\d.,'’\s]*([eEdD][-+−–]?\d+)?")
-_ONE_UNIT = r"([nuμmckg]?(m|s|g|v|a|k|n|pa|w|j|hz|mol|bar)[23]?|sec|seconds|min|h|hours|days|°c|%)"
-_UNIT = rf"({_ONE_UNIT}|deg_?c|celsius|kelvin|px|au)((_per_|/){_ONE_UNIT})*"
-_BRACKETS = r"\[.*\]|\(.*\)"
-
-
-@dataclass(frozen=True)
-class Column:
-    """What to look for in a table.
-
-    Attributes:
-        names: Accepted headers. Case, padding and a unit (``x [m]``, ``x_um``) do not matter.
-        position: The 0-based place of the column, to be used instead of its header.
-        required: Whether a table without this column is an error.
-        text: Whether cells are labels, not numbers.
-        skip_missing: Whether a row with nothing in this column is skipped, not an error.
-    """
-
-    names: tuple[str, ...] = ()
-    position: int | None = None
-    required: bool = True
-    text: bool = False
-    skip_missing: bool = False
+_HOLDS_NUMBER = re.compile(r'(^|[\s,;|"])[-+−–]?\.?\d')
+_INTRODUCTION = re.compile(r"\s*(columns?|fields|variables|header)\s*[:=]\s*", re.IGNORECASE)
+# Where names hold the separator itself, these are the other marks that may part them: a comma
+# without a blank; and a comma, several blanks, or the blank after a unit.
+_BETWEEN_NAMES = {",": [r",(?! )"], " ": [r",", r"\s{2,}|\t", r"\s{2,}|\t|(?<=[)\]])\s"]}
+REMARK = re.compile(r'[ \t]+#\s[^";,|]*$')
+"""A comment at the end of a row."""
 
 
 @dataclass(frozen=True)
 class Layout:
-    """A way to read a table: its separator, its header, and the index of its first row."""
+    """A way to read a table.
+
+    Attributes:
+        separator: What parts the cells; a blank stands for any run of blanks.
+        header: The name of each column, or nothing if the table has no header.
+        start: The index of the first line after the header and its units.
+        candidates: The places that each wanted column could have.
+        by_name: Whether any wanted column was found by its name, not by its position.
+        units: The row of units under the header, if there is one.
+    """
 
     separator: str
     header: list[str]
     start: int
     candidates: dict[str, list[int]]
+    by_name: bool = False
+    units: list[str] = field(default_factory=list)
+
+    def title(self, place: int) -> str:
+        """The header of a column, with its unit."""
+        name, unit = ("".join(row[place : place + 1]) for row in (self.header, self.units))
+        return name if unit.casefold() in MISSING else f"{name} [{unit.strip('[]()')}]"
 
 
 def split(line: str, separator: str) -> list[str]:
@@ -58,32 +60,6 @@ def is_number(cell: str) -> bool:
     return _NUMBER.fullmatch(cell) is not None
 
 
-def _spellings(header: str) -> tuple[str, str]:
-    """A header in plain form, with and without its unit."""
-    full = unicodedata.normalize("NFKC", header).casefold().strip(" '")
-    full = re.sub(r"[\s_.-]+", "_", full).strip("_")
-    if re.fullmatch(r"t[_/(\[]*(in_)?(k|°?c|°?f|deg_?c|kelvin|celsius)[)\]]?", full):
-        return full, full  # a temperature, which must not pass for the time t
-    return full, re.sub(rf"_?({_BRACKETS})$|(_in_|_?/_?|_){_UNIT}$", "", full)
-
-
-def _match(header: list[str], columns: Mapping[str, Column]) -> dict[str, list[int]]:
-    """The places that each column could have. The most specific requests choose first."""
-    spellings = [_spellings(cell) for cell in header]
-    found: dict[str, list[int]] = {}
-    for key in sorted(columns, key=lambda k: (not columns[k].required, len(columns[k].names))):
-        column = columns[key]
-        if column.position is not None:
-            found[key] = [column.position]
-            continue
-        taken = {c.position for c in columns.values()}.union(*found.values())
-        names = {_spellings(name)[0] for name in column.names}
-        places = [i for i, forms in enumerate(spellings) if i not in taken and names & set(forms)]
-        exact = [i for i in places if (header[i],) == column.names]  # tells T from t
-        found[key] = exact or places
-    return found
-
-
 def _numbers(row: list[str], places: list[int]) -> int:
     return sum(is_number(row[i]) for i in places if i < len(row))
 
@@ -96,37 +72,65 @@ def _places(found: dict[str, list[int]], columns: Mapping[str, Column], every: b
 
 def _is_units(row: list[str]) -> bool:
     cells = [cell.casefold() for cell in row if cell.casefold() not in MISSING]
-    return bool(cells) and all(re.fullmatch(f"{_UNIT}|{_BRACKETS}", cell) for cell in cells)
+    return bool(cells) and all(is_unit(cell) for cell in cells)
+
+
+def _names(line: str, separator: str, following: str) -> list[str]:
+    """A line as a header, split so that its names stand above the cells of the `following` row."""
+    line = line[found.end() :] if (found := _INTRODUCTION.match(line)) else line
+    names, cells = split(line, separator), split(REMARK.sub("", following), separator)
+    # R quotes names but not numbers, and gives its first column, the names of rows, no header.
+    quoted = line.startswith('"') and following.startswith('"') and not following.endswith('"')
+    if quoted and len(cells) == len(names) + 1 and cells[-1]:
+        return ["", *names]
+    others = (re.split(mark, line.strip()) for mark in _BETWEEN_NAMES.get(separator, []))
+    fitting = [other for other in others if len(other) == len(cells) > 1]
+    if fitting and (len(names) > len(cells) or (separator == " " and names[0].endswith(","))):
+        return [name.strip(' "') for name in fitting[0]]
+    return names
+
+
+def _following_rows(lines: list[str]) -> list[str]:
+    """For each line, the next one that holds a number and is no comment."""
+    following = [""]
+    for line in reversed(lines[1:]):
+        is_row = _HOLDS_NUMBER.search(line) and not re.match(COMMENT, line)
+        following.append(line if is_row else following[-1])
+    return following[::-1]
 
 
 def _scan(
-    lines: list[str], separator: str, columns: Mapping[str, Column]
+    lines: list[str], following: list[str], separator: str, columns: Mapping[str, Column]
 ) -> tuple[Layout | None, list[str]]:
-    """The layout that a separator gives, and the first row that bears it out, if any."""
+    """The layout that a separator gives, and the first row of numbers under its header, if any.
+
+    The header is the last line above that row in which all required columns are found. A comment
+    takes the place of an earlier header only if it names more of the wanted columns.
+    """
     by_name = any(c.required and c.position is None for c in columns.values())
-    layout = None if by_name else Layout(separator, [], 0, _match([], columns))
+    layout = None if by_name else Layout(separator, [], 0, match([], columns))
     for index, line in enumerate(lines):
-        comment = re.match(COMMENT, line)  # NumPy writes the header as a comment
-        row = split(line[comment.end() :] if comment else line, separator)
+        comment = re.match(COMMENT, line)  # NumPy and COMSOL write the header as a comment
+        line = line[comment.end() :] if comment else line
+        row = split(line, separator)
         if all(cell.casefold() in MISSING for cell in row):
             continue
         if layout and not comment:
             if index == layout.start and layout.header and _is_units(row):
-                layout = Layout(separator, layout.header, index + 1, layout.candidates)
+                aligned = separator != " " or len(row) == len(layout.header)
+                layout = replace(layout, start=index + 1, units=row if aligned else [])
                 continue
             needed = _places(layout.candidates, columns, every=False)
             if _numbers(row, needed) == len(needed) and (needed or layout.header):
                 return layout, row
             if not by_name and _numbers(row, [0, *needed]):
                 continue  # a row with a gap or a typing error, which is no header
-        found = _match(row, columns)
-        if not all(found[key] for key, column in columns.items() if column.required):
-            continue
-        if comment and layout and layout.header and _count(found) <= _count(layout.candidates):
-            continue
-        if comment and not by_name and _count(found) == _count(_match([], columns)):
-            continue
-        layout = Layout(separator, row, index + 1, found)
+        header = _names(line, separator, following[index])
+        found = match(header, columns)
+        complete = all(found[key] for key, column in columns.items() if column.required)
+        if complete and not (comment and layout and _count(found) <= _count(layout.candidates)):
+            named = any(found[key] for key, column in columns.items() if column.position is None)
+            layout = Layout(separator, header, index + 1, found, named)
     return layout, []
 
 
@@ -136,11 +140,12 @@ def _count(found: dict[str, list[int]]) -> int:
 
 def find_layout(lines: list[str], columns: Mapping[str, Column]) -> Layout:
     """The layout under which most wanted cells are numbers, with one place at most per column."""
-    options = []
+    options, following = [], _following_rows(lines)
     for separator in SEPARATORS:
-        layout, row = _scan(lines, separator, columns)
+        layout, row = _scan(lines, following, separator, columns)
         if layout is not None:
             numbers = _numbers(row, _places(layout.candidates, columns, every=True))
+            # Between commas, "1,5 2,5" would have a number in its first and its last cell.
             whole = not any(re.search(r"\d[\s;]+[-+]?\d+$", cell) for cell in row)
             wide = len(layout.header or row) > 1
             options.append(((numbers, wide, whole or separator != ","), layout))
@@ -167,12 +172,12 @@ def _describe_missing(lines: list[str], columns: Mapping[str, Column]) -> str:
     index, header = max(
         rows,
         key=lambda item: (
-            _count(_match(item[1], columns)),
+            _count(match(item[1], columns)),
             sum(bool(cell) and not is_number(cell) for cell in item[1]),
         ),
         default=(0, []),
     )
-    found = _match(header, columns)
+    found = match(header, columns)
     required = [key for key, column in columns.items() if column.required]
     key = next((key for key in required if not found[key]), required[0])
     return (
