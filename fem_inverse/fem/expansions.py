@@ -35,7 +35,7 @@ class FieldCoefficients(Coefficients):
         return function_of(self.space, entries, name)
 
     def pictures(self, entries: Array, name: str) -> dict[str, Any]:
-        return pictures(self.function(entries, name), name)
+        return pictures(self.function(entries, name), name, self.log)
 
 
 class PiecewiseConstant(FieldCoefficients):

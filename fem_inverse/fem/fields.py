@@ -58,12 +58,12 @@ def function_of(V: fem.FunctionSpace, entries: Array, name: str) -> fem.Function
     return function
 
 
-def pictures(function: fem.Function, name: str) -> dict[str, Picture | None]:
+def pictures(function: fem.Function, name: str, log: bool = False) -> dict[str, Picture | None]:
     """A picture of a function, or of each part of a mixed one. Collective."""
     element = function.function_space.ufl_element()
     if not element.is_mixed:
-        return {name: picture(function)}
-    parts = [pictures(function.sub(i), f"{name}_{i}") for i in range(element.num_sub_elements)]
+        return {name: picture(function, log)}
+    parts = [pictures(function.sub(i), f"{name}_{i}", log) for i in range(element.num_sub_elements)]
     return {title: drawn for part in parts for title, drawn in part.items()}
 
 
@@ -120,4 +120,4 @@ class Field:
         return function_of(self.space, entries, name)
 
     def pictures(self, entries: Array, name: str) -> dict[str, Picture | None]:
-        return pictures(self.wrap(entries, name), name)
+        return pictures(self.wrap(entries, name), name, self.log)

@@ -1,6 +1,6 @@
 """Drawing. Functions that take a communicator are collective, and give the Figure on rank 0."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -9,10 +9,21 @@ import numpy as np
 from mpi4py import MPI
 
 from fem_inverse.errors import collectively
+from fem_inverse.problem.observations import Observation, Points
+from fem_inverse.problem.problem import Problem
 from fem_inverse.spaces import Array
 
 Panel = Callable[[Any], None]
 """Draws on one Matplotlib Axes."""
+
+MOST_PANELS = 36
+"""Up to so many sets of readings get a panel each. More would not fit a page, and share one."""
+MOST_MARKERS = 20_000
+"""A scatter plot is thinned to about so many readings, beyond which it looks no different."""
+MOST_SENSORS = 1000
+"""More sensors than this would hide the field that they are marked on."""
+COLOURS = 10
+"""The number of colours in Matplotlib's cycle, and so of series that can be told apart."""
 
 
 def plain(text: object) -> str:
@@ -34,7 +45,9 @@ def figure(
         from matplotlib import pyplot
         from matplotlib.figure import Figure
 
-        columns = min(2 if len(panels) == 4 and columns == 3 else columns, len(panels))
+        if columns == 3 and (len(panels) == 4 or len(panels) > 12):  # keep the grid near a square
+            columns = int(np.ceil(np.sqrt(len(panels))))
+        columns = min(columns, len(panels))
         rows = -(-len(panels) // columns)
         # Only a figure that is not saved is left with pyplot, to be shown.
         make: Any = pyplot.figure if path is None else Figure
@@ -67,7 +80,16 @@ def _keep_labels_apart(axes: Any) -> None:
 
 
 def field(axes: Any, picture: Any, title: str, sensors: Array | None = None, **style: Any) -> None:
-    """Draw the Picture of a field, and mark sensors on a plane one."""
+    """Draw the Picture of a field, and mark sensors on a plane one.
+
+    Args:
+        style: Arguments of `tripcolor`, and `log` to choose the scale in place of the picture.
+    """
+    from matplotlib.colors import LogNorm, Normalize
+
+    values, log = picture.values, style.pop("log", picture.log)
+    if log:  # between positive nodal values, an element of high degree may dip below zero
+        values = np.maximum(values, values[values > 0].min(initial=np.inf))
     axes.set(
         title=plain(title) + (f" at {picture.cut}" if picture.cut else ""), xlabel=picture.axes[0]
     )
@@ -75,50 +97,51 @@ def field(axes: Any, picture: Any, title: str, sensors: Array | None = None, **s
         order = np.argsort(picture.points[picture.cells, 0].mean(axis=1))
         cells = picture.cells[order]
         nodes = np.take_along_axis(cells, np.argsort(picture.points[cells, 0]), axis=1).ravel()
-        axes.plot(picture.points[nodes, 0], picture.values[nodes])
+        axes.plot(picture.points[nodes, 0], values[nodes])
+        axes.set_yscale("log" if log else "linear")
         return
-    style = {"vmin": picture.values.min(), "vmax": picture.values.max()} | style
-    drawn = axes.tripcolor(*picture.points.T, picture.cells, picture.values, **style)
+    limits = style.pop("vmin", values.min()), style.pop("vmax", values.max())
+    style.setdefault("norm", (LogNorm if log else Normalize)(*limits))
+    drawn = axes.tripcolor(*picture.points.T, picture.cells, values, **style)
     # Smooth shading smears slivers, which cuts through tetrahedra are full of, so they stay flat.
     sides = np.diff(picture.points[picture.cells], axis=1)
     plump = np.abs(np.linalg.det(sides)) > 0.1 * np.square(sides).sum(axis=2).max(axis=1)
     if plump.any():
-        axes.tripcolor(
-            *picture.points.T, picture.cells[plump], picture.values, shading="gouraud", **style
-        )
+        axes.tripcolor(*picture.points.T, picture.cells[plump], values, shading="gouraud", **style)
     axes.figure.colorbar(drawn, ax=axes, shrink=0.85)
     axes.set(ylabel=picture.axes[1], aspect="equal")
     axes.margins(0)
-    if sensors is not None and sensors.shape[1] == 2 and len(sensors) <= 1000:
+    if sensors is not None and sensors.shape[1] == 2 and len(sensors) <= MOST_SENSORS:
         size = 4 if len(sensors) <= 100 else 2.5  # with a rim, to show on dark colours and light
         axes.plot(*sensors.T, "ko", markersize=size, mec="w", mew=size / 8, alpha=0.8)
 
 
-def readings(axes: Any, name: str, observation: Any, measured: Array, predicted: Array) -> None:
+def readings(
+    axes: Any, name: str, observation: Observation, measured: Array, predicted: Array
+) -> None:
     """The model over the data: against time or a single coordinate, else against each other."""
     times = observation.times
-    x: Any = getattr(observation, "x", None)
+    x, component = (
+        (observation.x, observation.component) if isinstance(observation, Points) else (None, None)
+    )
     sensors = np.zeros(len(measured), int)
     if times is not None and not observation.paired:
         sensors = np.arange(len(measured)) % (len(measured) // len(times))
         times = np.repeat(times, len(measured) // len(times))
-    elif times is not None:
-        keys = x if observation.component is None else np.column_stack([x, observation.component])
+    elif times is not None and x is not None:
+        keys = x if component is None else np.column_stack([x, component])
         sensors = np.unique(keys, axis=0, return_inverse=True)[1]
-    if times is not None and np.ptp(times) > 0 and sensors.max() < 10:
+    if times is not None and np.ptp(times) > 0 and sensors.max() < COLOURS:
         along, label = times, "time"
     elif (
         x is not None
         and x.shape == (len(measured), 1)
-        and observation.component is None
+        and component is None
         and (times is None or np.ptp(times) == 0)
     ):
         along, label, sensors = x[:, 0], "x", 0 * sensors
     else:
-        shown = slice(None, None, 1 + len(measured) // 20_000)
-        axes.plot(predicted[shown], measured[shown], ".", markersize=3)
-        axes.axline((predicted[0], predicted[0]), slope=1, color="k", linewidth=0.8)
-        axes.set(title=plain(name), xlabel="model", ylabel="measured")
+        _against_each_other(axes, name, [(measured, predicted)])
         return
     for sensor in range(sensors.max() + 1):
         rows = np.flatnonzero(sensors == sensor)
@@ -136,23 +159,74 @@ def convergence(axes: Any, norms: Sequence[float], label: str = "gradient norm")
     axes.xaxis.get_major_locator().set_params(integer=True)
 
 
+def field_panels(
+    problem: Problem, vectors: Mapping[str, Array], expansions: bool = True
+) -> list[Panel]:
+    """A panel for each field in each vector, with the sensors of all experiments. Collective.
+
+    Args:
+        vectors: Values of the unknowns on their natural scale, by a title in which "{}" stands
+            for the name of the field.
+        expansions: Whether to draw the fields that coefficients stand for, too. That is wrong for
+            vectors such as standard deviations, which do not expand like values.
+    """
+    places = [d.observation.x for d in problem.data.values() if isinstance(d.observation, Points)]
+    plane = [x for x in places if x.shape[1] == 2]
+    sensors = np.unique(np.vstack(plane) @ [1, 1j]).view(float).reshape(-1, 2) if plane else None
+    return [
+        partial(field, picture=picture, title=pattern.format(title), sensors=sensors)
+        for name, parameter in problem.parameters.items()
+        if expansions or parameter.block.distributed is not None
+        for pattern, vector in vectors.items()
+        for title, picture in parameter.pictures(vector[problem.space.slices[name]], name).items()
+    ]
+
+
+def reading_panels(problem: Problem, predictions: Mapping[str, Array]) -> list[Panel]:
+    """Panels that show the predictions over the readings of every experiment. Collective."""
+    panels: list[Panel] = []
+    pairs = []
+    for name, data in problem.data.items():
+        measured, predicted = data.values, predictions[name]
+        if not isinstance(measured, np.ndarray):
+            measured = problem.model(problem.experiments[name]).flatten(measured)
+        block = problem.forward.codomain.blocks[name]
+        if block.distributed is None:
+            pairs.append((measured, predicted))
+            panels.append(
+                partial(
+                    readings,
+                    name=name,
+                    observation=data.observation,
+                    measured=measured,
+                    predicted=predicted,
+                )
+            )
+        else:
+            thinned = np.array([measured, predicted])[:, :: 1 + block.dimension // MOST_MARKERS]
+            pairs.append(tuple(np.hstack(problem.comm.allgather(thinned))))
+            panels.append(partial(_against_each_other, name=name, pairs=pairs[-1:]))
+    if len(panels) > MOST_PANELS:
+        return [
+            partial(_against_each_other, name=f"all {len(pairs)} sets of readings", pairs=pairs)
+        ]
+    return panels
+
+
+def _against_each_other(axes: Any, name: str, pairs: Sequence[tuple[Array, Array]]) -> None:
+    """Measured against predicted readings, in one colour for each pair of arrays."""
+    for measured, predicted in pairs:
+        shown = slice(None, None, 1 + len(pairs) * len(measured) // MOST_MARKERS)
+        axes.plot(predicted[shown], measured[shown], ".", markersize=3)
+    axes.axline((predicted[0], predicted[0]), slope=1, color="k", linewidth=0.8)
+    axes.set(title=plain(name), xlabel="model", ylabel="measured")
+
+
 def fit(result: Any, path: str | Path | None) -> Any:
     """The fields of a Fit, its readings and its convergence."""
     problem = result.problem
-    sensors = next(
-        (d.observation.x for d in problem.data.values() if hasattr(d.observation, "x")), None
-    )
-    panels: list[Panel] = []
-    for name, entries in problem.entries(result.x).items():
-        for title, picture in problem.parameters[name].pictures(entries, name).items():
-            panels.append(partial(field, picture=picture, title=title, sensors=sensors))
-    for name, noise in list(problem.noise.items())[:9]:
-        if noise.space.replicated:
-            measured = np.where(noise.weights > 0, noise.values, np.nan)
-            pair = {"measured": measured, "predicted": result.predictions[name]}
-            panels.append(
-                partial(readings, name=name, observation=problem.data[name].observation, **pair)
-            )
+    panels = field_panels(problem, {"{}": problem.natural.at(result.x).value})
+    panels += reading_panels(problem, result.predictions)
     if len(result.history) > 1 or not panels:  # the fit of a chosen weight has no history
         panels.append(partial(convergence, norms=[step.gradient_norm for step in result.history]))
     return figure(problem.everyone, panels, path, "" if result.converged else "NOT CONVERGED")

@@ -51,6 +51,7 @@ class Picture:
         values: The field at the points, or its magnitude if it is not scalar.
         axes: The name of each column of `points`.
         cut: The plane that a 3D field was cut along, such as "z = 0.5"; otherwise empty.
+        log: Whether the field is positive and is best seen on a logarithmic scale.
     """
 
     points: np.ndarray
@@ -58,6 +59,7 @@ class Picture:
     values: np.ndarray
     axes: tuple[str, ...]
     cut: str = ""
+    log: bool = False
 
 
 def write_paraview(path: str | os.PathLike[str], functions: Mapping[str, fem.Function]) -> Path:
@@ -108,15 +110,19 @@ def write_paraview_series(
     return file
 
 
-def picture(function: fem.Function) -> Picture | None:
+def picture(function: fem.Function, log: bool = False) -> Picture | None:
     """Gather what a plot of a field needs. Collective; the result is on rank 0, None elsewhere.
 
     A 3D field is cut through the middle of the domain, across its shortest side, and only the cut
     is gathered. A curve or surface is projected onto the axes along which it is longest.
+
+    Args:
+        log: Ask for a logarithmic scale. It is granted if all nodal values are positive.
     """
     V, mesh = function.function_space, function.function_space.mesh
     if V.ufl_element().is_mixed:
         raise ValueError("A mixed function has no single picture. Pass a part: `function.sub(i)`.")
+    log = log and mesh.comm.allreduce(bool((function.x.array > 0).all()), MPI.LAND)
     low, high = bounding_box(mesh)
     longest = np.argsort(-np.round((high - low) / (high - low).max(), 6), kind="stable")
     axes, cut = np.sort(longest[: min(mesh.topology.dim, 2)]), ""
@@ -132,7 +138,7 @@ def picture(function: fem.Function) -> Picture | None:
     if parts is None:
         return None
     points, pieces, values = map(np.concatenate, zip(*parts, strict=True))
-    return Picture(points, pieces, values, tuple("xyz"[axis] for axis in axes), cut)
+    return Picture(points, pieces, values, tuple("xyz"[axis] for axis in axes), cut, log)
 
 
 # Where to read the fields. A place is a cell and a point in the reference cell.
