@@ -25,6 +25,9 @@ class Observation:
         if self.times is not None and not (len(self.times) and np.isfinite(self.times).all()):
             raise ValueError("times must hold at least one value, and only finite ones.")
 
+    def check_single_reading(self) -> None:
+        """Refuse what looks like a series in time. Transient models ask this if `times` is None."""
+
 
 class Points(Observation):
     """The state at points.
@@ -68,6 +71,21 @@ class Points(Observation):
         self.component: Indices | None = None
         if component is not None:
             self._choose(np.asarray(component))
+
+    def check_single_reading(self) -> None:
+        """Refuse points of which most are listed several times, as those of a series in time are.
+
+        A few may coincide by design, such as the two ends of a closed curve.
+        """
+        keys = self.x if self.component is None else np.column_stack([self.x, self.component])
+        _, first, counts = np.unique(keys, axis=0, return_index=True, return_counts=True)
+        if counts[counts > 1].sum() > len(keys) / 2:
+            raise ValueError(
+                f"The model is transient, and {self.label(int(first[counts.argmax()]))} is read "
+                f"{counts.max()} times without a time. Give the times: for a table, name their "
+                "column, as in columns={'time': 'timestamp'}. If these are replicates of the final "
+                "state, give each the final time."
+            )
 
     def _choose(self, component: Indices) -> None:
         """Give each component that is read a sensor of its own."""

@@ -147,7 +147,8 @@ def readings(
         rows = np.flatnonzero(sensors == sensor)
         rows = rows[np.argsort(along[rows])]
         axes.plot(along[rows], measured[rows], ".", markersize=3, color=f"C{sensor}", alpha=0.6)
-        axes.plot(along[rows], predicted[rows], color=f"C{sensor}" if sensors.max() else "k")
+        style = "-" if np.ptp(along[rows]) else "_"  # a line through one place would not show
+        axes.plot(along[rows], predicted[rows], style, color=f"C{sensor}" if sensors.max() else "k")
     axes.legend(axes.lines[:2], ["measured", "model"])
     axes.set(title=plain(name), xlabel=label)
 
