@@ -18,6 +18,7 @@ from mpi4py import MPI
 from .assembly import Kernel, Matrix, Pattern
 from .compiler import compile_form
 from .halo import Halo
+from .motion import geometry_version
 from .symbolic import Expr, Form, form_of, inputs
 
 T = TypeVar("T")
@@ -124,7 +125,7 @@ class Workspace:
 
     def matrix(self, form: Form, facets: bool = False) -> Matrix:
         """The matrix of a bilinear form without Functions or Constants."""
-        return self.kernel(form, facets).matrix({}, ())
+        return self.kernel(form, facets).matrix({}, (geometry_version(self.mesh),))
 
     def check_measures(self, form: Form) -> Form:
         """Give all integrals of one kind the same tags, and refuse those that would be empty."""
