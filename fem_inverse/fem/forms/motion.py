@@ -5,6 +5,7 @@ compared with a copy, which costs far less than any assembly.
 """
 
 from collections.abc import Callable
+from typing import Generic, TypeVar
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -13,6 +14,7 @@ from mpi4py import MPI
 
 from fem_inverse.spaces import Array
 
+T = TypeVar("T")
 _last_seen: WeakKeyDictionary[Mesh, tuple[int, Array]] = WeakKeyDictionary()
 
 
@@ -26,7 +28,7 @@ def geometry_version(mesh: Mesh) -> int:
     return version
 
 
-class PerGeometry[T]:
+class PerGeometry(Generic[T]):
     """Calling it gives `make()`, which is kept until the mesh moves. Collective."""
 
     def __init__(self, mesh: Mesh, make: Callable[[], T]) -> None:
