@@ -1,6 +1,7 @@
 """Independent tasks, spread over groups of ranks."""
 
 from collections.abc import Callable, Iterable
+from functools import cache
 from typing import Any, TypeVar
 
 from mpi4py import MPI
@@ -10,6 +11,32 @@ from fem_inverse.spaces import Array, allsum
 
 Task = TypeVar("Task")
 Outcome = TypeVar("Outcome")
+
+
+def _free(parent: MPI.Comm, key: int, splits: dict[int, tuple[MPI.Comm, MPI.Comm]]) -> None:
+    for group, across in splits.values():
+        group.Free()
+        across.Free()
+
+
+def _split(comm: MPI.Comm, groups: int) -> tuple[MPI.Comm, MPI.Comm]:
+    """This rank's group, and the ranks at the same position in all groups. Collective.
+
+    MPI has only about 2,000 communicators. So each split is made once, and kept as an attribute of
+    `comm`, with which MPI frees it.
+    """
+    if comm.Get_attr(_splits_key()) is None:
+        comm.Set_attr(_splits_key(), {})
+    splits: Any = comm.Get_attr(_splits_key())
+    if groups not in splits:
+        group, member = divmod(comm.rank, comm.size // groups)
+        splits[groups] = comm.Split(group), comm.Split(member)
+    return splits[groups]
+
+
+@cache
+def _splits_key() -> int:
+    return MPI.Comm.Create_keyval(delete_fn=_free)
 
 
 class Ensemble:
@@ -36,9 +63,9 @@ class Ensemble:
                 "Choose a number of groups that divides the number of ranks."
             )
         self.everyone = comm
-        self.group, member = divmod(comm.rank, comm.size // self.groups)
-        self.comm = comm if self.groups == 1 else comm.Split(self.group)
-        self.across = MPI.COMM_SELF if self.groups == 1 else comm.Split(member)
+        self.group = comm.rank // (comm.size // self.groups)
+        alone = (comm, MPI.COMM_SELF)
+        self.comm, self.across = alone if self.groups == 1 else _split(comm, self.groups)
 
     def check(self, comm: MPI.Comm, layout: Any = None) -> None:
         """Refuse a model that is not on this group's ranks, or whose `layout` differs by group."""

@@ -192,7 +192,7 @@ class Exponential(Map):
             return np.exp(points, out=points.copy(), where=self.logs)
 
     def at(self, x: Array) -> Linearization:
-        value = self.values(x)
+        value = self.values(np.asarray(x, dtype=float))
         slope = np.where(self.logs, value, 1.0)
         return Explicit(
             value,
@@ -214,7 +214,7 @@ class Composition(Map):
         return self.outer.values(self.inner.values(points))
 
     def at(self, x: Array) -> "Chain":
-        inner = self.inner.at(x)
+        inner = self.inner.at(np.asarray(x, dtype=float))
         return Chain(self.outer.at(inner.value), inner)
 
     def substitute(self, replace: Callable[[Map], Map]) -> Map:
@@ -273,6 +273,7 @@ class Stack(Map):
         return Space(self.domain.comm, blocks), list(map(slice, ends[:-1], ends[1:]))
 
     def at(self, x: Array) -> "Stacked":
+        x = np.asarray(x, dtype=float)
         return Stacked(self, self.ensemble.share(lambda f: f.at(x), self.maps))
 
     def substitute(self, replace: Callable[[Map], Map]) -> Map:

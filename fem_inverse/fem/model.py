@@ -15,10 +15,11 @@ from numpy.typing import ArrayLike
 
 from fem_inverse.problem.observations import Observation
 from fem_inverse.problem.unknowns import Parameter, Scalar, check_names, merge
+from fem_inverse.runtime.threads import exclusive
 from fem_inverse.spaces import Array, Indices, Space
 from fem_inverse.stepping.memory import Budget
 from fem_inverse.stepping.plan import Plan, Readout, Stage
-from fem_inverse.stepping.schemes import bracket, covers, march, time_grid
+from fem_inverse.stepping.schemes import bracket, march, rounding, time_grid
 from fem_inverse.stepping.steps import RATE, STATE, Layout, Step
 from fem_inverse.stepping.sweeps import SteppedMap
 
@@ -74,6 +75,7 @@ class Model:
     def parameters(self) -> dict[str, Parameter]:
         return {name: p for name, p in self.declared.items() if name not in self.fixed}
 
+    @exclusive
     def fix(self, **values: Any) -> "Model":
         """The model with known values for some parameters, such as an experiment's conditions."""
         check_names(values, self.declared)
@@ -82,10 +84,18 @@ class Model:
         model.fixed = self.fixed | {n: self.declared[n].flatten(v) for n, v in values.items()}
         return model
 
+    @exclusive
     def then(self, later: "Model") -> "Model":
         """This model followed by another, which starts from this one's final state."""
         if later.V is not self.V:
             raise ValueError("The stages of a sequence must share one function space object.")
+        before, after = self.phases[-1].grid, later.phases[0].grid
+        timed = before is not None and after is not None
+        if timed and after[0] - before[-1] > rounding(before, after):
+            raise ValueError(
+                f"One stage ends at t = {before[-1]:.15g}, but the next starts at "
+                f"t = {after[0]:.15g}. Start it where the other ends, or fill the gap."
+            )
         budget = self.budget if later.budget == Budget() else later.budget
         model = Model(self.V, merge([self.declared, later.declared], self.comm), budget)
         for name in self.declared.keys() & later.declared.keys():
@@ -125,13 +135,12 @@ class Model:
         timed = [(phase.grid, levels) for phase, levels in clocks if phase.grid is not None]
         if not timed:
             raise ValueError("The readings have times, but the model is steady. Leave them out.")
-        for (before, _), (after, _) in pairwise(timed):
-            if before[-1] - after[0] > 1e-9 * (after[-1] - after[0]):
-                raise ValueError("The stages overlap in time. Say which is read with stage=.")
         # At a time where one stage ends and the next begins, the next is read.
         owner = np.zeros(len(times), int)
-        for number, (grid, _) in enumerate(timed):
-            owner[covers(grid, times) | (times > grid[-1])] = number
+        for number, ((before, _), (after, _)) in enumerate(pairwise(timed), 1):
+            if before[-1] - after[0] > rounding(before, after):
+                raise ValueError("The stages overlap in time. Say which is read with stage=.")
+            owner[times >= after[0] - rounding(before, after)] = number
         around, weights = np.zeros((len(times), 2), int), np.zeros((len(times), 2))
         for number, (grid, levels) in enumerate(timed):
             earlier, later, share = bracket(grid, times[owner == number], "the simulation")
@@ -139,6 +148,7 @@ class Model:
             weights[owner == number] = np.column_stack([1 - share, share])
         return around, weights
 
+    @exclusive
     def observe(
         self, observations: Mapping[str, Observation], losses: Sequence[str] = ()
     ) -> SteppedMap:
@@ -190,11 +200,12 @@ class Solution:
     def __init__(self, model: Model, trajectory: Any) -> None:
         self._model, self._trajectory = model, trajectory
 
+    @exclusive
     def at(self, time: float | None = None, stage: int | None = None) -> fem.Function:
         """The state at a time, or at the end."""
         (levels,), (weights,) = self._model._clock(Observation(time, stage))
-        wanted = zip(range(levels.max() + 1), self._trajectory.states(), strict=False)
-        entries = sum(weights[levels == n].sum() * u for n, u in wanted if n in levels)
+        parts = zip(levels, weights, strict=True)
+        entries = sum(weight * self._trajectory.state(level) for level, weight in parts if weight)
         return function_of(self._model.V, np.asarray(entries), "u")
 
     @property
@@ -235,6 +246,7 @@ class Steady(Model):
         budget: Limits what is stored for derivatives.
     """
 
+    @exclusive
     def __init__(
         self,
         form: Callable[..., Any],
@@ -281,6 +293,7 @@ class Transient(Model):
     The other arguments are those of `Steady`.
     """
 
+    @exclusive
     def __init__(
         self,
         form: Callable[..., Any],

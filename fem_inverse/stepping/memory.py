@@ -17,8 +17,8 @@ class Budget:
     """How much a model may store on each rank for its derivatives. The rest is recomputed.
 
     Args:
-        memory: Bytes, half for states and half for factorisations. By default 40% of the node's
-            memory, shared between the job's ranks on it.
+        memory: Bytes, half for states and half for factorisations. By default 40% of the rank's
+            share of the node, or of what Slurm, a container or `ulimit` allows.
         states: A limit on the number of stored states, tangents and adjoints.
         factorizations: A limit on the number of stored factorisations.
     """

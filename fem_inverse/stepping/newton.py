@@ -1,104 +1,219 @@
-"""Newton's method for one step, keeping an old Jacobian for as long as it contracts well."""
+"""Newton's method for one step: damped, with reuse of Jacobians, and with load stepping.
+
+The damping follows P. Deuflhard, "Newton Methods for Nonlinear Problems" (Springer, 2004), section
+3.3. It measures progress by the size of the Newton corrections and not of the residual, so the
+scaling of the equations does not matter.
+"""
 
 import math
 from collections.abc import Callable
+from contextlib import suppress
+from dataclasses import dataclass, replace
 
 import numpy as np
 
 from fem_inverse.errors import SolveError
-from fem_inverse.spaces import Array, allsum
+from fem_inverse.spaces import Array, Indices, allsum
 
-from .steps import Factorization, Layout
+from .steps import Factorization, Layout, component_norms
 
-TOLERANCE = 1e-12  # of the estimated error, relative to the state
-NOISE = 1e-7  # below this, a full Newton step that gains nothing has met rounding
-STALE = 0.03  # a slower contraction is not worth the saved factorisation
-ITERATIONS = 100
+TOLERANCE = 1e-12
+"""The error that may remain, relative to the state. Derivatives assume that the step is solved, and
+a fit compares costs to nearly all their digits."""
+ROUNDING_BELOW = 1e-7
+"""A full Newton step that is smaller than this, relative to the state, and yet gains nothing, is
+limited by rounding. Quadratic convergence would have taken it to 1e-14."""
+REUSE_JACOBIAN_BELOW = 0.03
+"""Keep the old Jacobian while each correction is at most this fraction of the last. It then gains
+twelve digits in eight solves, which is about the price of a factorisation."""
+SMALLEST_DAMPING = 1e-10
+"""A step that must be shortened by more than this is given up."""
+ITERATIONS, ITERATIONS_FOR_AN_INCREMENT = 100, 25
+"""The most iterations for the whole load, and for a part of it, which should converge quickly."""
+SMALLEST_INCREMENT = 1 / 256
+"""The smallest fraction of the load that is added. It bounds the time that it takes to find that
+there is no solution, as a line search must now and then."""
+TINY_COMPONENT = 1e-3
+"""A component that is this much smaller than the largest has its error checked separately."""
 
 
-def newton(
-    residual: Callable[[Array], Array],
-    factorize: Callable[[Array], Factorization],
-    layout: Layout,
-    start: Array,
-    jacobian: Factorization | None,
-) -> tuple[Array, Factorization]:
-    """Solve `residual(u) = 0`, and give the last Jacobian too, for the next step to start with.
+@dataclass(frozen=True, eq=False)
+class NonlinearSystem:
+    """`residual(u) = 0` on the free entries, and `u = prescribed` on the fixed ones.
 
-    A component that is tiny in its units hides in the norm. If one is left unsolved, the solve is
-    repeated with each component measured against its own size.
+    Attributes:
+        factorize: Gives the factorised Jacobian at a state.
+        derivative: Gives the Jacobian at a state times a direction, with the fixed columns too.
     """
 
-    def plain(u: Array) -> float:
-        owned = u[0, : layout.owned]
-        return float(np.sqrt(allsum(layout.comm, owned @ owned)))
+    residual: Callable[[Array], Array]
+    factorize: Callable[[Array], Factorization]
+    derivative: Callable[[Array, Array], Array]
+    layout: Layout
+    fixed: Indices
+    prescribed: Array
 
-    def norms(u: Array) -> Array:
-        return np.sqrt(allsum(layout.comm, [np.sum(u[0, c] ** 2) for c in layout.components]))
+    def impose(self, u: Array) -> Array:
+        """A copy of the state with the prescribed values."""
+        u = u.copy()
+        u[:, self.fixed] = self.prescribed
+        return u
 
-    u, jacobian = _iterate(residual, factorize, plain, start, jacobian)
-    if len(layout.components) == 1 or (sizes := norms(u)).min() >= 1e-3 * sizes.max():
+    def norm(self, u: Array) -> float:
+        owned = u[0, : self.layout.owned]
+        return math.sqrt(allsum(self.layout.comm, owned @ owned))
+
+
+def solve_nonlinear(
+    system: NonlinearSystem, start: Array, jacobian: Factorization | None
+) -> tuple[Array, Factorization]:
+    """The solution, and the last Jacobian for the next step to start with. Collective.
+
+    `start` need not have the prescribed values. If Newton's method fails, the load is applied in
+    increments. The last resort serves forms that are undefined without the prescribed values.
+    """
+    try:
+        return _newton(system, start, jacobian, ITERATIONS)
+    except SolveError:
+        with suppress(SolveError):
+            return _load_stepping(system, start)
+        if _boundary_gap(system, start) is not None:
+            with suppress(SolveError):
+                return _newton(system, system.impose(start), None, ITERATIONS)
+        raise
+
+
+def _load_stepping(system: NonlinearSystem, start: Array) -> tuple[Array, Factorization]:
+    """Follow the solutions from `start` as the load grows from nothing to all of it.
+
+    The load is all that keeps `start` from being a solution: its residual, and the change of the
+    prescribed values. This is Newton's homotopy, so nobody has to say which terms are loads.
+    """
+    imbalance, first = system.residual(start), start[:, system.fixed]
+    u, missing, increment, growth = start, 1.0, 0.5, 1
+    while True:
+        rest = max(missing - increment, 0.0)
+        lighter = replace(
+            system,
+            residual=lambda u, rest=rest: system.residual(u) - rest * imbalance,  # type: ignore[misc]
+            prescribed=system.prescribed + rest * (first - system.prescribed),
+        )
+        try:
+            u, jacobian = _newton(lighter, u, None, ITERATIONS_FOR_AN_INCREMENT)
+        except SolveError:
+            increment, growth = (missing - rest) / 2, 1
+            if increment < SMALLEST_INCREMENT:
+                raise
+            continue
+        if rest == 0:
+            return u, jacobian
+        # The increment doubles from the second success in a row.
+        missing, increment, growth = rest, growth * increment, 2
+
+
+def _newton(
+    system: NonlinearSystem, start: Array, jacobian: Factorization | None, iterations: int
+) -> tuple[Array, Factorization]:
+    """Solve in the plain norm, and again in a weighted one if that left a component unsolved.
+
+    A component that is tiny in its units, such as a strain beside a pressure, hides in the norm.
+    """
+    u, jacobian = _iterate(system, system.norm, start, jacobian, iterations)
+    if (weights := _weights_for_unsolved(system, u, jacobian)) is None:
         return u, jacobian
-    r = residual(u)
-    errors = norms(jacobian.solve(r))
-    if (errors <= 100 * TOLERANCE * sizes).all():
-        return u, jacobian
-    # A component that should vanish holds only rounding. Shaking the state shows how much that is.
+    weighted = lambda u: math.hypot(*weights * component_norms(system.layout, u[0]))
+    return _iterate(system, weighted, start, None, iterations)
+
+
+def _weights_for_unsolved(
+    system: NonlinearSystem, u: Array, jacobian: Factorization
+) -> Array | None:
+    """Weights that bring all components to the same size, or None if each is solved already."""
+    layout = system.layout
+    norms = lambda u: component_norms(layout, u[0])
+    if len(layout.components) == 1 or (sizes := norms(u)).min() >= TINY_COMPONENT * sizes.max():
+        return None
+    r = system.residual(u)
+    excess = norms(jacobian.solve(r)) - 100 * TOLERANCE * sizes
+    if (excess <= 0).all():
+        return None
+    # A component that should vanish holds only rounding error. To see how large that is, shake the
+    # state by 1e-8 and scale the response down to the machine precision of 1e-16.
     shake, signs = np.random.default_rng(0).uniform(-1, 1, (2, *u.shape))
     shaken = u * (1 + 1e-8 * layout.spread(shake[:, : layout.owned]))
-    rounding = 1e-8 * np.nan_to_num(norms(jacobian.solve(signs * (residual(shaken) - r))))
-    if (errors <= 100 * TOLERANCE * sizes + 1e3 * rounding).all():
-        return u, jacobian
-    scales = np.maximum(sizes, 1e10 * rounding)
-    weights = 1 / np.where(scales > 0, scales, np.inf)
-    return _iterate(residual, factorize, lambda u: math.hypot(*weights * norms(u)), start, None)
+    rounding = 1e-8 * np.nan_to_num(norms(jacobian.solve(signs * (system.residual(shaken) - r))))
+    if (excess <= 1e3 * rounding).all():
+        return None
+    # No component can be solved to better than a hundredth of that estimate.
+    scales = np.maximum(sizes, 1e-2 * rounding / TOLERANCE)
+    return 1 / np.where(scales > 0, scales, np.inf)
+
+
+def _boundary_gap(system: NonlinearSystem, u: Array) -> Array | None:
+    """By how much the state misses the prescribed values, or None if only by rounding."""
+    misses = np.abs(u[:, system.fixed] - system.prescribed) > TOLERANCE * np.abs(system.prescribed)
+    return u - system.impose(u) if allsum(system.layout.comm, misses.any()) else None
 
 
 def _iterate(
-    residual: Callable[[Array], Array],
-    factorize: Callable[[Array], Factorization],
+    system: NonlinearSystem,
     norm: Callable[[Array], float],
     u: Array,
     jacobian: Factorization | None,
+    iterations: int,
 ) -> tuple[Array, Factorization]:
-    """Damped Newton steps from `u`.
+    """Take damped Newton steps from `u`.
 
-    Progress is measured by the size of the Newton corrections (Deuflhard's natural monotonicity
-    test), so the scaling of the equations does not matter.
+    New boundary values go through the linear solve, which spreads their change over the domain.
+    Written straight into the state, they would distort only the cells along the boundary.
     """
-    fresh = jacobian is None
-    jacobian = jacobian or factorize(u)
-    r = residual(u)
-    correction = jacobian.solve(r)
+    gap = _boundary_gap(system, u)
+    u = system.impose(u) if gap is None else u
+    current = jacobian is None  # whether the Jacobian is the one at u
+    jacobian = jacobian or system.factorize(u)
+    r = system.residual(u)
+
+    def correct(r: Array, share: float) -> Array:
+        """The Newton correction, for a state that has this share of the gap left."""
+        if gap is None or not share:
+            return jacobian.solve(r)
+        return share * gap + jacobian.solve(r - share * gap_load)
+
+    gap_load = 0.0 if gap is None else system.derivative(u, gap)
+    correction, unmet = correct(r, 1.0), 1.0
     size, damping, start = norm(correction), 1.0, norm(u)
-    for _ in range(ITERATIONS):
+    for _ in range(iterations):
         trial = u - damping * correction
         scale = max(norm(trial), TOLERANCE * start)
         if size <= 1e-2 * TOLERANCE * scale:
-            return trial, jacobian
-        trial_r = residual(trial)
-        following = jacobian.solve(trial_r)
-        contraction = norm(following) / size  # NaN if the trial left the equation's domain
+            return system.impose(trial), jacobian
+        trial_r = system.residual(trial)
+        following = correct(trial_r, unmet * (1 - damping))
+        contraction = norm(following) / size  # NaN if the form is undefined at the trial
         if contraction < 1 - damping / 4:
+            # The corrections after `following` are estimated as a geometric series.
             if damping == 1 and contraction**2 * size <= TOLERANCE * scale * (1 - contraction):
-                return trial - following, jacobian
-            u, r, fresh = trial, trial_r, False
-            keep = damping == 1 and contraction < STALE
+                return system.impose(trial - following), jacobian
+            u, r, current, unmet = trial, trial_r, False, unmet * (1 - damping)
+            reuse = damping == 1 and contraction < REUSE_JACOBIAN_BELOW
             damping = min(1.0, 4 * damping)
-            if keep:
+            if reuse:
                 correction, size = following, contraction * size
                 continue
-        elif fresh:
-            if size <= NOISE * max(scale, start):
-                return u, jacobian
+        elif current:
+            if size <= ROUNDING_BELOW * max(scale, start):
+                return system.impose(u), jacobian
             damping *= float(np.fmax(0.1, 0.5 / np.maximum(contraction, 1.0)))
-            if damping < 1e-10:
+            if damping < SMALLEST_DAMPING:
                 break
             continue
-        jacobian, fresh = factorize(u), True
-        correction = jacobian.solve(r)
+        jacobian, current = system.factorize(u), True
+        if gap is not None and unmet:
+            gap_load = system.derivative(u, gap)
+        correction = correct(r, unmet)
         size = norm(correction)
     raise SolveError(
-        f"Newton's method did not converge: its last correction was {size / scale:.1e} of the "
-        "state. Give a steady model a better guess=, or a transient one shorter time steps."
+        f"Newton's method did not converge, not even with the load in small increments: its last "
+        f"correction was {size / scale:.1e} of the state. There may be no solution at these "
+        "parameters. Give a steady model a better guess=, or a transient one shorter time steps."
     )

@@ -1,5 +1,6 @@
 """A model's steps, cut into windows within which work is batched."""
 
+from bisect import bisect
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
@@ -128,12 +129,20 @@ class Plan:
         if not self.stores:
             length = int(np.clip(self.capacity // 5, 1, length))
         self.windows: list[Window] = []
+        self.explicit: dict[int, int] = {}
+        """The number of time steps of each explicit stage, by the position of its first step."""
         first = 0
         for equation, run in stages:
+            if len(run) > 1 and not run[0].state[0]:
+                self.explicit[first] = sum(step.observable for step in run)
             for start in range(0, len(run), length):
                 part = run[start : start + length]
                 self.windows.append(Window(equation, part, first, self.depth, len(run) == 1))
                 first += len(part)
+
+    def window_of(self, level: int) -> int:
+        """The position of the window that holds a step."""
+        return bisect(self.windows, level, key=lambda window: window.first) - 1
 
 
 class Readout:

@@ -71,9 +71,9 @@ def march(scheme: str, grid: Array) -> list[Step]:
 def _lengths(grid: Array) -> Array:
     """Step lengths, made equal where they differ by rounding so that they share an operator."""
     lengths = np.diff(grid)
-    rounding = 8 * np.spacing(np.maximum(np.abs(grid[1:]), np.abs(grid[:-1])))
+    spacing = 8 * np.spacing(np.maximum(np.abs(grid[1:]), np.abs(grid[:-1])))
     # A sum of many steps, or a grid read from text, is rounded more coarsely than one number.
-    tolerance = np.minimum(np.maximum(rounding, 1e-11 * lengths), 1e-6 * lengths)
+    tolerance = np.minimum(np.maximum(spacing, 1e-11 * lengths), 1e-6 * lengths)
     shared = -np.inf
     for index in np.argsort(lengths, kind="stable"):
         if lengths[index] - shared > tolerance[index]:
@@ -91,9 +91,19 @@ def _extrapolation(past: list[float], time: float) -> tuple[float, ...]:
     return tuple(weights) if max(map(abs, weights)) < 10 else _extrapolation(past[:-1], time)
 
 
+def rounding(*grids: Array) -> float:
+    """How far a time may miss an end of these grids, and still count as that end.
+
+    A sum of a million steps is rounded to about 1e-10 of the span, and a large time to its last
+    digits. The shortest span decides, so that a short stage is not lost beside a long one.
+    """
+    shortest = min(grids, key=lambda grid: grid[-1] - grid[0])
+    return 1e-9 * (shortest[-1] - shortest[0]) + 4 * np.spacing(np.abs(shortest[[0, -1]]).max())
+
+
 def covers(grid: Array, times: Array) -> Mask:
     """Which times lie on the grid's span, up to rounding."""
-    slack = 1e-9 * (grid[-1] - grid[0]) + 4 * np.spacing(np.abs(grid).max())
+    slack = rounding(grid)
     return (times >= grid[0] - slack) & (times <= grid[-1] + slack)
 
 

@@ -9,7 +9,7 @@ from fem_inverse.errors import SolveError
 from fem_inverse.runtime.counters import TOTAL
 from fem_inverse.spaces import Array, allsum
 
-from .newton import newton
+from .newton import NonlinearSystem, solve_nonlinear
 from .plan import Terms, Window
 from .steps import SLOTS, Equation, Evaluation, Factorization, Layout, Variable, Weights
 
@@ -58,7 +58,7 @@ class Segment:
         self.boundary = [g.on(window.reached, slots, window.lone) for g in bound.boundary]
         self.factorizations: dict[int, Factorization] = {}
 
-    def _failure(self, kind: str, level: int, cause: object) -> SolveError:
+    def failure(self, kind: str, level: int, cause: object) -> SolveError:
         step = self.window.steps[level]
         time = "" if step.reached is None else f" (t = {step.reached:g})"
         number = self.window.first + level
@@ -71,7 +71,7 @@ class Segment:
             cause = (
                 "Its result is not finite. Check the form at these parameters, and the time step."
             )
-            raise self._failure(kind, pick(np.flatnonzero(~np.isfinite(totals))), cause)
+            raise self.failure(kind, pick(np.flatnonzero(~np.isfinite(totals))), cause)
 
     def _breach(self, first: int, states: Array) -> tuple[int, str] | None:
         """The first of these levels to break a requirement of the model, and the message."""
@@ -92,7 +92,7 @@ class Segment:
     def require(self, count: int) -> None:
         """Refuse the first new states if one breaks a requirement. Once a window is cheapest."""
         if breach := self._breach(0, self.states[self.window.depth :][:count]):
-            raise self._failure("forward", *breach) from None
+            raise self.failure("forward", *breach) from None
 
     def _consistent(self, dual: Array) -> Array:
         return self.layout.spread(self.layout.collect(dual))
@@ -105,7 +105,7 @@ class Segment:
         states[self.window.depth :, :, self.fixed] = self._consistent(g)[..., self.fixed]
         return True
 
-    def _solve(self, kind: str, level: int, rhs: Array, transpose: bool = False) -> Array:
+    def solve(self, kind: str, level: int, rhs: Array, transpose: bool = False) -> Array:
         weights = self.window.new[level]
         try:
             factorization = self.bound.shared.get(weights) or self.factorizations.get(level)
@@ -114,7 +114,7 @@ class Segment:
                 self.factorizations[level] = factorization
             return factorization.solve(rhs, transpose)
         except SolveError as error:
-            raise self._failure(kind, level, error) from None
+            raise self.failure(kind, level, error) from None
 
     def forward(self, jacobian: Factorization | None, solve: bool = True) -> Factorization | None:
         """Fill in the new states, which are zero. Takes and gives a Jacobian to start Newton.
@@ -129,7 +129,7 @@ class Segment:
                 jacobian = self._step(level, linear, lifted, jacobian, solve)
             except SolveError as error:
                 self.require(level)
-                raise self._failure("forward", level, error) from None
+                raise self.failure("forward", level, error) from None
         TOTAL.steps += len(window.steps)
         self.require(len(window.steps) if solve else 0)
         self._check("forward", states[window.depth :])
@@ -148,9 +148,16 @@ class Segment:
                 return known
             return [add(part, w * u) if w else part for part, w in zip(known, weights, strict=True)]
 
-        def factorize(u: Array) -> Factorization:
+        def linearize(u: Array) -> Evaluation:
             values = [(0 * u if part is None else part)[None] for part in slots(u)]
-            return bound.factorize(bound.residual.on(time, values.__getitem__, False), 0, weights)
+            return bound.residual.on(time, values.__getitem__, False)
+
+        def factorize(u: Array) -> Factorization:
+            return bound.factorize(linearize(u), 0, weights)
+
+        def derivative(u: Array, du: Array) -> Array:
+            change = linearize(u).tangent({s: w * du[None] for s, w in enumerate(weights) if w})
+            return 0 * du if change is None else change[0]
 
         if linear:
             exact = bound.shared.get(weights) or factorize(new)
@@ -163,17 +170,18 @@ class Segment:
             guess = bound.guess.on(time, lambda slot: new[None], False).value()
             start = None if guess is None else self._consistent(guess[0])
         start = np.zeros_like(new) if start is None else bound.solver.admissible(start)
-        start[:, self.fixed] = new[:, self.fixed]
-        if not solve:
-            new[:] = start
-            return None
         residual = lambda u: self.residual.residual(level, *slots(u))
+        prescribed = new[:, self.fixed]
+        system = NonlinearSystem(residual, factorize, derivative, layout, self.fixed, prescribed)
+        if not solve:
+            new[:] = system.impose(start)
+            return None
         try:
             with np.errstate(all="ignore"):  # a trial may overflow; it is then rejected
-                new[:], jacobian = newton(residual, factorize, layout, start, jacobian)
+                new[:], jacobian = solve_nonlinear(system, start, jacobian)
         except SolveError as error:
             # Newton's method cannot reach states where the form is undefined, but heads for them.
-            breach = self._breach(level, start[None])
+            breach = self._breach(level, system.impose(start)[None])
             raise SolveError(f"{breach[1]} {error}" if breach else str(error)) from None
         return jacobian
 
@@ -206,7 +214,7 @@ class Segment:
                 terms = self._terms(level, slot, lifted)
                 if terms and derivative:
                     source = source + derivative(level, combine(terms, tangents))  # type: ignore[arg-type]
-            tangents[window.depth + level] -= self._solve("tangent", level, source)
+            tangents[window.depth + level] -= self.solve("tangent", level, source)
         self._check("tangent", tangents[window.depth :])
         return tangents
 
@@ -220,7 +228,7 @@ class Segment:
         z = np.empty_like(loads[window.depth :])
         partials = [self.residual.partial(slot, transpose=True) for slot in SLOTS]
         for level in reversed(range(len(z))):
-            np.negative(self._solve(kind, level, loads[window.depth + level], True), out=z[level])
+            np.negative(self.solve(kind, level, loads[window.depth + level], True), out=z[level])
             for slot, derivative in enumerate(partials):
                 terms = self._terms(level, slot, lifted)
                 if terms and derivative:

@@ -12,10 +12,11 @@ from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Protocol
 
+import numpy as np
 from mpi4py import MPI
 from scipy.sparse import csr_array
 
-from fem_inverse.spaces import Array, Indices
+from fem_inverse.spaces import Array, Indices, allsum
 
 STATE, RATE = 0, 1
 SLOTS = (STATE, RATE)
@@ -40,6 +41,12 @@ class Layout(Protocol):
 
     def collect(self, local: Array) -> Array:
         """The owned entries of dual vectors, summed over the ranks. Collective."""
+
+
+def component_norms(layout: Layout, vectors: Array) -> Array:
+    """The Euclidean norm of each component of each vector, along the last axis. Collective."""
+    squares = [np.sum(vectors[..., entries] ** 2, axis=-1) for entries in layout.components]
+    return np.sqrt(allsum(layout.comm, np.stack(squares, axis=-1)))
 
 
 class Evaluation(Protocol):

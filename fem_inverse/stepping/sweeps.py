@@ -7,12 +7,14 @@ from functools import cached_property, partial
 import numpy as np
 
 from fem_inverse.maps import Back, Linearization, Map, Pullback
+from fem_inverse.runtime.threads import exclusive
 from fem_inverse.spaces import Array, Indices, Space
 
 from .adjoint import AdjointSweep, Duals, Multipliers, Piece
 from .memory import reverse
 from .plan import Readout, Sample
 from .segment import BoundEquation, Segment
+from .stability import StabilityWatch
 from .steps import SLOTS, STATE, Evaluation, Factorization, Layout
 
 Front = tuple[Array, Factorization | None]
@@ -76,6 +78,7 @@ class Trajectory(Linearization):
     have one row of owned entries for each step, behind an axis of directions where there is one.
     """
 
+    @exclusive
     def __init__(
         self, model: SteppedMap, x: Array, states: Array | None, solve: bool = True
     ) -> None:
@@ -91,7 +94,13 @@ class Trajectory(Linearization):
         self.given = None if states is None else self.layout.spread(np.array(states))[:, None]
         self.pieces: list[Piece] = []
         readings, pieces = np.zeros((1, model.codomain.size)), []
+        self._latest: tuple[Front, Piece] | None = None
+        watch = None
         for piece in self._forward():
+            if steps := self.plan.explicit.get(piece.segment.window.first):
+                watch = StabilityWatch(steps) if solve and states is None else None
+            if watch and watch.seen < watch.count:
+                watch.inspect(piece.segment)
             new = piece.segment.states[self.plan.depth :]
             for sample, probe in piece.samples:
                 self._read(sample, new[sample.levels] if probe is None else probe.value(), readings)
@@ -106,6 +115,7 @@ class Trajectory(Linearization):
     def _end(self, states: Array) -> Array:
         return states[len(states) - self.plan.depth :].copy()
 
+    @exclusive
     def _advance(self, index: int, front: Front) -> tuple[Front, Piece]:
         if self.pieces:
             return front, self.pieces[index]
@@ -151,6 +161,24 @@ class Trajectory(Linearization):
         for piece in self._forward():
             yield from piece.segment.states[self.plan.depth :, 0, : self.layout.owned].copy()
 
+    @exclusive
+    def state(self, level: int) -> Array:
+        """The owned entries of the state after one step.
+
+        If the states are not stored, the solve goes on from the window that was asked for last.
+        """
+        index = self.plan.window_of(level)
+        if self.pieces:
+            piece = self.pieces[index]
+        else:
+            if self._latest is None or self._latest[1].index > index:
+                self._latest = self._advance(0, (self._start(), None))
+            while (piece := self._latest[1]).index < index:
+                self._latest = self._advance(piece.index + 1, self._latest[0])
+        row = self.plan.depth + level - piece.segment.window.first
+        return piece.segment.states[row, 0, : self.layout.owned].copy()
+
+    @exclusive
     def defects(self) -> Array:
         """The residual of each step."""
         return np.concatenate([piece.segment.defects()[:, 0] for piece in self._forward()])
@@ -174,12 +202,14 @@ class Trajectory(Linearization):
             yield piece, tangents
         self.readout.finish(readings)
 
+    @exclusive
     def push(self, dx: Array, forcing: Array | None = None) -> Array:
         readings = np.zeros((len(dx), self.model.codomain.size))
         for _ in self._tangents(dx, forcing, readings):
             pass
         return readings
 
+    @exclusive
     def state_tangents(self, dx: Array, forcing: Array | None = None) -> Array:
         """The changes of all states that change the defects by `-forcing`."""
         sweep = self._tangents(dx, forcing, np.zeros((len(dx), self.model.codomain.size)))
@@ -194,6 +224,7 @@ class Trajectory(Linearization):
     def _jacobian(self) -> Array:
         return self.push(np.eye(self.model.domain.size))
 
+    @exclusive
     def pull(self, w: Array, loads: Array | None = None) -> Array:
         """The transposed Jacobian; `loads` are further derivatives with respect to the states."""
         sweep = self._adjoint(w, "adjoint", loads)
@@ -201,6 +232,7 @@ class Trajectory(Linearization):
             sweep.visit(piece)
         return self.model.collect(sweep)
 
+    @exclusive
     def pullback(self, w: Array) -> Adjoint:
         w = w[None].copy()
         first = self._adjoint(w, "adjoint")
@@ -211,6 +243,7 @@ class Trajectory(Linearization):
             if self.plan.stores:
                 kept[piece.index] = multipliers
 
+        @exclusive
         def sweep(dx: Array, exact: bool, forcing: Array | None) -> tuple[Array, Back]:
             if not exact and not any(probe.loss for probe in self.readout.probes):
                 domain, pair = self.model.domain, self.model.codomain.pair
@@ -222,6 +255,7 @@ class Trajectory(Linearization):
             fits = self.plan.count == 1 or (2 + len(dx)) * self.plan.count <= self.plan.capacity
             records = [record for record in self._tangents(dx, forcing, readings) if fits]
 
+            @exclusive
             def back(dw: Array) -> Array:
                 dp = self.model.spread(dx)
                 again = self._adjoint(w, "adjoint")
@@ -234,6 +268,7 @@ class Trajectory(Linearization):
 
             return readings, back
 
+        @exclusive
         def adjoint_states() -> Array:
             again = self._adjoint(w, "adjoint")
             found = [kept.get(piece.index) or again.visit(piece) for piece in self._backward()]

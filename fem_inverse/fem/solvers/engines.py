@@ -3,6 +3,7 @@
 import itertools
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import cache
 from typing import Any
 
 import numpy as np
@@ -23,6 +24,14 @@ DIRECT_UP_TO = 400_000
 """Beyond this size a factorisation is no rescue for multigrid that failed: it would not fit."""
 # SuperLU_DIST is missing on purpose: asked for a transposed solve, it does a plain one.
 TRANSPOSING = {"petsc", "cholmod", "umfpack", "klu", "mumps"}
+STATIC_PIVOTING = {"mat_superlu_dist_replacetinypivot": True, "mat_superlu_dist_iterrefine": True}
+"""SuperLU_DIST fixes its pivots in advance. It needs these to solve saddle-point problems."""
+SCIPY: Options = {
+    "ksp_type": "preonly",
+    "pc_type": "python",
+    "pc_python_type": "fem_inverse.fem.solvers.superlu.RedundantSuperLU",
+}
+"""The last resort of a PETSc that has no LU with pivoting."""
 _prefixes = itertools.count()
 
 
@@ -56,8 +65,37 @@ def _direct(kind: str, package: str) -> Options:
     if package == "petsc":  # its test for a zero pivot is absolute, and units are the user's
         return options | {"pc_factor_mat_ordering_type": "nd", "pc_factor_zeropivot": 1e-300}
     # CHOLMOD would print that a matrix is indefinite, though the next solver takes over.
-    extra = {"mumps": {"mat_mumps_icntl_14": 100}, "cholmod": {"mat_cholmod_print": 0}}
+    extra: dict = {"mumps": {"mat_mumps_icntl_14": 100}, "cholmod": {"mat_cholmod_print": 0}}
+    extra["superlu_dist"] = STATIC_PIVOTING
     return options | extra.get(package, {})
+
+
+def with_defaults(options: Options) -> Options:
+    """The user's options, on top of those that make the chosen solver accurate."""
+    return (
+        ACCURACY | (STATIC_PIVOTING if "superlu_dist" in options.values() else {}) | dict(options)
+    )
+
+
+@cache
+def _has_package(kind: str, package: str) -> bool:
+    """Whether this build of PETSc has a factorisation. Spack's has no MUMPS or SuiteSparse."""
+    matrix = PETSc.Mat().createAIJ(1, csr=([0, 1], [0], [1.0]), comm=PETSc.COMM_SELF)
+    pc = PETSc.PC().create(PETSc.COMM_SELF)
+    pc.setType(kind)
+    pc.setOperators(matrix)
+    pc.setFactorSolverType(package)
+    try:
+        pc.setFactorSetUpSolverType()
+    except PETSc.Error:
+        return False
+    return True
+
+
+def _installed(kind: str, *packages: str) -> list[Options]:
+    """The options for those of the packages that PETSc has."""
+    choices = [_direct(kind, package) for package in packages]
+    return [c for c in choices if _has_package(kind, c["pc_factor_mat_solver_type"])]
 
 
 def candidates(traits: Traits, symmetric: bool, positive: bool) -> list[Options]:
@@ -86,15 +124,18 @@ def candidates(traits: Traits, symmetric: bool, positive: bool) -> list[Options]
         if positive and traits.size < REDUNDANT_UP_TO:
             inner = {f"redundant_{key}": value for key, value in _direct(kind, "petsc").items()}
             found.append({"ksp_type": "preonly", "pc_type": "redundant"} | inner)
-        return [*found, _direct(kind, "mumps"), _direct("lu", "superlu_dist")]
+        mumps = _installed(kind, "mumps")
+        return found + mumps + _installed("lu", "superlu_dist") + ([] if mumps else [SCIPY])
     # PETSc's own factors are the quickest to apply, and the supernodal ones the quickest to make.
     own = [_direct(kind, "petsc")] if positive else []
-    supernodal = [_direct("cholesky", "cholmod")] if definite else []
-    pivoting = [_direct("lu", "umfpack"), _direct("lu", "mumps")]
+    supernodal = _installed("cholesky", "cholmod") if definite else []
+    pivoting = _installed("lu", "umfpack", "mumps")
+    last_resort = [] if pivoting else [SCIPY]
     small = traits.dimension == 1 or traits.size < 3000
     if small or (traits.dimension == 2 and traits.many_solves and traits.size < 300_000):
-        return found + own + supernodal + pivoting
-    return found + supernodal + (pivoting[::-1] if traits.dimension == 3 else pivoting) + own
+        return found + own + supernodal + pivoting + last_resort
+    pivoting = pivoting[::-1] if traits.dimension == 3 else pivoting
+    return found + supernodal + pivoting + own + last_resort
 
 
 class Engine:

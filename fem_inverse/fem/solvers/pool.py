@@ -1,7 +1,6 @@
 """A pool of factorisations: shared while they are in use, recycled after, and within a budget."""
 
 from collections.abc import Callable, Hashable
-from typing import Any
 
 import basix
 import numpy as np
@@ -11,10 +10,11 @@ from petsc4py import PETSc
 from fem_inverse.fem.forms.assembly import Matrix
 from fem_inverse.fem.forms.halo import Halo
 from fem_inverse.fem.forms.workspace import Workspace
+from fem_inverse.runtime.threads import exclusive
 from fem_inverse.spaces import Array, Indices, allsum
 from fem_inverse.stepping.memory import Budget
 
-from .engines import ACCURACY, Options, Traits
+from .engines import Options, Traits, with_defaults
 from .systems import NullSpace, Structure, System, petsc_comm
 
 PARALLEL_LIMIT = 100
@@ -28,6 +28,7 @@ class Factorization:
         self.pool, self.key, self.assemble = pool, key, assemble
         self.slot: int | None = None
 
+    @exclusive
     def solve(self, rhs: Array, transpose: bool = False) -> Array:
         pool = self.pool
         if self.slot is None or pool.keys[self.slot] is not self.key:
@@ -59,7 +60,7 @@ class Pool:
         nullspace: NullSpace | None = None,
     ) -> None:
         self.workspace, self.fixed, self.nullspace = workspace, fixed, nullspace
-        self.options, self.budget = options and ACCURACY | dict(options), budget
+        self.options, self.budget = options and with_defaults(options), budget
         self.halo = workspace.halo(workspace.V)
         self.traits = _traits(workspace.V, self.halo, many_solves)
         self.structure: Structure | None = None
@@ -111,12 +112,12 @@ class Pool:
 
     def _vacancy(self, matrix: Matrix) -> int:
         comm = self.halo.comm
-        idle: Any = self.idle
+        idle = list(self.idle)
         if comm.size > 1:  # ranks may collect their garbage at different times
-            first, *others = comm.allgather(list(self.idle))
+            first, *others = comm.allgather(idle)
             idle = [slot for slot in first if all(slot in other for other in others)]
         if idle:
-            return next(iter(idle))
+            return idle[0]
         if self._full():
             return self._latest  # sweeps go back and forth, so the others will be wanted sooner
         self.structure = self.structure or Structure(matrix.pattern, self.fixed, self.nullspace)

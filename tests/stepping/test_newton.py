@@ -1,0 +1,61 @@
+"""Nonlinear steps whose boundary values or loads are far from where Newton's method starts."""
+
+import numpy as np
+import pytest
+import ufl
+from support import on, space
+from ufl import dx
+
+import fem_inverse as fi
+from fem_inverse.stepping import newton
+
+MIDDLE = fi.Points([0.25, 0.5])
+
+
+def stress(u):
+    """That of a neo-Hookean bar. It is undefined where a cell is turned inside out."""
+    stretch = 1 + u.dx(0)
+    return stretch + (ufl.ln(stretch) - 1) / stretch
+
+
+def bar(V):
+    form = lambda u, v, p: (stress(u) * v.dx(0) - p.weight * v) * dx
+    bcs = [fi.dirichlet(V, 0.0, on(0, 0)), fi.dirichlet(V, lambda p: p.end, on(0, 1))]
+    return fi.Steady(form, V, {"end": fi.Scalar(0.0), "weight": fi.Scalar(0.0)}, bcs=bcs)
+
+
+@pytest.mark.parametrize("end", [-0.5, 2.0])
+def test_a_prescribed_displacement_needs_one_factorisation_however_fine_the_mesh(end):
+    with fi.count() as counts:
+        assert bar(space(1, 400)).predict(MIDDLE, end=end) == pytest.approx([end / 4, end / 2])
+    assert counts.factorizations == 1
+
+
+def test_a_boundary_value_that_jumps_in_time_is_spread_too():
+    V = space(1, 400)
+    form = lambda u, u_t, v, p, t: (1e-12 * u_t * v + stress(u) * v.dx(0)) * dx
+    end = fi.time_series(V.mesh, [0, 1, 2], [0, 0, -0.5])
+    bcs = [fi.dirichlet(V, 0.0, on(0, 0)), fi.dirichlet(V, end, on(0, 1))]
+    pde = fi.Transient(form, V, times=[0, 1, 2], bcs=bcs, scheme="backward_euler")
+    with fi.count() as counts:
+        assert pde.predict(MIDDLE) == pytest.approx([-0.125, -0.25])
+    assert counts.factorizations <= 2
+
+
+def test_a_failed_step_is_retried_with_less_load(monkeypatch):
+    pde = bar(space(1, 16))
+    expected = pde.predict(MIDDLE, end=-0.5, weight=40.0)
+    monkeypatch.setattr(newton, "ITERATIONS", 1)
+    monkeypatch.setattr(newton, "ITERATIONS_FOR_AN_INCREMENT", 8)
+    assert pde.predict(MIDDLE, end=-0.5, weight=40.0) == pytest.approx(expected, rel=1e-10)
+
+
+def test_a_load_beyond_a_fold_has_no_solution():
+    V = space(1, 16)
+    form = lambda u, v, p: (u.dx(0) * v.dx(0) - p.load * ufl.exp(u) * v) * dx
+    pde = fi.Steady(form, V, {"load": fi.Scalar(1.0)}, bcs=[fi.dirichlet(V, 0.0)])
+    theta = 4.0  # Bratu's problem has a closed form, and a fold at the load 3.5138
+    load, centre = theta**2 / 2 / np.cosh(theta / 4) ** 2, 2 * np.log(np.cosh(theta / 4))
+    assert pde.predict(MIDDLE, load=load)[1] == pytest.approx(centre, rel=0.02)
+    with pytest.raises(fi.SolveError, match="no solution"):
+        pde.predict(MIDDLE, load=3.6)
