@@ -1,31 +1,151 @@
-"""What a Problem needs from a model. `Steady` and `Transient` are models; so can others be."""
+"""The contract of a model: named unknowns, and a Map from them to readings."""
 
-from collections.abc import Mapping, Sequence
-from typing import Any, Protocol
+import copy
+from abc import ABC, abstractmethod
+from collections.abc import Callable, Mapping, Sequence
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
+import numpy as np
 from mpi4py import MPI
 
-from fem_inverse.maps import Map
-from fem_inverse.spaces import Array
+from fem_inverse.maps import Explicit, Linearization, Map, select
+from fem_inverse.spaces import Array, Mask, Space
 
+from .identity import digest, probes
 from .observations import Observation
-from .unknowns import Parameter
+from .unknowns import Parameter, check_names
+
+if TYPE_CHECKING:
+    from .problem import Problem
 
 
-class Model(Protocol):
-    """Turns named parameters into readings. Its methods are collective."""
+class Model(ABC):
+    """Turns named parameters into readings. Immutable; its methods are collective.
 
-    comm: MPI.Comm
+    A subclass implements `observe`. The other methods are written here once, or are hooks whose
+    defaults suit most models.
+
+    Args:
+        comm: The ranks that evaluate the model together.
+        parameters: The unknowns by name, each a `Scalar` or a `Field`.
+
+    Attributes:
+        declared: All parameters by name, whether they have been fixed or not.
+        fixed: This rank's entries of those that have been fixed, on their natural scale.
+        recycles_curvature: Whether Newton's method should improve its preconditioner with the
+            Hessian actions of earlier iterates. Set it to False if `preconditioner` is so good that
+            they would only spoil it.
+    """
+
+    recycles_curvature = True
+
+    def __init__(self, comm: MPI.Comm, parameters: Mapping[str, Parameter]) -> None:
+        self.comm, self.declared = comm, dict(parameters)
+        self.fixed: dict[str, Array] = {}
+
+    @abstractmethod
+    def observe(self, observations: Mapping[str, Observation], losses: Sequence[str] = ()) -> Map:
+        """The Map from the unknowns, on their natural scale, to one block for each observation.
+
+        Its domain has the blocks of `domain`; see `with_fixed`.
+
+        Args:
+            losses: The observations that are costs. Gauss-Newton must keep their curvature.
+        """
 
     @property
-    def parameters(self) -> Mapping[str, Parameter]:
-        """The unknowns, without those that are fixed."""
+    def parameters(self) -> dict[str, Parameter]:
+        """The unknowns by name, without those that are fixed."""
+        return {name: p for name, p in self.declared.items() if name not in self.fixed}
 
-    def fix(self, **values: Any) -> "Model":
-        """The model with known values for some parameters."""
+    @property
+    def domain(self) -> Space:
+        """The Space with one block for each unknown."""
+        return Space(self.comm, {name: p.block for name, p in self.parameters.items()})
 
-    def observe(self, observations: Mapping[str, Observation], losses: Sequence[str] = ()) -> Map:
-        """The Map from the unknowns, on their natural scale, to one block for each observation."""
+    def fix(self, /, **values: Any) -> Self:
+        """The model with known values for some parameters, such as an experiment's conditions."""
+        check_names(values, self.declared)
+        model = copy.copy(self)
+        model.fixed = self.fixed | {n: self.declared[n].flatten(v) for n, v in values.items()}
+        return model
+
+    def fix_all(self, /, **values: Any) -> Self:
+        """The model without unknowns. Those that are not given keep their starting values."""
+        return self.fix(**{name: p.initial for name, p in self.parameters.items()} | values)
+
+    def with_fixed(self, f: Map) -> Map:
+        """A Map of all declared parameters as a Map of the unknowns, with the others filled in."""
+        return f @ _InsertFixed(self.domain, f.domain, self.fixed)
+
+    def predict(self, observation: Observation, /, **values: Any) -> Array:
+        """The readings without noise. Parameters that are not given keep their starting values."""
+        return self.fix_all(**values).observe({"readings": observation}).at(np.zeros(0)).value
+
+    def solve(self, /, **values: Any) -> Any:
+        """The state. Parameters that are not given keep their starting values."""
+        return self.fix_all(**values).state()
+
+    def state(self) -> Any:
+        """Hook: what `solve` gives. It is called on a model whose parameters are all fixed."""
+        raise TypeError(f"{type(self).__name__} has no state. Use predict, or give it state().")
 
     def flatten(self, states: Any) -> Array:
-        """This rank's entries of states, as `WholeField` reads them."""
+        """Hook: this rank's entries of measured states that were not given as numbers."""
+        return np.ravel(states)
+
+    def write(self, path: str | Path, fields: Mapping[str, Any], /) -> Path:
+        """Hook: write fields of this model into one file for ParaView."""
+        raise TypeError(f"{type(self).__name__} has no mesh to write. Use save for the result.")
+
+    def doubts(self, values: Mapping[str, Array]) -> tuple[Any, ...]:
+        """Hook: the `Doubt`s about results at these entries of the unknowns, such as a kink."""
+        return ()
+
+    def kinks(self) -> Any:
+        """Hook: what the nonsmooth methods need to know of the model's kinks, or None."""
+        return None
+
+    def preconditioner(
+        self, problem: "Problem", x: Array, free: Mask | None
+    ) -> Callable[[Array], Array] | None:
+        """Hook: an approximate inverse of the whole Hessian of a problem with this model alone.
+
+        It acts on rows of dual vectors, restricted to the `free` entries. None leaves the
+        preconditioning to the priors.
+        """
+        return None
+
+    def identity(self, observations: Mapping[str, Observation]) -> Any:
+        """Hook: what the model is and what these observations read, as plain JSON data.
+
+        Stored results and checkpoints are refused if it has changed; see `identity.py`. The
+        default knows nothing of the model's inside, so it evaluates the readings at eight points.
+        A model that is dear to evaluate should describe itself instead.
+        """
+        readings, unknowns = self.observe(observations), self.parameters.items()
+        logs = self.domain.join({name: p.log for name, p in unknowns}) > 0
+        start = self.domain.join(
+            {n: np.log(p.initial) if p.log else p.initial for n, p in unknowns}
+        )
+        with np.errstate(all="ignore"):
+            points = probes(self.domain, start)
+            found = readings.values(np.where(logs, np.exp(points), points))
+        return [digest(row, readings.codomain) for row in found]
+
+
+class _InsertFixed(Map):
+    """The affine map that puts the fixed parameters beside the unknowns."""
+
+    vectorized = True
+
+    def __init__(self, domain: Space, codomain: Space, fixed: Mapping[str, Array]) -> None:
+        self.domain, self.codomain, self.fixed = domain, codomain, codomain.join(fixed)
+        self.unknowns = select(codomain, domain.blocks).at(self.fixed)
+
+    def values(self, points: Array) -> Array:
+        return self.fixed + self.unknowns.adjoint(points)
+
+    def at(self, x: Array) -> Linearization:
+        return Explicit(self.values(x), self.unknowns.pull, self.unknowns.push)
