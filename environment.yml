@@ -14,6 +14,7 @@ dependencies:
   - meshio=5.3
   - h5py
   - openpyxl
+  - charset-normalizer
   - tqdm
   - scikit-learn=1.9
   - arviz=1.3
