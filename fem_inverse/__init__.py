@@ -22,6 +22,7 @@ from .fem.series import time_series
 from .fem_methods import norms  # noqa: F401 (tells the studies how fields are measured)
 from .fem_methods.galerkin import stochastic_galerkin
 from .fem_methods.network_terms import network_term, nonlinearity_samples
+from .maps import Map
 from .methods.bayes.laplace import laplace
 from .methods.bayes.prior import sample_prior
 from .methods.bayes.sampling import sample
@@ -55,9 +56,12 @@ from .optimize.fit import Fit, minimize
 from .optimize.multistart import multistart
 from .problem.map_model import MapModel, Output
 from .problem.measurements import Measurements, read_measurements, simulate
+from .problem.model import Model
+from .problem.noise.independent import IndependentNoise
+from .problem.noise.noise import Noise
 from .problem.observations import Functional, Patches, Points, WholeField
-from .problem.priors.distributions import Distribution
-from .problem.priors.prior import Normal
+from .problem.priors.distributions import Distribution, IndependentPrior
+from .problem.priors.prior import Normal, Prior
 from .problem.problem import Problem
 from .problem.unknowns import Scalar
 from .report import Report
@@ -66,6 +70,7 @@ from .results.storage import load, save
 from .runtime.counters import count
 from .runtime.doubts import ConvergenceWarning, Doubt
 from .runtime.records import record
+from .spaces import Space
 from .stepping.memory import Budget
 from .tables import Column, read_readings, read_table
 
@@ -89,23 +94,30 @@ __all__ = [
     "Field",
     "Fit",
     "Functional",
+    "IndependentNoise",
+    "IndependentPrior",
     "KarhunenLoeve",
     "LearnedBloch",
+    "Map",
     "MapModel",
     "Matern",
     "Measurements",
+    "Model",
     "Network",
+    "Noise",
     "Normal",
     "Output",
     "Patches",
     "PiecewiseConstant",
     "Points",
+    "Prior",
     "Problem",
     "Report",
     "Result",
     "Scalar",
     "Scan",
     "SolveError",
+    "Space",
     "Steady",
     "Surrogate",
     "TotalVariation",

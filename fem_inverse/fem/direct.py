@@ -111,7 +111,7 @@ class Direct:
         penalty: Any = problem.prior.get(self.name)
         factor, penalty = getattr(penalty, "factor", 1.0), getattr(penalty, "base", penalty)
         alone = list(problem.parameters) == [self.name]
-        if not (alone and hasattr(penalty, "sparse_hessian")) or self.field.log:
+        if not alone or penalty is None or self.field.log or penalty.sparse_hessian(x) is None:
             return None
         terms, levels = [(factor, penalty.sparse_hessian(x))], problem.noise_levels(x)
         for name, noise in problem.noise.items():

@@ -7,10 +7,13 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fem_inverse.runtime.arguments import real_array
 from fem_inverse.spaces import Mask, Seed
 from fem_inverse.tables import read_readings
 
 from .model import Model
+from .noise.gaussian import GaussianNoise
+from .noise.noise import Noise
 from .observations import Observation, Points
 from .unknowns import Scalar
 
@@ -18,7 +21,7 @@ Sigma = ArrayLike | Scalar | Mapping[str, Scalar]
 
 
 class Measurements:
-    """Readings with independent Gaussian noise.
+    """Readings and their noise, which by default is independent and Gaussian.
 
     Args:
         where: An observation, or the coordinates of point sensors.
@@ -26,6 +29,7 @@ class Measurements:
             do. NaN marks a missing one. For `WholeField`, a Function or one for each time.
         sigma: The standard deviation of the noise, as one number or one for each reading. To
             estimate it, give a `Scalar`, which becomes the unknown "sigma", or `{name: Scalar}`.
+        noise: Another `Noise`, in the place of `sigma`.
         times: With coordinates: the time of each reading.
         experiment: With point readings: the name of each one's experiment.
         skipped: How many readings were dropped before, for want of a value.
@@ -37,6 +41,7 @@ class Measurements:
         values: Any,
         sigma: Sigma | None = None,
         *,
+        noise: Noise | None = None,
         times: ArrayLike | None = None,
         experiment: ArrayLike | None = None,
         skipped: int = 0,
@@ -50,10 +55,13 @@ class Measurements:
         numeric = not hasattr(first, "ufl_shape")  # the model knows how to read a Function
         if numeric:
             _check_rows(self.observation, np.shape(values))
-        self.values = np.array(values, dtype=float).ravel() if numeric else values
+        self.values = real_array(values, "Measured values").ravel() if numeric else values
         self.sigma: Any = {"sigma": sigma} if isinstance(sigma, Scalar) else sigma
         if self.sigma is not None and not isinstance(self.sigma, Mapping):
-            self.sigma = np.array(sigma, dtype=float)
+            self.sigma = real_array(sigma, "sigma")
+        if noise is not None and (sigma is not None or not isinstance(noise, Noise)):
+            raise TypeError("Give either sigma=, or an instance of a Noise as noise=.")
+        self.noise = noise if sigma is None else GaussianNoise(self.sigma)
         self.experiment = None if experiment is None else np.array(experiment, dtype=str).ravel()
         self.skipped = skipped
 
@@ -72,8 +80,11 @@ class Measurements:
 
     def with_values(self, values: Any, sigma: Sigma | None = None) -> "Measurements":
         """Other readings of the same sensors, and another noise level if one is given."""
-        noise = self.sigma if sigma is None else sigma
-        return Measurements(self.observation, values, noise, experiment=self.experiment)
+        sigma = self.sigma if sigma is None else sigma
+        noise = self.noise if sigma is None else None
+        return Measurements(
+            self.observation, values, sigma, noise=noise, experiment=self.experiment
+        )
 
     def subset(self, keep: Mask) -> "Measurements":
         """Some of the readings, where each has a row of its own, as those from a file do."""
@@ -98,9 +109,9 @@ class Measurements:
             label=lambda i: points.label(int(rows[i])),
         )
         labels = choose(self.experiment)
-        return Measurements(
-            chosen, self.values[rows], choose(self.sigma), experiment=labels, skipped=self.skipped
-        )
+        noise = self.noise.subset(rows) if self.noise and self.sigma is None else None
+        rest: dict[str, Any] = {"noise": noise, "experiment": labels, "skipped": self.skipped}
+        return Measurements(chosen, self.values[rows], choose(self.sigma), **rest)
 
     def by_experiment(self) -> dict[str, "Measurements"]:
         """The readings of each experiment."""
@@ -131,6 +142,7 @@ def read_measurements(
     columns: Mapping[str, str | int | None] | None = None,
     *,
     sigma: Sigma | None = None,
+    noise: Noise | None = None,
     at: ArrayLike | None = None,
     decimal: str | None = None,
     encoding: str = "utf-8-sig",
@@ -143,12 +155,14 @@ def read_measurements(
 
     Args:
         columns: Maps those names to other headers or to 0-based positions.
-        sigma: The noise level, as for `Measurements`. It replaces the column.
+        sigma, noise: As for `Measurements`. Either replaces the column of sigma.
         at: The position of the one sensor, for a table without positions.
         decimal, encoding: As for `read_table`.
         **points: Further arguments of `Points`, such as `of`.
     """
-    unwanted = ["sigma"] * (sigma is not None) + ["x", "y", "z"] * (at is not None)
+    unwanted = ["sigma"] * (sigma is not None or noise is not None) + ["x", "y", "z"] * (
+        at is not None
+    )
     mapping = dict.fromkeys(unwanted) | dict(columns or {})
     table = read_readings(path, mapping, decimal=decimal, encoding=encoding)
     found = table.columns
@@ -171,10 +185,10 @@ def read_measurements(
         label=lambda i: f"the sensor in line {table.lines[i]} of {path}",
         **points,
     )
-    noise = found.get("sigma") if sigma is None else sigma
+    sigma = found.get("sigma") if sigma is None else sigma
     labels = found.get("experiment")
     return Measurements(
-        observation, found["value"], noise, experiment=labels, skipped=table.skipped
+        observation, found["value"], sigma, noise=noise, experiment=labels, skipped=table.skipped
     )
 
 
@@ -183,7 +197,8 @@ def simulate(
     where: Observation | ArrayLike,
     truth: Mapping[str, Any] | None = None,
     *,
-    sigma: ArrayLike,
+    sigma: ArrayLike | None = None,
+    noise: Noise | None = None,
     seed: Seed,
 ) -> Measurements:
     """Noisy readings of a model. One seed gives the same on any number of ranks. Collective.
@@ -191,9 +206,16 @@ def simulate(
     Args:
         where: An observation, or the coordinates of point sensors.
         truth: The values of the parameters; the others keep their starting values.
+        sigma, noise: As for `Measurements`. The noise's own unknowns may be named in `truth`.
     """
     observation = where if isinstance(where, Observation) else Points(where)
+    data, truth = Measurements(observation, [], sigma, noise=noise), dict(truth or {})
+    if data.noise is None:
+        raise TypeError("simulate needs sigma= or noise=. For exact readings give sigma=0.")
+    own = {n: p.flatten(truth.pop(n, p.initial)) for n, p in data.noise.parameters.items()}
     starts = {name: parameter.initial for name, parameter in model.parameters.items()}
-    readings = model.fix(**starts | dict(truth or {})).observe({"readings": observation})
-    noise = np.ravel(sigma) * readings.codomain.normal(seed)
-    return Measurements(observation, readings.at(np.zeros(0)).value + noise, sigma)
+    readings = model.fix(**starts | truth).observe({"readings": observation})
+    space, exact = readings.codomain, readings.at(np.zeros(0)).value
+    # Gaussian noise is drawn without the checks of a Problem, so that sigma may be zero.
+    source = data.noise if noise is None else noise.on(space, exact, observation)
+    return data.with_values(source.fix(own).draw(exact, space.normal(seed)))

@@ -10,6 +10,7 @@ import numpy as np
 from mpi4py import MPI
 
 from fem_inverse.maps import Explicit, Linearization, Map, select
+from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Array, Mask, Space
 
 from .identity import digest, probes
@@ -99,8 +100,17 @@ class Model(ABC):
         """Hook: write fields of this model into one file for ParaView."""
         raise TypeError(f"{type(self).__name__} has no mesh to write. Use save for the result.")
 
-    def doubts(self, values: Mapping[str, Array]) -> tuple[Any, ...]:
-        """Hook: the `Doubt`s about results at these entries of the unknowns, such as a kink."""
+    @property
+    def exact(self) -> "Model":
+        """Hook: the model that this one stands in for, if it is a surrogate; otherwise itself."""
+        return self
+
+    def doubts_at(self, problem: "Problem", experiment: str, x: Array) -> tuple[Doubt, ...]:
+        """Hook: the doubts about results at a point of a problem, such as a kink that it lies on.
+
+        Args:
+            experiment: The name of this model in `problem.models`.
+        """
         return ()
 
     def kinks(self) -> Any:

@@ -10,7 +10,7 @@ from fem_inverse.maps import Linearization, Map, Pullback, on_rows
 from fem_inverse.runtime.counters import TOTAL
 from fem_inverse.spaces import Array, Mask, Space
 
-from .priors.prior import Action, Penalty
+from .priors.prior import Action, Prior
 
 FEW = 50
 """Up to this many scalars are worth a sweep each, as for a dense Hessian."""
@@ -75,7 +75,7 @@ class Point:
 class Objective:
     """A Map to the real line, with the penalties in it, which precondition it."""
 
-    def __init__(self, cost: Map, prior: Mapping[str, Penalty] | None = None) -> None:
+    def __init__(self, cost: Map, prior: Mapping[str, Prior] | None = None) -> None:
         self.cost, self.prior = cost, dict(prior or {})
         self.space: Space = cost.domain
 
@@ -110,7 +110,8 @@ class Objective:
             dual = dual if free is None else free * dual
             result = dual / weights
             for name, inverse in inverses.items():
-                result[:, space.slices[name]] = inverse(dual[:, space.slices[name]])
+                if inverse is not None:
+                    result[:, space.slices[name]] = inverse(dual[:, space.slices[name]])
             return result if free is None else free * result
 
         return lambda dual: on_rows(apply, dual)

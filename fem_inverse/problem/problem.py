@@ -9,15 +9,17 @@ import numpy as np
 from fem_inverse.ensemble import Ensemble
 from fem_inverse.errors import SolveError
 from fem_inverse.maps import Exponential, Map, Stack, Sum, select
+from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Array, Mask, Space
 
 from .measurements import Measurements
 from .model import Model
-from .noise.gaussian import Gaussian, NegativeLogLikelihood
+from .noise.noise import NegativeLogLikelihood, Noise
 from .objective import Objective, Point
 from .observations import Observation
-from .priors.prior import Action, Penalties, Penalty
-from .unknowns import Named, Parameter, Scalar, check_names, merge
+from .priors.law import Law
+from .priors.prior import Action, Penalties, Prior
+from .unknowns import Named, Parameter, check_names, merge
 
 T = TypeVar("T")
 Data = Measurements | Sequence[Measurements] | Mapping[str, Measurements | Sequence[Measurements]]
@@ -54,7 +56,7 @@ class Problem(Objective):
         model: Model | Mapping[str, Model],
         data: Data | None = None,
         *,
-        prior: Mapping[str, Penalty] | None = None,
+        prior: Mapping[str, Prior] | None = None,
         cost: Costs | None = None,
         ensemble: Ensemble | None = None,
         _fixed: Mapping[str, Array] | None = None,
@@ -78,13 +80,13 @@ class Problem(Objective):
             where = f"The experiment {name!r}" if several else "The problem"
             raise ValueError(f"{where} has neither measurements nor a cost. Give data= or cost=.")
         self.comm = next(iter(self.models.values())).comm
-        levels = [d.sigma for d in self.data.values() if isinstance(d.sigma, Mapping)]
-        if not all(
-            len(s) == 1 and all(isinstance(v, Scalar) and not v.shape for v in s.values())
-            for s in levels
-        ):
-            raise ValueError("An unknown noise level must be one Scalar, or {name: Scalar}.")
-        declared = merge([*(m.parameters for m in self.models.values()), *levels], self.comm)
+        for name in (name for name, data in self.data.items() if data.noise is None):
+            raise ValueError(
+                f"{name!r} has no noise level: there is no sigma column or argument. Give "
+                "sigma=0.01, say, or sigma=Scalar(0.01, log=True) to estimate it."
+            )
+        owners: list[Any] = [*self.models.values(), *(data.noise for data in self.data.values())]
+        declared = merge([owner.parameters for owner in owners], self.comm)
         self.parameters: dict[str, Parameter] = {
             n: p for n, p in declared.items() if n not in self._fixed
         }
@@ -99,10 +101,8 @@ class Problem(Objective):
         self.penalty = Penalties(self.space, self.prior)
         super().__init__(Sum([self.likelihood, self.penalty]), self.prior)
 
-    def _checked(self, prior: Mapping[str, Penalty]) -> dict[str, Penalty]:
-        if not isinstance(prior, Mapping) or not all(
-            isinstance(p, Penalty) for p in prior.values()
-        ):
+    def _checked(self, prior: Mapping[str, Prior]) -> dict[str, Prior]:
+        if not isinstance(prior, Mapping) or not all(isinstance(p, Prior) for p in prior.values()):
             raise TypeError('Give priors by name, as in prior={"m": Matern(M, std=1, length=0.3)}.')
         check_names(prior, self.parameters)
         for name, penalty in prior.items():
@@ -162,30 +162,30 @@ class Problem(Objective):
 
     def _assemble(self, observations: Mapping[str, Observation], costs: list[str]) -> None:
         self.observations = dict(observations)
-        self.noise: dict[str, Gaussian] = {}
+        self.noise: dict[str, Noise] = {}
         forwards, losses = [], []
         for experiment, model in self.models.items():
             own = {n: o for n, o in observations.items() if self.experiments[n] == experiment}
             forward = model.observe(own, costs) @ select(self.space, model.parameters)
-            noise = {}
-            for name in (name for name in own if name in self.data):
-                values = self.data[name].values
-                values = values if isinstance(values, np.ndarray) else model.flatten(values)
-                noise[name] = Gaussian(name, self.data[name], values, forward.codomain)
-                if not noise[name].count:
-                    raise ValueError(
-                        f"All values of {name!r} are missing (NaN). Check their source."
-                    )
-            levels = [n for n in self.parameters if any(n == g.unknown for g in noise.values())]
+            noise = {n: self._attach(n, model, forward.codomain) for n in own if n in self.data}
+            levels = [n for n in self.parameters if any(n in g.parameters for g in noise.values())]
             both = Stack([forward, select(self.space, levels)]) if levels else forward
             own_costs = [name for name in own if name in costs]
-            losses.append(
-                NegativeLogLikelihood(both.codomain, noise, own_costs, self._fixed) @ both
-            )
+            losses.append(NegativeLogLikelihood(both.codomain, noise, own_costs) @ both)
             forwards.append(forward)
             self.noise |= noise
         self.forward = Stack(forwards, self.ensemble) @ self.natural
         self.likelihood = Sum(losses, self.ensemble) @ self.natural
+
+    def _attach(self, name: str, model: Model, readings: Space) -> Noise:
+        """The noise of one set of measurements, attached to its values."""
+        data: Any = self.data[name]
+        values = data.values if isinstance(data.values, np.ndarray) else model.flatten(data.values)
+        block = Space(self.comm, {name: readings.blocks[name]})
+        noise = data.noise.on(block, values, data.observation, data.skipped).fix(self._fixed)
+        if not noise.count:
+            raise ValueError(f"All values of {name!r} are missing (NaN). Check their source.")
+        return noise
 
     def replace(self, **changes: Any) -> "Problem":
         """The problem with another `model`, `data`, `prior`, `cost` or `ensemble`."""
@@ -196,7 +196,7 @@ class Problem(Objective):
         parts = self.forward.codomain.split(readings)
         data: dict[str, list[Measurements]] = {}
         for name, old in self.data.items():
-            values = np.where(self.noise[name].weights > 0, parts[name], np.nan)
+            values = np.where(self.noise[name].present, parts[name], np.nan)
             data.setdefault(name.removesuffix(_suffix(name)), []).append(old.with_values(values))
         return self.replace(data=data)
 
@@ -278,12 +278,45 @@ class Problem(Objective):
         own = getattr(self.models.get(""), "preconditioner", None)
         return (own and own(self, x, free)) or super().preconditioner(x, diagonals, free)
 
+    def doubts_at(self, x: Array) -> tuple[Doubt, ...]:
+        """What the models have to say against a result at `x`, such as a surrogate's error."""
+        models = self.models.items()
+        return tuple(doubt for name, model in models for doubt in model.doubts_at(self, name, x))
+
+    @property
+    def exact(self) -> "Problem":
+        """The problem with the full models in the place of any surrogates; else itself."""
+        models = {experiment: model.exact for experiment, model in self.models.items()}
+        if all(models[name] is model for name, model in self.models.items()):
+            return self
+        return self.replace(model=models.get("", models))
+
+    def distribution(self, name: str) -> Law:
+        """What the prior and the bounds say of one unknown: its support, density and samples."""
+        block = Space(self.comm, {name: self.space.blocks[name]})
+        return Law(block, self.parameters[name], self.prior.get(name))
+
+    @property
+    def noise_unknowns(self) -> list[str]:
+        """The names of the unknowns that belong to the noise, such as an estimated σ."""
+        return [n for n in self.parameters if any(n in g.parameters for g in self.noise.values())]
+
+    @property
+    def degrees_of_freedom(self) -> int:
+        """The number of readings, less that of the models' unknowns that have no prior."""
+        fitted = {n for model in self.models.values() for n in model.parameters} - self.prior.keys()
+        spent = sum(self.space.blocks[name].dimension for name in fitted)
+        return sum(noise.count for noise in self.noise.values()) - spent
+
+    def noise_at(self, x: Array) -> dict[str, Noise]:
+        """The noise of each set of measurements, with its own unknowns fixed as they are in `x`."""
+        entries = self.entries(x)
+        return {name: noise.fix(entries) for name, noise in self.noise.items()}
+
     def noise_levels(self, x: Array) -> dict[str, float]:
         """For each set of measurements its estimated σ, or 1 if σ is given."""
-        values = self.entries(x) | self._fixed
-        return {
-            k: 1.0 if n.unknown is None else values[n.unknown][0] for k, n in self.noise.items()
-        }
+        values, declared = self.entries(x) | self._fixed, {n: d.noise for n, d in self.data.items()}
+        return {n: values[g.level][0] if g and g.level else 1.0 for n, g in declared.items()}
 
     def predictions(self, point: Point) -> dict[str, Array]:
         """The predicted readings at a point of this problem, without solving again."""

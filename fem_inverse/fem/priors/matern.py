@@ -32,6 +32,8 @@ class BiLaplacian(FieldPenalty):
             by `√(n · Θ n)`.
     """
 
+    factored = True
+
     def __init__(
         self,
         space: fem.FunctionSpace,

@@ -14,7 +14,7 @@ from fem_inverse.fem.forms.workspace import Workspace
 from fem_inverse.fem.sensors.points import bounding_box
 from fem_inverse.fem.solvers.engines import Options
 from fem_inverse.fem.solvers.pool import Pool
-from fem_inverse.problem.priors.prior import Action, Penalty, Quadratic, check_logarithmic_mean
+from fem_inverse.problem.priors.prior import Action, Prior, Quadratic, check_logarithmic_mean
 from fem_inverse.problem.unknowns import Parameter
 from fem_inverse.spaces import Array, Indices, Mask
 from fem_inverse.stepping.memory import Budget
@@ -31,7 +31,7 @@ def places(pattern: Pattern, rows: Indices, columns: Indices) -> Indices:
     return numbers[rows.ravel(), columns.ravel()].astype(int)
 
 
-class OnField(Penalty):
+class OnField(Prior):
     """What the penalties share: sums of the mass, stiffness and boundary mass matrices."""
 
     _instead_of_multigrid: Options | None = None

@@ -8,7 +8,7 @@ from fem_inverse.linalg.conjugate_gradients import conjugate_gradients
 from fem_inverse.spaces import Array, Indices, Space
 from fem_inverse.spectrum import eigenpairs
 
-from .prior import Action, Normal, Quadratic, ScaledQuadratic
+from .prior import Action, Quadratic
 
 CHUNK = 32
 """How many vectors go through an operator at a time."""
@@ -70,24 +70,23 @@ def square_root(operator: Action, inverse: Action, space: Space) -> Action:
 
 
 class GaussianMeasure:
-    """The Gaussian whose negative log density is a quadratic penalty. Collective.
+    """The Gaussian whose negative log density is a quadratic prior. Collective.
 
-    A penalty that knows a square root of its covariance offers it as `correlate(noise)`, and one
-    that has a quick way to its variance as `variance()`.
+    It uses the prior's own covariance, samples and variances if the prior is `factored`, and
+    otherwise finds them by iteration.
 
     Args:
-        space: Has the penalty's block alone.
+        space: Has the prior's block alone.
+
+    Attributes:
+        precision, covariance: Operators on blocks of rows.
     """
 
-    def __init__(self, penalty: Quadratic, space: Space) -> None:
-        self.space, self.precision = space, penalty.precision
-        self.mean = np.broadcast_to(penalty.mean, space.size)
-        self._base: Quadratic = penalty
-        self._factor = 1.0
-        if isinstance(penalty, ScaledQuadratic):
-            self._base, self._factor = penalty.base, penalty.factor
-        self.covariance = self._approximate = penalty.preconditioner(self.mean, None)
-        if isinstance(self._base, Normal) or hasattr(self._base, "correlate"):
+    def __init__(self, prior: Quadratic, space: Space) -> None:
+        self.space, self.prior, self.precision = space, prior, prior.precision
+        self.mean = np.broadcast_to(prior.mean, space.size)
+        self.covariance = self._approximate = prior.preconditioner(self.mean, None)
+        if prior.factored:
             return
         probe = space.weights * (1 + space.normal(0, 1))
         error = self.precision(self.covariance(probe)) - probe
@@ -107,8 +106,8 @@ class GaussianMeasure:
             error = self.space.dual_norm(precision(found.solution) - dual)
             if not error <= 1e-6 * self.space.dual_norm(dual):
                 raise ValueError(
-                    f"The {type(self._base).__name__} penalty has no covariance, as it leaves some "
-                    "fields unpenalised. Use Matern, or give it a finite length."
+                    f"The penalty of {next(iter(self.space.blocks))!r} has no covariance, as it "
+                    "leaves some fields unpenalised. Use Matern, or give it a finite length."
                 )
             solutions[row] = found.solution
         return solutions
@@ -119,16 +118,14 @@ class GaussianMeasure:
 
     def correlate(self, noise: Array) -> Array:
         """Deviations from the mean, from rows of standard normal entries."""
-        if isinstance(self._base, Normal):
-            return noise * self._base.std / np.sqrt(self._factor)
-        if hasattr(self._base, "correlate"):
-            return self._base.correlate(noise) / np.sqrt(self._factor)
+        if self.prior.factored:
+            return self.prior.correlate(noise)
         return self.covariance(self._root(noise))
 
     def variance(self) -> Array:
         """The variance of each entry, exactly; at worst by one covariance action for each."""
-        if hasattr(self._base, "variance"):
-            return self._base.variance() / self._factor
+        if self.prior.factored:
+            return np.broadcast_to(self.prior.variance(), self.space.size)
         return diagonal(self.covariance, self.space)
 
 

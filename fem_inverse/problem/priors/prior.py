@@ -1,28 +1,33 @@
-"""Priors and penalties. Those for fields are in `fem_inverse.fem.priors`.
+"""The contract of a prior, and the priors that are quadratic or multiples of others.
 
-They act on the variable that methods work on, which is the logarithm where `log=True`.
+Priors for fields are in `fem_inverse.fem.priors`.
 """
 
 import warnings
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
+from contextlib import suppress
 from functools import partial
+from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fem_inverse.errors import SolveError
 from fem_inverse.maps import Linearization, Map, loss_at, real_line
+from fem_inverse.problem.identity import digest, probes
 from fem_inverse.problem.unknowns import Parameter
+from fem_inverse.runtime.arguments import real_array
 from fem_inverse.spaces import Array, Mask, Space
 
 Action = Callable[[Array], Array]
+"""A linear operator, as a function of a block of rows."""
+
+SUSPICIOUS_GAP = np.log(1e3)
+"""A mean whose exponential is a thousand times off the start was probably not meant."""
 
 
-FAR = np.log(1e3)
-"""A mean this far from the logarithm of the start was probably not meant."""
-
-
-def check_logarithmic_mean(name: str, gap: float, far: float = FAR) -> None:
+def check_logarithmic_mean(name: str, gap: float, suspicious: float = SUSPICIOUS_GAP) -> None:
     """Catch a mean that was left at 0, or given on the natural scale, where `log=True`.
 
     Args:
@@ -34,47 +39,114 @@ def check_logarithmic_mean(name: str, gap: float, far: float = FAR) -> None:
     )
     if gap > np.log(np.finfo(float).max):
         raise ValueError(cause)
-    if gap > far:
+    if gap > suspicious:
         warnings.warn(cause, stacklevel=5)
 
 
-class Penalty(ABC):
-    """A cost on one unknown: its negative log prior, up to a constant. Methods are collective."""
+class Prior(ABC):
+    """A cost on one unknown: its negative log density, up to a constant. Methods are collective.
 
-    @abstractmethod
-    def check(self, name: str, parameter: Parameter) -> None:
-        """Refuse an unknown that this penalty was not made for."""
+    A subclass implements `at`; for independent entries, subclass `IndependentPrior` instead. All
+    methods take the variable that fits work on, which is the logarithm where `log=True`, and a
+    `space` that has the unknown's block alone. `problem.distribution(name)` puts a prior together
+    with the unknown's bounds and transform.
+
+    Attributes:
+        natural: Whether it is a density of the natural value even where `log=True`, so that
+            samplers must add the Jacobian of the logarithm.
+        quadratic: Whether it is a `Quadratic`, which has a `mean` and a `precision`.
+    """
+
+    natural = False
+    quadratic = False
 
     @abstractmethod
     def at(self, x: Array, space: Space) -> Linearization:
-        """The penalty as a loss on `space`, which has the unknown's block alone."""
+        """The cost with its derivatives, as `maps.loss_at` builds them."""
 
-    @abstractmethod
-    def preconditioner(self, x: Array, free: Mask | None) -> Action:
-        """An approximate inverse of its Hessian on the free entries, for blocks of dual vectors."""
+    def check(self, name: str, parameter: Parameter) -> None:  # noqa: B027 (a hook)
+        """Refuse an unknown that this prior was not made for."""
 
-    def with_dual(self) -> "Penalty":
-        """The penalty for one descent. If it is nonsmooth, a copy that keeps a dual variable."""
+    def costs(self, points: Array, space: Space) -> Array:
+        """The cost alone at each row, or infinity where there is no density."""
+        costs = np.full(len(points), np.inf)
+        for row, x in enumerate(points):
+            with suppress(SolveError):
+                costs[row] = self.at(x, space).value[0]
+        return costs
+
+    def support(self, space: Space) -> tuple[Any, Any]:
+        """The lower and the upper end of the values that have a density."""
+        return -np.inf, np.inf
+
+    def marginal(self) -> Any:
+        """If the entries are independent, their frozen SciPy distribution; otherwise None.
+
+        It is that of the natural value if `natural` is set, and else that of the variable.
+        """
+        return None
+
+    def preconditioner(self, x: Array, free: Mask | None) -> Action | None:
+        """An approximate inverse of the Hessian on the free entries, or None to use the metric."""
+        return None
+
+    def sparse_hessian(self, x: Array) -> Any:
+        """The Hessian as a regular finite element matrix, or None if it is not sparse."""
+        return None
+
+    def with_dual(self) -> "Prior":
+        """The prior for one descent. If it is nonsmooth, a copy that keeps a dual variable."""
         return self
 
     def advance(self, x: Array, fraction: float) -> None:  # noqa: B027 (most have no dual)
         """Bring the dual variable along to the next iterate, reached by this step fraction."""
 
+    def identity(self, start: Array, space: Space) -> Any:
+        """What tells this prior from others, as plain JSON data; see `identity.py`.
+
+        By default it is the support, and the cost at fixed points near to `start` and far from it.
+        """
+        ends = [digest(np.broadcast_to(end, space.size), space) for end in self.support(space)]
+        with np.errstate(all="ignore"):
+            return [*ends, *map(digest, self.costs(probes(space, start), space))]
+
     def __mul__(self, factor: float) -> "Scaled":
-        """`factor * penalty`, which shares the matrices and factorisations of the penalty."""
-        return (ScaledQuadratic if isinstance(self, Quadratic) else Scaled)(self, factor)
+        """`factor * prior`, which shares the matrices and factorisations of the prior."""
+        return (ScaledQuadratic if self.quadratic else Scaled)(self, factor)
 
     __rmul__ = __mul__
 
 
-class Quadratic(Penalty):
-    """`(x - mean)ᵀ R (x - mean) / 2`, with the precision R."""
+Penalty = Prior
 
+
+class Quadratic(Prior):
+    """`(x - mean)ᵀ R (x - mean) / 2`, with the precision R. It is Gaussian if R is regular.
+
+    Attributes:
+        factored: Whether `preconditioner` is the exact covariance, and `correlate` and `variance`
+            are implemented. If not, `GaussianMeasure` finds all three by iteration.
+    """
+
+    quadratic = True
+    factored = False
     mean: Array
 
     @abstractmethod
     def precision(self, x: Array) -> Array:
         """R times each row."""
+
+    @abstractmethod
+    def preconditioner(self, x: Array, free: Mask | None) -> Action:
+        """An approximate inverse of R on the free entries, for rows of dual vectors."""
+
+    def correlate(self, noise: Array) -> Array:
+        """Deviations from the mean, from rows of standard normal entries."""
+        raise NotImplementedError
+
+    def variance(self) -> Array:
+        """The variance of each entry."""
+        raise NotImplementedError
 
     def at(self, x: Array, space: Space) -> Linearization:
         offset = x - self.mean
@@ -82,19 +154,24 @@ class Quadratic(Penalty):
         value = space.pair(gradient, offset) / 2
         return loss_at(value, gradient, space, lambda dx, exact: self.precision(dx))
 
+    def costs(self, points: Array, space: Space) -> Array:
+        offsets = points - self.mean
+        return space.pair(self.precision(offsets) * offsets, np.ones(space.size)) / 2
 
-class Scaled(Penalty):
+
+class Scaled(Prior):
     """`factor * base`, where `base` is not itself scaled."""
 
-    base: Penalty
+    base: Prior
     factor: float
 
-    def __init__(self, penalty: Penalty, factor: float) -> None:
-        if not 0 < factor < np.inf:
+    def __init__(self, prior: Prior, factor: float) -> None:
+        self.base, self.factor = prior, float(real_array(factor, "The factor of a penalty"))
+        if not 0 < self.factor < np.inf:
             raise ValueError(f"A penalty can be scaled by a positive number only, not {factor}.")
-        self.base, self.factor = penalty, float(factor)
-        if isinstance(penalty, Scaled):
-            self.base, self.factor = penalty.base, self.factor * penalty.factor
+        if isinstance(prior, Scaled):
+            self.base, self.factor = prior.base, self.factor * prior.factor
+        self.natural = prior.natural
 
     def check(self, name: str, parameter: Parameter) -> None:
         self.base.check(name, parameter)
@@ -104,11 +181,17 @@ class Scaled(Penalty):
         hessian = partial(base.curvature, factor)
         return loss_at(self.factor * base.value[0], base.adjoint(factor), space, hessian)
 
-    def preconditioner(self, x: Array, free: Mask | None) -> Action:
-        inverse = self.base.preconditioner(x, free)
-        return lambda dual: inverse(dual) / self.factor
+    def costs(self, points: Array, space: Space) -> Array:
+        return self.factor * self.base.costs(points, space)
 
-    def with_dual(self) -> Penalty:
+    def support(self, space: Space) -> tuple[Any, Any]:
+        return self.base.support(space)
+
+    def preconditioner(self, x: Array, free: Mask | None) -> Any:
+        inverse = self.base.preconditioner(x, free)
+        return inverse and (lambda dual: inverse(dual) / self.factor)
+
+    def with_dual(self) -> Prior:
         base = self.base.with_dual()
         return self if base is self.base else self.factor * base
 
@@ -117,26 +200,33 @@ class Scaled(Penalty):
 
 
 class ScaledQuadratic(Scaled, Quadratic):
-    """A multiple of a quadratic penalty, which is one too."""
+    """A multiple of a quadratic prior, which is quadratic too."""
 
     base: Quadratic
 
-    def __init__(self, penalty: Penalty, factor: float) -> None:
-        super().__init__(penalty, factor)
-        self.mean = self.base.mean
+    def __init__(self, prior: Prior, factor: float) -> None:
+        super().__init__(prior, factor)
+        self.mean, self.factored = self.base.mean, self.base.factored
 
     def precision(self, x: Array) -> Array:
         return self.factor * self.base.precision(x)
+
+    def correlate(self, noise: Array) -> Array:
+        return self.base.correlate(noise) / np.sqrt(self.factor)
+
+    def variance(self) -> Array:
+        return self.base.variance() / self.factor
 
 
 class Normal(Quadratic):
     """Independent normal entries for a `Scalar`. With `log=True` that is a log-normal prior."""
 
+    factored = True
+
     def __init__(self, mean: ArrayLike, std: ArrayLike) -> None:
-        self.mean, self.std = (np.array(value, dtype=float).ravel() for value in (mean, std))
-        if not (
-            np.isfinite(self.mean).all() and (self.std > 0).all() and np.isfinite(self.std).all()
-        ):
+        self.mean = real_array(mean, "The mean of a prior").ravel()
+        self.std = real_array(std, "The std of a prior").ravel()
+        if not (np.isfinite([*self.mean, *self.std]).all() and (self.std > 0).all()):
             raise ValueError(
                 f"Normal needs a finite mean and a positive std, not {mean!r} and {std!r}."
             )
@@ -150,7 +240,7 @@ class Normal(Quadratic):
             )
         if parameter.log:
             gap = np.abs(self.mean - np.log(parameter.initial).ravel()).min()
-            check_logarithmic_mean(name, gap, max(FAR, 5 * self.std.max()))
+            check_logarithmic_mean(name, gap, max(SUSPICIOUS_GAP, 5 * self.std.max()))
 
     def precision(self, x: Array) -> Array:
         return x / self.std**2
@@ -158,11 +248,22 @@ class Normal(Quadratic):
     def preconditioner(self, x: Array, free: Mask | None) -> Action:
         return lambda dual: dual * self.std**2
 
+    def correlate(self, noise: Array) -> Array:
+        return noise * self.std
+
+    def variance(self) -> Array:
+        return self.std**2
+
+    def marginal(self) -> Any:
+        from scipy import stats
+
+        return stats.norm(self.mean, self.std)
+
 
 class Penalties(Map):
-    """The sum of the penalties on the blocks of a space."""
+    """The sum of the priors' costs on the blocks of a space."""
 
-    def __init__(self, space: Space, penalties: Mapping[str, Penalty]) -> None:
+    def __init__(self, space: Space, penalties: Mapping[str, Prior]) -> None:
         self.domain, self.codomain, self.penalties = space, real_line(space), dict(penalties)
         self._spaces = {name: Space(space.comm, {name: space.blocks[name]}) for name in penalties}
 
