@@ -13,6 +13,7 @@ from mpi4py import MPI
 from fem_inverse.errors import collectively
 from fem_inverse.fem.fields import pictures
 from fem_inverse.results import plot
+from fem_inverse.runtime.atomic import replacing
 from fem_inverse.runtime.counters import TOTAL
 
 
@@ -55,4 +56,5 @@ class Report:
             for name, content in {"work": work, "summary": entries}.items():
                 if self.comm.rank == 0:
                     text = json.dumps(content, indent=2, default=lambda x: np.asarray(x).tolist())
-                    (self / f"{name}.json").write_text(text + "\n")
+                    with replacing(self / f"{name}.json") as partial_file:
+                        partial_file.write_text(text + "\n")

@@ -1,6 +1,5 @@
 """Checkpoints, so that long work survives a kill and stops cleanly on SIGTERM."""
 
-import json
 import signal
 import sys
 import threading
@@ -74,8 +73,8 @@ class Checkpoint:
         self._handler: Any = None
         if self.folder is None:
             return
-        run = {"the method": method} | {name: _plain(value) for name, value in settings.items()}
-        self._fingerprint = problem.fingerprint | json.loads(json.dumps(run))
+        self._settings = {"the method": method} | settings
+        self._identified = storage.Identified(problem, problem.fingerprint)
         if self.load("run") is None:  # loading refuses a folder that belongs to other work
             self.save("run", method, force=True)
 
@@ -113,7 +112,7 @@ class Checkpoint:
             there = self._path(key).exists()
         if not self.problem.comm.bcast(there):
             return []
-        return [storage.read(self._path(key), self.problem, self._fingerprint)[0]]
+        return [storage.read(self._path(key), [self._identified], self._settings)]
 
     def load(self, key: str) -> Any:
         """The state last saved under this key, or None."""
@@ -130,10 +129,8 @@ class Checkpoint:
         flags = np.array([force or start >= self._due, self._terminated], dtype=np.int32)
         problem.everyone.Allreduce(MPI.IN_PLACE, flags)
         if flags.any():
-            tree, header = state() if callable(state) else state, {"problem": self._fingerprint}
-            problem.once(
-                lambda: storage.write(self._path(key), tree, problem, problem.comm, header)
-            )
+            tree = state() if callable(state) else state
+            storage.write(self._path(key), tree, [self._identified], self._settings)
             self._due = time.monotonic() + (time.monotonic() - start) / SHARE
         if flags[1]:
             raise Stopped
@@ -161,12 +158,3 @@ class Checkpoint:
             return found[0]
 
         return ensemble.map(remembered, enumerate(tasks))
-
-
-def _plain(value: Any) -> Any:
-    """A setting as JSON. Floats stay floats, which are compared up to rounding."""
-    if isinstance(value, np.ndarray | np.generic):
-        value = value.tolist()
-    if isinstance(value, np.random.Generator):
-        value = value.bit_generator.state
-    return value if value is None or isinstance(value, bool | int | float | str) else repr(value)

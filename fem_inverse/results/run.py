@@ -15,6 +15,7 @@ from mpi4py import MPI
 
 from fem_inverse.ensemble import Ensemble
 from fem_inverse.problem.problem import Problem
+from fem_inverse.runtime import termination
 from fem_inverse.runtime.counters import TOTAL, Counts
 from fem_inverse.runtime.doubts import ConvergenceWarning
 from fem_inverse.runtime.progress import progress_bar
@@ -98,7 +99,7 @@ class Run:
             if self.ensemble.everyone.rank == 0:
                 message = f"Stopped by SIGTERM. Run again to resume from {self._folder}."
                 print(message, file=sys.stderr)
-            raise SystemExit(128 + signal.SIGTERM) from None
+            raise SystemExit(termination.STATUS) from None
         if self._terminated and error is None:  # the signal came after the last step
             signal.raise_signal(signal.SIGTERM)
 

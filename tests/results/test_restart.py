@@ -1,5 +1,6 @@
 """Work that is stopped, killed or damaged."""
 
+import signal
 import time
 
 import numpy as np
@@ -7,6 +8,7 @@ import pytest
 from support import COMM, LINE, close, script, space, start
 
 import fem_inverse as fi
+from fem_inverse.results.run import Run
 
 
 class Interruption(Exception):
@@ -36,7 +38,7 @@ def conductivity(unknown):
 @pytest.mark.parametrize(
     ("unknown", "method"), [("field", "newton"), ("field", "lbfgs"), ("scalar", "newton")]
 )
-def test_pitfall_20_a_fit_resumed_after_any_iteration_is_the_unbroken_one(
+def test_a_fit_resumed_after_any_iteration_is_the_unbroken_one(
     folder, monkeypatch, unknown, method
 ):
     monkeypatch.setattr("fem_inverse.results.checkpoint.SHARE", np.inf)  # save at every iteration
@@ -94,7 +96,41 @@ np.testing.assert_allclose(fit.x, whole.x, atol=1e-9)
 
 
 @pytest.mark.serial
-def test_pitfall_14_problems_are_dropped_while_one_rank_collects_garbage():
+@pytest.mark.parametrize("ranks", [1, 2])
+def test_sigterm_outside_a_checkpoint_ends_the_job_with_status_143(ranks):
+    code = """
+    import os, signal, fem_inverse
+    from mpi4py import MPI
+    if MPI.COMM_WORLD.rank == 0:
+        os.kill(os.getpid(), signal.SIGTERM)
+    MPI.COMM_WORLD.recv(source=0)  # it would wait for ever
+    """
+    assert script(code, ranks, timeout=60).returncode == 143
+
+
+def test_a_run_inside_another_answers_sigterm_at_its_next_step(folder):
+    problem, steps = conductivity("scalar"), []
+
+    def task(number):
+        with Run("inner", problem) as inner:
+            for step in range(5):
+                steps.append((number, step))
+                if steps == [*((0, i) for i in range(5)), (1, 0), (1, 1)] and COMM.rank == 0:
+                    signal.raise_signal(signal.SIGTERM)
+                inner.step()
+        return number
+
+    with pytest.raises(SystemExit, match="143"), Run("outer", problem, checkpoint=folder) as run:
+        run.map(task, range(3))
+    assert steps[-1] == (1, 1)
+    steps.clear()
+    with Run("outer", problem, checkpoint=folder) as run:
+        assert run.map(task, range(3)) == [0, 1, 2]
+    assert steps[0] == (1, 0)
+
+
+@pytest.mark.serial
+def test_problems_are_dropped_while_one_rank_collects_garbage():
     code = """
 import gc
 gc.disable()
@@ -112,7 +148,7 @@ for i in range(500):
 
 
 @pytest.mark.serial
-def test_pitfall_15_a_killed_compilation_and_two_groups_on_an_empty_cache(tmp_path):
+def test_two_groups_compile_after_a_killed_compilation(tmp_path):
     code = """
 import time, ffcx.compiler
 compile_quickly = ffcx.compiler.compile_ufl_objects

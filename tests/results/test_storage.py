@@ -1,5 +1,4 @@
-import dataclasses
-import sys
+from __future__ import annotations
 
 import h5py
 import numpy as np
@@ -8,11 +7,12 @@ import pytest
 from hypothesis import given
 from hypothesis import strategies as st
 from mpi4py import MPI
-from support import COMM, ROOT, close, integrate, space
+from support import COMM, ROOT, close, integrate, script, space
 from ufl import SpatialCoordinate, dx
 
 import fem_inverse as fi
-from fem_inverse.results.checkpoint import Checkpoint
+from fem_inverse.results.run import Run
+from fem_inverse.spaces import Vector
 
 
 def problem_on(comm_name="world", n=4, source=1.0, sigma=0.01, weight=0.1, **field):
@@ -59,10 +59,10 @@ def test_a_file_of_format_1_still_loads():
     ],
 )
 def test_another_problem_is_refused(folder, change, aspect):
-    with Checkpoint(folder, problem_on(), "method", {}):
+    with Run("method", problem_on(), checkpoint=folder):
         before = {path: path.read_bytes() for path in folder.iterdir()}
     with pytest.raises(ValueError, match=f"another problem.*{aspect}"):
-        Checkpoint(folder, problem_on(**change), "method", {})
+        Run("method", problem_on(**change), checkpoint=folder)
     assert {path: path.read_bytes() for path in folder.iterdir()} == before
 
 
@@ -112,10 +112,61 @@ def test_damage_is_found_and_a_failed_write_spoils_nothing(tmp_path):
         fi.load(path)
 
 
-def test_the_packages_records_have_distinct_names():
-    """Files name a record without its module, so that modules are free to move."""
-    modules = [m for name, m in sys.modules.items() if name.startswith("fem_inverse.")]
-    found = [(m, k) for m in modules for k in vars(m).values() if isinstance(k, type)]
-    own = {k for m, k in found if k.__module__ == m.__name__}
-    names = [k.__name__ for k in own if dataclasses.is_dataclass(k) or hasattr(k, "_fields")]
-    assert sorted(names) == sorted(set(names))
+def test_results_of_several_problems_each_come_back_with_their_own(folder):
+    problems = [problem_on(), problem_on(sigma=0.001), problem_on(n=3, weight=1.0)]
+    fits = [fi.minimize(problem) for problem in problems]
+    path = fi.save(fits, folder / "three.h5")
+    # The second differs from the first only in its data, and so need not be given.
+    for given_problems in (problems[::-1], problems[::2]):
+        for old, new in zip(fits, fi.load(path, given_problems), strict=True):
+            assert np.array_equal(new.x, old.x)
+            assert new.problem.at(new.x).value == pytest.approx(old.cost, rel=1e-12)
+    with pytest.raises(ValueError, match="holds 3 problems: pass a list"):
+        fi.load(path, problems[0])
+
+
+@fi.record("tests.Shift")
+class Shift:
+    problem: fi.Problem
+    change: Vector
+
+
+def test_a_users_record_loads_on_another_number_of_ranks(folder):
+    problem, alone = problem_on(), problem_on("self")
+    path = fi.save(Shift(problem, problem.space.normal(0)), folder / "shift.h5")
+    assert np.array_equal(fi.load(path, alone).change, alone.space.normal(0))
+    if COMM.size > 1:
+        with pytest.raises(ValueError, match="differs between the ranks"):
+            fi.save([problem, problem.space.normal(0)], path)
+
+
+def test_a_stored_name_belongs_to_one_class():
+    with pytest.raises(ValueError, match="already stored as 'Doubt'"):
+        fi.record("Doubt")(type("Mine", (), {}))
+
+
+@pytest.mark.serial
+def test_a_full_disk_raises_and_leaves_the_old_file(tmp_path):
+    code = f"""
+    import errno, resource, numpy as np, pytest, fem_inverse as fi
+    from dolfinx import fem, mesh
+    from mpi4py import MPI
+    V = fem.functionspace(mesh.create_unit_interval(MPI.COMM_WORLD, 4000), ("P", 1))
+    pde = fi.models.heat_conduction(V, fi.Field(V), source=1.0, bcs=[fi.dirichlet(V, 0.0)])
+    problem = fi.Problem(pde, fi.Measurements([0.5], [0.1], 0.01))
+    @fi.record("Starts")
+    class Starts:
+        problem: fi.Problem
+        x: list[fi.spaces.Vector]
+    path = fi.save(Starts(problem, [problem.initial] * 3), {str(tmp_path / "a.h5")!r})
+    good = path.read_bytes()
+    for room in (0, 100, 3000, len(good) // 2, len(good) - 1):
+        resource.setrlimit(resource.RLIMIT_FSIZE, (room, -1))  # a disk with that much room
+        with pytest.raises(OSError, match="Make room") as caught:
+            fi.save(Starts(problem, [problem.initial + 1] * 3), path)
+        assert caught.value.errno == errno.EFBIG
+        assert [file.read_bytes() for file in path.parent.iterdir()] == [good]
+        MPI.COMM_WORLD.barrier()
+    """
+    job = script(code, 2, timeout=120)
+    assert job.returncode == 0, job.stderr

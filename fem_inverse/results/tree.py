@@ -1,0 +1,193 @@
+"""A result as a tree of JSON, with its arrays set aside. docs/storage.md describes the nodes."""
+
+import dataclasses
+import sys
+import typing
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from functools import cache
+from typing import Any
+
+import numpy as np
+
+from fem_inverse.problem.problem import Problem
+from fem_inverse.problem.unknowns import Named
+from fem_inverse.runtime.records import CLASSES, MIGRATIONS, NAMES
+from fem_inverse.spaces import Array, Block, Readings, Space, Vector
+
+
+class Mismatch(ValueError):
+    """A file is sound, but does not belong to this program or problem."""
+
+
+def _is_record(kind: type) -> bool:
+    return dataclasses.is_dataclass(kind) or (issubclass(kind, tuple) and hasattr(kind, "_fields"))
+
+
+@cache
+def _annotations(kind: type) -> dict[str, Any]:
+    """The annotation of each field that a record is built from."""
+    if not dataclasses.is_dataclass(kind):
+        found = dict(kind.__annotations__)
+    else:
+        found = {field.name: field.type for field in dataclasses.fields(kind) if field.init}
+    if any(isinstance(annotation, str | typing.ForwardRef) for annotation in found.values()):
+        evaluated = typing.get_type_hints(kind, include_extras=True)
+        return {name: evaluated[name] for name in found}
+    return found
+
+
+def _holds_vectors(annotation: Any) -> bool:
+    return annotation == Vector or any(map(_holds_vectors, typing.get_args(annotation)))
+
+
+def problems_in(value: Any) -> Iterator[Problem]:
+    """Every Problem in a tree, in order and with repeats."""
+    if isinstance(value, Problem):
+        yield value
+    elif isinstance(value, list | tuple | Mapping):
+        for item in value.values() if isinstance(value, Mapping) else value:
+            yield from problems_in(item)
+    elif _is_record(type(value)):
+        yield from problems_in([getattr(value, name) for name in _annotations(type(value))])
+
+
+class Encoder:
+    """Turns a tree into JSON.
+
+    Args:
+        problems: All problems in the tree. A node refers to one by its place in this list. Vectors
+            belong to the problem of the nearest record that has one, or else to the first.
+
+    Attributes:
+        arrays: The arrays that were met, each with its block if the ranks hold shares of it.
+    """
+
+    def __init__(self, problems: Sequence[Problem]) -> None:
+        self.problems = list(problems)
+        self.arrays: list[tuple[np.ndarray, Block | None]] = []
+
+    def encode(self, value: Any, vectors: bool = False, owner: int = 0) -> Any:
+        """The node of a value. Its arrays are `vectors` of the problem number `owner`, or whole."""
+        match value:
+            case np.generic():
+                return self.encode(value.item())
+            case None | bool() | int() | float() | str():
+                return value
+            case Problem():
+                return {"problem": self.problems.index(value)}
+            case np.ndarray() if vectors and self.problems:
+                space = self.problems[owner].space
+                return {"vector": self._blocks(space.split(value), space), "of": owner}
+            case np.ndarray():
+                return self._array(value)
+            case _ if _is_record(type(value)):
+                return self._record(value, owner)
+            case list() | tuple():
+                kind = "list" if isinstance(value, list) else "tuple"
+                return {kind: [self.encode(item, vectors, owner) for item in value]}
+            case Mapping():
+                pairs = [[self.encode(k), self.encode(v, vectors, owner)] for k, v in value.items()]
+                return {"named" if isinstance(value, Named) else "dict": pairs}
+        return self._table(value)
+
+    def _array(self, array: np.ndarray, block: Block | None = None) -> dict[str, Any]:
+        if array.dtype.kind in "OU":
+            return {"objects": self.encode(array.ravel().tolist()), "shape": array.shape}
+        self.arrays.append((array, block if block and block.distributed is not None else None))
+        return {"array": len(self.arrays) - 1}
+
+    def _blocks(self, parts: Mapping[str, Array], space: Space) -> dict[str, Any]:
+        return {name: self._array(part, space.blocks[name]) for name, part in parts.items()}
+
+    def _record(self, record: Any, owner: int) -> dict[str, Any]:
+        kind, nodes = type(record), {}
+        fields = {name: getattr(record, name) for name in _annotations(kind)}
+        own = (self.problems.index(v) for v in fields.values() if isinstance(v, Problem))
+        owner = next(own, owner)
+        for name, annotation in _annotations(kind).items():
+            if annotation == Readings:
+                readings = self.problems[owner].forward.codomain
+                nodes[name] = {"readings": self._blocks(fields[name], readings), "of": owner}
+            else:
+                nodes[name] = self.encode(fields[name], _holds_vectors(annotation), owner)
+        return {"type": NAMES.get(kind, kind.__name__), "fields": nodes}
+
+    def _table(self, table: Any) -> dict[str, Any]:
+        import pandas as pd
+
+        if not isinstance(table, pd.DataFrame):
+            raise TypeError(f"{table!r} cannot be saved: it is not a result or plain data.")
+        levels = map(table.index.get_level_values, range(table.index.nlevels))
+        index = [(level.name, np.asarray(level)) for level in levels]
+        columns = [(name, np.asarray(column)) for name, column in table.items()]
+        return {"table": self.encode(columns), "index": self.encode(index)}
+
+
+def _classes() -> dict[str, type]:
+    modules = [m for name, m in list(sys.modules.items()) if name.split(".")[0] == "fem_inverse"]
+    return {
+        kind.__name__: kind
+        for module in modules
+        for kind in vars(module).values()
+        if isinstance(kind, type) and kind.__module__ == module.__name__ and _is_record(kind)
+    } | CLASSES
+
+
+@dataclasses.dataclass
+class Decoder:
+    """Turns JSON back into a tree. It builds no class but plain data and declared records.
+
+    Attributes:
+        array: Reads the array with a number: this rank's share, if it is given a block.
+        problems: The problems that the nodes refer to.
+        version: The format of the file.
+    """
+
+    array: Callable[[int, Block | None], Array]
+    problems: Sequence[Problem]
+    version: int
+
+    def decode(self, node: Any) -> Any:
+        if not isinstance(node, dict):
+            return node
+        (kind, content), *_ = node.items()
+        match kind:
+            case "array":
+                return self.array(content, None)
+            case "objects":
+                return np.array(self.decode(content)).reshape(node["shape"])
+            case "list" | "tuple":
+                return (list if kind == "list" else tuple)(map(self.decode, content))
+            case "dict" | "named":
+                pairs = {self.decode(key): self.decode(item) for key, item in content}
+                return pairs if kind == "dict" else Named(pairs)
+            case "type":
+                return self._record(content, {k: self.decode(v) for k, v in node["fields"].items()})
+            case "table":
+                return _table(self.decode(content), self.decode(node["index"]))
+            case "problem":
+                return self.problems[content if self.version > 1 else 0]
+        problem = self.problems[node.get("of", 0)]
+        blocks = (problem.space if kind == "vector" else problem.forward.codomain).blocks
+        parts = {name: self.array(part["array"], blocks[name]) for name, part in content.items()}
+        return np.concatenate([parts[n] for n in blocks], axis=-1) if kind == "vector" else parts
+
+    def _record(self, name: str, fields: dict[str, Any]) -> Any:
+        kind = CLASSES.get(name) or _classes().get(name)
+        if self.version > 1:
+            if kind is None:
+                raise Mismatch(f"it holds a record {name!r}. Define or import that class first")
+            return kind(**fields)
+        if kind is None:
+            return fields  # for the migration of the record that holds it
+        for base in reversed(kind.__mro__):
+            fields = MIGRATIONS.get(base, dict)(fields)
+        return kind(**{key: value for key, value in fields.items() if key in _annotations(kind)})
+
+
+def _table(columns: list[tuple[Any, Array]], levels: list[tuple[Any, Array]]) -> Any:
+    import pandas as pd
+
+    names, values = zip(*levels, strict=True)
+    index = pd.MultiIndex.from_arrays(values, names=names)
+    return pd.DataFrame(dict(columns), index.get_level_values(0) if len(levels) == 1 else index)
