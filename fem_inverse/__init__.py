@@ -70,6 +70,7 @@ from .results.storage import load, save
 from .runtime.counters import count
 from .runtime.doubts import ConvergenceWarning, Doubt
 from .runtime.records import record
+from .runtime.termination import exit_on_sigterm
 from .spaces import Space
 from .stepping.memory import Budget
 from .tables import Column, read_readings, read_table
@@ -176,3 +177,4 @@ __all__ = [
 ]
 
 errors.abort_on_uncaught_exceptions()
+exit_on_sigterm()
