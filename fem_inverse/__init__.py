@@ -17,6 +17,7 @@ from .fem.model import Steady, Transient
 from .fem.priors.matern import BiLaplacian, Matern
 from .fem.priors.penalties import H1, H2, L2
 from .fem.priors.total_variation import TotalVariation
+from .fem.report import Report
 from .fem.sensors.points import bounding_box
 from .fem.series import time_series
 from .fem_methods import norms  # noqa: F401 (tells the studies how fields are measured)
@@ -64,7 +65,6 @@ from .problem.priors.distributions import Distribution, IndependentPrior
 from .problem.priors.prior import Normal, Prior
 from .problem.problem import Problem
 from .problem.unknowns import Scalar
-from .report import Report
 from .results.result import Result
 from .results.storage import load, save
 from .runtime.counters import count

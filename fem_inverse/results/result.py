@@ -33,10 +33,13 @@ class Result(ABC):
     Attributes:
         doubts: Every known reason not to trust the result, or anything that it was built on.
         checked: What the method verified before it stopped, if it has anything to report.
+        held_by: The ranks that hold the result, where these are more than its problem's, as after
+            a run on an ensemble. It is not stored.
     """
 
     doubts: tuple[Doubt, ...] = field(default=(), kw_only=True)
     checked: str = field(default="", kw_only=True)
+    held_by: MPI.Comm | None = field(default=None, kw_only=True)
 
     @abstractmethod
     def lines(self) -> Sequence[str]:
@@ -64,7 +67,8 @@ class Result(ABC):
     def everyone(self) -> MPI.Comm:
         """The ranks that hold the result: by default those of its problem, or else this one."""
         values = (getattr(self, entry.name) for entry in fields(self))
-        return next((v.everyone for v in values if isinstance(v, Problem)), MPI.COMM_SELF)
+        own = (value.everyone for value in values if isinstance(value, Problem))
+        return self.held_by or next(own, MPI.COMM_SELF)
 
     def __repr__(self) -> str:
         headline, *details = self.lines()

@@ -8,6 +8,7 @@ import warnings
 from collections.abc import Callable, Iterable, Mapping
 from contextlib import ExitStack
 from contextvars import ContextVar
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, Self, TypeVar
 
@@ -170,4 +171,5 @@ class Run:
         if result.doubts and self._outer is None:
             message = f"{self.method} did not converge: {result.reason}"
             warnings.warn(message, ConvergenceWarning, skip_file_prefixes=(PACKAGE,))
-        return result
+        shared = self.ensemble.groups > 1
+        return replace(result, held_by=self.ensemble.everyone) if shared else result

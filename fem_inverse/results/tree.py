@@ -8,6 +8,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+from mpi4py import MPI
 
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import Named
@@ -73,6 +74,8 @@ class Encoder:
                 return self.encode(value.item())
             case None | bool() | int() | float() | str():
                 return value
+            case MPI.Comm():
+                return None
             case Problem():
                 return {"problem": self.problems.index(value)}
             case np.ndarray() if vectors and self.problems:

@@ -33,6 +33,7 @@ class Report:
         return self.folder / name
 
     def print(self, *things: object) -> None:
+        """Print from rank 0 alone."""
         if self.comm.rank == 0:
             print(*things, flush=True)
 
