@@ -1,19 +1,24 @@
-"""The leading eigenpairs of `H v = λ R v`, from the actions of H and of R⁻¹ on blocks."""
+"""The leading eigenpairs of `H v = λ R v`, from the actions of H and of R⁻¹ on blocks.
+
+The method is block Lanczos with full reorthogonalisation: Golub and Van Loan, "Matrix
+Computations", 4th edition, 2013, section 10.3.
+"""
 
 from collections.abc import Callable
-from dataclasses import dataclass
 
 import numpy as np
 
 from fem_inverse.errors import SolveError
 from fem_inverse.runtime.memory import check_memory
+from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array, Seed, Space, Vector
 
 Action = Callable[[Array], Array]
 ROUNDING = 1e-13
+"""The error of an action of H relative to its largest eigenvalue: some hundred machine epsilons."""
 
 
-@dataclass(frozen=True, eq=False)
+@record("Spectrum")
 class Spectrum:
     """The outcome of `eigenpairs`, in order of decreasing magnitude.
 
@@ -54,10 +59,10 @@ def eigenpairs(
     Args:
         operator: The symmetric H, from a block of vectors to a block of dual vectors.
         inverse: The positive definite R⁻¹, from a block of dual vectors to a block of vectors.
-        rank: Find at most so many.
+        rank: Find at most this many.
         above: Find only those of greater magnitude.
         tolerance: The relative error that is allowed in each eigenvalue.
-        max_rank: Without `rank`, give up at so many.
+        max_rank: Without `rank`, give up at this many.
         block: How many vectors the operators take at a time.
     """
     if (rank is not None and rank < 1) or max_rank < 1 or not (tolerance > 0 and above >= 0):
@@ -67,7 +72,7 @@ def eigenpairs(
         )
     most = min(rank or max_rank, space.dimension)
     limit = min(space.dimension, 4 * most + 50 * block)
-    basis = _Basis(inverse, space, np.random.default_rng(seed))
+    basis = _LanczosBasis(inverse, space, np.random.default_rng(seed))
     basis.reserve(min(limit, 2 * (rank or 0) + 4 * block))
     fresh, projected, due = basis.random(min(block, limit)), np.zeros((0, 0)), 0.0
     images = inverse(fresh)
@@ -83,13 +88,13 @@ def eigenpairs(
         images = inverse(fresh)
         if size < min(due, limit):
             continue
-        due = 1.05 * size  # the dense eigenproblem would come to dominate
+        due = 1.05 * size  # solved at every step, the dense eigenproblem would dominate the time
         values, mix = np.linalg.eigh(projected)
         order = np.argsort(-np.abs(values))
         values, mix, sizes = values[order], mix[:, order], np.abs(values[order])
         residuals = np.sqrt(np.abs(np.sum(mix[new] * (space.pair(fresh, images) @ mix[new]), 0)))
         count = min(most, int(np.sum(sizes > above)) if above else size)
-        # One more than is wanted must settle too, to show that none was missed.
+        # The first unwanted eigenvalue must converge too, to show that none was missed.
         watched, whole = slice(count + 1), size == space.dimension
         least = max(sizes[watched][-1], above)
         allowed = tolerance * np.sqrt(np.maximum(sizes, least) * least) + ROUNDING * sizes[0]
@@ -110,8 +115,8 @@ def eigenpairs(
     return Spectrum(*pairs, remainder, bool((settled or whole) and complete), size)
 
 
-class _Basis:
-    """R-orthonormal vectors with their images under R, which therefore is never applied."""
+class _LanczosBasis:
+    """R-orthonormal vectors. Their images under R are kept too, so R itself is never applied."""
 
     def __init__(self, inverse: Action, space: Space, rng: np.random.Generator) -> None:
         self.inverse, self.space, self.rng = inverse, space, rng
@@ -131,7 +136,7 @@ class _Basis:
         self._rows = rows
 
     def random(self, count: int) -> Array:
-        """Dual vectors of unit norm."""
+        """Random dual vectors of unit norm."""
         duals = np.sqrt(self.space.weights) * self.space.normal(self.rng, count)
         squares = self.space.pair(duals, self.inverse(duals)).diagonal()
         if not (squares > 0).all():
@@ -144,7 +149,10 @@ class _Basis:
         return duals
 
     def extend(self, duals: Array, vectors: Array, scale: float) -> slice:
-        """Add projected rows, with random ones for those that vanish beside `scale`."""
+        """Orthonormalise rows that are already orthogonal to the basis, and add them to it.
+
+        A row that is negligible beside `scale`, the size of H, is replaced by a random one.
+        """
         room = self.space.dimension - self.count
         for _ in range(10):
             squares, turn = np.linalg.eigh(self.space.pair(duals, vectors))

@@ -11,12 +11,12 @@ from fem_inverse.problem.objective import Point
 from fem_inverse.problem.priors.gaussian import CHUNK
 from fem_inverse.problem.problem import Problem
 from fem_inverse.spaces import Array
-from fem_inverse.spectrum import Spectrum
 
-from .reference import Reference, curvatures, gaussian_priors, informed
-from .target import Target
+from .low_rank import LowRankGaussian, rough_laplace
+from .target import TargetDensity
 
-ROUNDS = 12
+MAX_ROUNDS = 12
+"""Each round moves a noise level by up to a factor of ten, so this mends a start that is far off."""
 
 
 def unknown_levels(problem: Problem) -> dict[str, list[str]]:
@@ -28,23 +28,29 @@ def unknown_levels(problem: Problem) -> dict[str, list[str]]:
     return levels
 
 
-def spent_readings(problem: Problem, x: Array, spectrum: Spectrum) -> dict[str, float]:
-    """For each set of measurements, its part of the trace of the hat matrix. Collective."""
+def spent_readings(problem: Problem, x: Array, laplace: LowRankGaussian) -> dict[str, float]:
+    """For each set of measurements, the degrees of freedom that the fit spends on it. Collective.
+
+    They are its part of the trace of the hat matrix, which maps readings to fitted readings.
+    """
     linear, sigmas = problem.forward.at(x), problem.noise_levels(x)
     spent = dict.fromkeys(problem.noise, 0.0)
-    for start in range(0, len(spectrum.values), CHUNK):
+    for start in range(0, len(laplace.values), CHUNK):
         rows = slice(start, start + CHUNK)
-        changes = problem.forward.codomain.split(linear.tangent(spectrum.vectors[rows]))
+        changes = problem.forward.codomain.split(linear.tangent(laplace.vectors[rows]))
         for name, noise in problem.noise.items():
             squares = noise.space.pair(changes[name] ** 2, (noise.weights / sigmas[name]) ** 2)
-            spent[name] += float(squares @ (1 / (1 + spectrum.values[rows])))
+            spent[name] += float(squares @ (1 / (1 + laplace.values[rows])))
     return spent
 
 
-def centre(target: Target, x: Array) -> Point:
-    """The mode; or with many unknowns, that given the noise levels' marginal mode. Collective.
+def centre(target: TargetDensity, x: Array) -> Point:
+    """The point around which chains start. Collective.
 
-    The marginal is that of the Laplace approximation, and is sought by MacKay's iteration.
+    It is the mode, unless a noise level is unknown and the other unknowns number a quarter of its
+    readings or more. Then the level is put at the peak of its marginal, as the Laplace
+    approximation of the others gives it, by the iteration of MacKay, "Bayesian interpolation",
+    Neural Computation 4, 1992.
     """
     problem, space = target.problem, target.space
     levels = unknown_levels(problem)
@@ -52,23 +58,23 @@ def centre(target: Target, x: Array) -> Point:
     if 4 * (space.dimension - len(levels)) < min(counts.values(), default=np.inf):
         return _mode(target, x)
     x = space.clip(x)
-    for _ in range(ROUNDS):
+    for _ in range(MAX_ROUNDS):
         before = problem.entries(x)
-        held = Target(problem.fix(**{level: before[level] for level in levels}))
+        held = TargetDensity(problem.fix(**{level: before[level] for level in levels}))
         point = _mode(held, held.space.join({n: space.split(x)[n] for n in held.space.blocks}))
         x = space.join(space.split(x) | held.space.split(point.x))
         try:
-            priors = Reference(held.space, gaussian_priors(held, point.x, curvatures(held, point)))
+            laplace = rough_laplace(held, point)
         except ValueError:  # a field without a Gaussian prior has no such marginal
             break
-        spectrum = informed(point, priors, above=0.03, tolerance=1e-2)
-        spent = spent_readings(held.problem, point.x, spectrum)
+        spent = spent_readings(held.problem, point.x, laplace)
         readings = problem.forward.codomain.split(problem.forward.at(x).value)
         settled = True
         for level, names in levels.items():
             squares = sum(problem.noise[n].sum_of_squares(readings[n]) for n in names)
             left = counts[level] - sum(spent[n] for n in names)
             sigma = _likeliest(target, level, before[level][0], squares, left)
+            # Settled means that the level moved by under a third of its standard deviation.
             settled &= 2 * counts[level] * np.log(sigma / before[level][0]) ** 2 < 0.1
             x[space.slices[level]] = np.log(sigma) if problem.parameters[level].log else sigma
         x = space.clip(x)
@@ -77,11 +83,13 @@ def centre(target: Target, x: Array) -> Point:
     return target.at(x)
 
 
-def _mode(target: Target, x: Array) -> Point:
+def _mode(target: TargetDensity, x: Array) -> Point:
     return descend(target, x, "gauss_newton", 1e-6, 50).point
 
 
-def _likeliest(target: Target, level: str, sigma: float, squares: float, left: float) -> float:
+def _likeliest(
+    target: TargetDensity, level: str, sigma: float, squares: float, left: float
+) -> float:
     """The noise level that best explains the readings that are left, within a factor of ten."""
     from scipy.optimize import minimize_scalar
 

@@ -2,40 +2,37 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 
-from fem_inverse.ensemble import Ensemble
 from fem_inverse.problem.problem import Problem
+from fem_inverse.results.run import Run
+from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array, Vector, allsum
 
-from .kernel import Kernel, Tuning, Walker
+from .kernel import TransitionKernel, Tuning, Walker
 
 PROBES = 6
-"""At so many of its entries a field is traced, beside its mean."""
+"""The number of randomly chosen entries of a field that are traced, beside its mean."""
 SNAPSHOTS = 25
-"""Each chain keeps between this and twice as many whole states."""
+"""Each chain keeps between this many and twice this many whole states."""
 
 
 class Traces:
     """What is kept of every step: the scalars, a few numbers of each field, and the potential.
 
     Attributes:
-        columns: Where each unknown that is traced whole lies in a row.
         labels: The name of each column.
     """
 
     def __init__(self, problem: Problem) -> None:
         self.problem, space = problem, problem.space
         self.labels: list[str] = []
-        self.columns: dict[str, slice] = {}
         whole = [name for name, block in space.blocks.items() if block.distributed is None]
         for name in whole:
             shape = getattr(problem.parameters[name], "shape", (space.blocks[name].size,))
-            start = len(self.labels)
             self.labels += [f"{name}{list(i) if shape else ''}" for i in np.ndindex(shape)]
-            self.columns[name] = slice(start, len(self.labels))
         self._entries = space.join(dict.fromkeys(whole, 1.0)) > 0
         probes = []
         for name in (name for name in space.blocks if name not in whole):
@@ -53,8 +50,8 @@ class Traces:
         return np.column_stack([values[:, self._entries], probed, potentials])
 
 
-@dataclass(frozen=True, eq=False)
-class Moments:
+@record("Moments")
+class RunningMoments:
     """The running mean and sum of squared deviations of the natural values."""
 
     count: int
@@ -62,37 +59,37 @@ class Moments:
     squares: Vector
 
     @classmethod
-    def of(cls, rows: Array) -> "Moments":
+    def of(cls, rows: Array) -> "RunningMoments":
         mean = rows.mean(axis=0)
         return cls(len(rows), mean, np.square(rows - mean).sum(axis=0))
 
-    def __add__(self, other: "Moments") -> "Moments":
+    def __add__(self, other: "RunningMoments") -> "RunningMoments":
         count, shift = self.count + other.count, other.mean - self.mean
         between = shift**2 * (self.count * other.count / count)
         mean = self.mean + shift * (other.count / count)
-        return Moments(count, mean, self.squares + other.squares + between)
+        return RunningMoments(count, mean, self.squares + other.squares + between)
 
 
-@dataclass(frozen=True, eq=False)
+@record("Chains")
 class Chains:
     """All that the chains need to go on, and all that they have found.
 
     Attributes:
         mode: Where the posterior's Laplace approximation is centred.
         x: The state of each chain.
-        legs: How many legs are done, warm-up included. It seeds the next.
-        moments: For each chain.
+        legs: How many legs are done, warm-up included. The number seeds the next leg.
+        moments: The running moments of each chain.
         traces: For each leg, an array of chains, steps and traced numbers.
         snapshots: The states of all chains at every `stride`-th step.
         tally: What became of the proposals since the warm-up.
-        work: Evaluations and gradients, warm-up included.
+        work: The numbers of evaluations and gradients, warm-up included.
     """
 
     mode: Vector
     x: Vector
     tuning: Tuning
     legs: int
-    moments: list[Moments]
+    moments: list[RunningMoments]
     traces: list[Array]
     snapshots: list[Vector]
     stride: int
@@ -101,7 +98,7 @@ class Chains:
 
     @classmethod
     def starting(cls, mode: Array, x: Array, tuning: Tuning) -> "Chains":
-        moments = [Moments(0, 0 * row, 0 * row) for row in x]
+        moments = [RunningMoments(0, 0 * row, 0 * row) for row in x]
         return cls(mode, x, tuning, 0, moments, [], [], 1, {}, {})
 
     @property
@@ -109,23 +106,24 @@ class Chains:
         return self.moments[0].count
 
 
-class Runner:
+class ChainRunner:
     """Moves the chains of all groups by one leg at a time. Collective.
 
     Each leg of each chain has its own random stream, so neither the groups nor a restart matter.
     """
 
-    def __init__(
-        self, kernel: Kernel, traces: Traces, ensemble: Ensemble, seed: Sequence[int]
-    ) -> None:
-        self.kernel, self.traces, self.ensemble, self.seed = kernel, traces, ensemble, seed
+    def __init__(self, traces: Traces, run: Run, key: str, seed: Sequence[int]) -> None:
+        self.traces, self.run, self.key, self.seed = traces, run, key, seed
+        self.ensemble = run.ensemble
 
-    def _leg(self, chains: Chains, kernel: Kernel, run: Callable) -> tuple[Chains, list]:
+    def save(self, chains: Chains, force: bool = False) -> Chains:
+        self.ensemble.map(lambda _: self.run.save(self.key, chains, force), [0])
+        return chains
+
+    def _leg(self, chains: Chains, kernel: TransitionKernel, run: Callable) -> tuple[Chains, list]:
         """Have `run` move this group's walkers, and gather what it gives for each."""
         groups = self.ensemble.groups
-        targets = {"": self.kernel.target}
-        if hasattr(self.kernel, "inner"):
-            targets["coarse "] = self.kernel.inner.target
+        targets = kernel.targets
 
         def share(group: int) -> tuple[dict, Counter]:
             for target in targets.values():
@@ -142,12 +140,15 @@ class Runner:
         shares = self.ensemble.map(share, range(min(groups, len(chains.x))))
         found = {chain: outcome for part, _ in shares for chain, outcome in part.items()}
         x, tallies, outcomes = zip(*(found[chain] for chain in sorted(found)), strict=True)
+        kernel.target.check_proper(np.array(x))
         work = sum((work for _, work in shares), Counter(chains.work))
         tally = sum(tallies, Counter(chains.tally))
         moved = replace(chains, x=np.array(x), legs=chains.legs + 1)
         return replace(moved, tally=dict(tally), work=dict(work)), list(outcomes)
 
-    def warm(self, chains: Chains, kernel: Kernel, count: int, tune: bool, learn: bool) -> Chains:
+    def warm(
+        self, chains: Chains, kernel: TransitionKernel, count: int, tune: bool, learn: bool
+    ) -> Chains:
         """A leg of the warm-up, which may tune the step size and learn the rest."""
         batches, thinning = -(-count // kernel.batch), 1 + count // 1000
         learn = learn and chains.tuning.factor.size > 0
@@ -175,11 +176,11 @@ class Runner:
         if learn:
             rows = np.array([np.concatenate(own) for own in kept])
             tuning = kernel.learn(tuning, rows[:, :, 0], rows[:, :, 1], count * len(logs))
-        return replace(moved, tuning=tuning, tally={})
+        return self.save(replace(moved, tuning=tuning, tally={}))
 
-    def draw(self, chains: Chains, count: int) -> Chains:
+    def draw(self, chains: Chains, kernel: TransitionKernel, count: int) -> Chains:
         """A leg whose steps are kept."""
-        problem, kernel, first = self.traces.problem, self.kernel, chains.steps
+        problem, first = self.traces.problem, chains.steps
         stride = chains.stride
         while (first + count) // stride > 2 * SNAPSHOTS:
             stride *= 2
@@ -187,7 +188,7 @@ class Runner:
         batch = max(kernel.batch, 2**16 // problem.space.dimension)
 
         def run(walkers: list[Walker]) -> list:
-            records: list = [([], [], Moments(0, 0 * w.x, 0 * w.x)) for w in walkers]
+            records: list = [([], [], RunningMoments(0, 0 * w.x, 0 * w.x)) for w in walkers]
             for start in range(0, count, batch):
                 moves = kernel.move(walkers, chains.tuning, min(batch, count - start))
                 for chain, own in enumerate(moves):
@@ -195,17 +196,19 @@ class Runner:
                     values = problem.natural.values(own.points)
                     traces.append(self.traces.of(values, own.potentials))
                     snapshots.extend(own.points[(-first - start - 1) % stride :: stride].copy())
-                    records[chain] = traces, snapshots, moments + Moments.of(values)
+                    records[chain] = traces, snapshots, moments + RunningMoments.of(values)
             return [(np.concatenate(traces), *rest) for traces, *rest in records]
 
         moved, outcomes = self._leg(chains, kernel, run)
         traces, snapshots, moments = zip(*outcomes, strict=True)
         thinning = stride // chains.stride
         earlier = chains.snapshots[thinning - 1 :: thinning]
-        return replace(
+        self.run.step(steps=count)
+        moved = replace(
             moved,
             moments=[old + new for old, new in zip(chains.moments, moments, strict=True)],
             traces=[*chains.traces, np.array(traces)],
             snapshots=earlier + [np.array(states) for states in zip(*snapshots, strict=True)],
             stride=stride,
         )
+        return self.save(moved)

@@ -1,24 +1,28 @@
-"""The preconditioned Crank-Nicolson sampler, whose acceptance does not depend on the mesh."""
+"""The preconditioned Crank-Nicolson sampler, whose acceptance does not depend on the mesh.
+
+Cotter, Roberts, Stuart and White, "MCMC methods for functions: modifying old algorithms to make
+them faster", Statistical Science 28, 2013.
+"""
 
 from collections.abc import Sequence
 
 import numpy as np
 
-from .kernel import Kernel, Moves, Tuning, Walker, probability
-from .reference import Reference
-from .target import Target
+from .kernel import TransitionKernel, Moves, Tuning, Walker, probability
+from .low_rank import LowRankGaussian
+from .target import TargetDensity
 
 
-class CrankNicolson(Kernel):
+class CrankNicolson(TransitionKernel):
     """Proposes `m + √(1 - step²) (x - m) + step · N(0, C)`, which preserves `N(m, C)`.
 
-    That Gaussian is the prior, or the Laplace approximation. Only what it lacks of the posterior
-    decides on acceptance.
+    That Gaussian is the prior, or the Laplace approximation. A proposal is accepted by the
+    ratio of the posterior to that Gaussian alone.
     """
 
     acceptance, batch, pace, warmup, largest = 0.3, 10, 200, 800, 1.0
 
-    def __init__(self, target: Target, reference: Reference) -> None:
+    def __init__(self, target: TargetDensity, reference: LowRankGaussian) -> None:
         self.target, self.reference = target, reference
 
     def move(self, walkers: Sequence[Walker], tuning: Tuning, count: int) -> list[Moves]:

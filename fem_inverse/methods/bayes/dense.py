@@ -1,27 +1,32 @@
-"""What samplers with a dense covariance share. Every rank holds their vectors whole."""
+"""What the samplers with a dense covariance share. Every rank holds their vectors in full."""
 
 import numpy as np
 
 from fem_inverse.problem.objective import Point
 from fem_inverse.problem.priors.gaussian import CHUNK, positions
 from fem_inverse.runtime.memory import check_memory
-from fem_inverse.spaces import Array, Space, allsum
+from fem_inverse.spaces import Array, Seed, Space, allsum
 
-LARGEST = 5000
-"""The most unknowns for which a dense covariance is learned."""
+MAX_DENSE_UNKNOWNS = 5000
+"""Beyond this size, the dense eigenproblems of the warm-up would take longer than the chains."""
+RIDGE = 1e-10
+"""The share of its diagonal that is added to a Hessian, so that a singular one can be inverted."""
 
 
-class Whole:
-    """The passage between local vectors and whole ones. Collective."""
+def check_dense_size(space: Space, chains: int) -> None:
+    """Refuse a space that is too large for a dense covariance."""
+    remedy, size = 'Use method="laplace_pcn", or a KarhunenLoeve expansion.', space.dimension
+    if size > MAX_DENSE_UNKNOWNS:
+        raise MemoryError(
+            f"A dense covariance is for up to {MAX_DENSE_UNKNOWNS} unknowns, not {size}. {remedy}"
+        )
+    check_memory(space.comm, 8 * (12 + 4 * chains) * size**2, "A dense covariance", remedy)
 
-    def __init__(self, space: Space, chains: int = 1) -> None:
-        alternative = 'Use method="laplace_pcn", or a KarhunenLoeve expansion.'
-        size = space.dimension
-        if size > LARGEST:
-            raise MemoryError(
-                f"A dense covariance is for up to {LARGEST} unknowns, not {size}. {alternative}"
-            )
-        check_memory(space.comm, 8 * (12 + 4 * chains) * size**2, "A dense covariance", alternative)
+
+class GatheredVectors:
+    """Converts between this rank's part of a vector and the whole vector. Collective."""
+
+    def __init__(self, space: Space) -> None:
         self.space, self.places = space, positions(space)
         self._holders = self._add(np.ones(space.size))
         self.lower, self.upper = self.gather(space.lower), self.gather(space.upper)
@@ -37,17 +42,31 @@ class Whole:
     def local(self, whole: Array) -> Array:
         return whole if self.space.replicated else whole[..., self.places]
 
-    def factor(self, point: Point) -> Array:
-        """F such that `FᵀF` inverts the Gauss-Newton Hessian, made definite where that is flat."""
-        size = self.space.dimension
+
+class DenseGaussian:
+    """The Gaussian whose precision is the Gauss-Newton Hessian at a point. Collective.
+
+    Where that Hessian is flat, the variance is that of a uniform distribution between the bounds.
+
+    Attributes:
+        factor: The matrix F for which `FᵀF` is the covariance of the whole vector.
+    """
+
+    def __init__(self, vectors: GatheredVectors, point: Point) -> None:
+        self.vectors, size = vectors, vectors.space.dimension
         units = (np.eye(min(CHUNK, size - start), size, start) for start in range(0, size, CHUNK))
-        hessian = np.vstack([self.gather(point.gauss_newton(self.local(u))) for u in units])
-        uniform = 12 / (self.upper - self.lower) ** 2
-        diagonal = hessian.diagonal()
-        floor = np.where(diagonal + uniform > 0, 1e-10 * diagonal, self.gather(self.space.weights))
+        hessian = np.vstack([vectors.gather(point.gauss_newton(vectors.local(u))) for u in units])
+        uniform, diagonal = 12 / (vectors.upper - vectors.lower) ** 2, hessian.diagonal()
+        metric = vectors.gather(vectors.space.weights)
+        floor = np.where(diagonal + uniform > 0, RIDGE * diagonal, metric)
         hessian = (hessian + hessian.T) / 2 + np.diag(uniform + floor)
         scales = hessian.diagonal() ** -0.5
-        return power(scales * hessian * scales[:, None], -0.5) * scales
+        self.factor = power(scales * hessian * scales[:, None], -0.5) * scales
+
+    def deviations(self, seed: Seed, count: int) -> Array:
+        """Samples less the mean, one in each row."""
+        noise = np.random.default_rng(seed).standard_normal((count, len(self.factor)))
+        return self.vectors.local(noise @ self.factor)
 
 
 def power(matrix: Array, exponent: float) -> Array:
@@ -57,6 +76,6 @@ def power(matrix: Array, exponent: float) -> Array:
 
 
 def scatter(rows: Array) -> Array:
-    """The covariance within chains, from an array of chains and rows."""
+    """The covariance within chains, from an array of chains, steps and unknowns."""
     centred = (rows - rows.mean(axis=1, keepdims=True)).reshape(-1, rows.shape[-1])
     return centred.T @ centred / len(centred)

@@ -1,4 +1,8 @@
-"""Hamiltonian Monte Carlo with a learned dense mass matrix."""
+"""Hamiltonian Monte Carlo with a learned dense mass matrix.
+
+Neal, "MCMC using Hamiltonian dynamics", Handbook of Markov Chain Monte Carlo, 2011, has the method,
+the reflection at bounds, and the scaling of the step size with d^(-1/4).
+"""
 
 from collections.abc import Sequence
 
@@ -6,24 +10,25 @@ import numpy as np
 
 from fem_inverse.spaces import Array
 
-from .dense import Whole, power, scatter
-from .kernel import Kernel, Moves, Tuning, Walker, probability
-from .target import Target
+from .dense import GatheredVectors, power, scatter
+from .kernel import TransitionKernel, Moves, Tuning, Walker, probability
+from .target import TargetDensity
 from .warp import Warp
 
 DURATION = 3.0
 """The longest trajectory, in standard deviations of the slowest unknown."""
-MOST_LEAPS = 256
+MAX_LEAPFROG_STEPS = 256
+"""Limits the work of a trajectory while the step size is still far too small."""
 DIVERGENT = 1000.0
-"""An error in energy at which a trajectory is abandoned."""
+"""A trajectory has diverged once its energy is this far off, which no stable step can cause."""
 
 
-class Hamiltonian(Kernel):
+class Hamiltonian(TransitionKernel):
     """Leapfrog trajectories of random length, in warped unknowns, reflected at bounds."""
 
-    acceptance, batch, pace = 0.8, 1, 20
+    acceptance, batch, pace, subchain = 0.8, 1, 20, 1
 
-    def __init__(self, target: Target, whole: Whole) -> None:
+    def __init__(self, target: TargetDensity, whole: GatheredVectors) -> None:
         self.target, self.whole = target, whole
         self.warmup = 100 + 2 * min(target.space.dimension, 100)
 
@@ -43,7 +48,9 @@ class Hamiltonian(Kernel):
         momentum = rng.standard_normal(len(factor))
         # A step size that varies frees a chain from regions that are stiffer than most.
         step = walker.step * rng.uniform(0.6, 1.4)
-        leaps = min(MOST_LEAPS, 1 + int(rng.uniform(0.3, 1) * tuning.duration / walker.step))
+        leaps = min(
+            MAX_LEAPFROG_STEPS, 1 + int(rng.uniform(0.3, 1) * tuning.duration / walker.step)
+        )
         x = whole.gather(walker.x)
         u, (stretch, slope) = warp.forward(x), warp.pull(x, whole.gather(walker.gradient))
         start, force = walker.potential + stretch + momentum @ momentum / 2, factor @ slope
@@ -69,10 +76,12 @@ class Hamiltonian(Kernel):
         return walker.x, walker.potential, probability(rise), walker.gradient
 
     def learn(self, tuning: Tuning, points: Array, gradients: Array, steps: int) -> Tuning:
-        """A geometric mean of the covariance of the draws and the inverse of the gradients'.
+        """Learn the warp, and a covariance from both the draws and their gradients.
 
-        With equal weights it is exact for a Gaussian, from any draws that span the space. Skewed
-        posteriors mix best with the draws' own covariance, which takes over as they grow many.
+        It is a weighted geometric mean of the draws' covariance and the inverse of the gradients'
+        covariance. With equal weights it is exact for a Gaussian, from any draws that span the
+        space. Skewed posteriors mix best with the draws' own covariance, so its weight grows with
+        their number.
         """
         assert tuning.warp is not None
         x, size = self.whole.gather(points), len(tuning.factor)
@@ -81,13 +90,13 @@ class Hamiltonian(Kernel):
         warp = Warp.fit(x.reshape(-1, size)) if steps >= 100 else tuning.warp
         u, slopes = warp.forward(x), warp.pull(x, self.whole.gather(gradients))[1]
         old = tuning.factor * u.std(axis=(0, 1)) / tuning.warp.forward(x).std(axis=(0, 1))
-        doubt = min(1.0, size / steps)
+        shrinkage = min(1.0, size / steps)
         spread, stiffness = (
-            scatter(whitened) + doubt / 2 * np.eye(size)
+            scatter(whitened) + shrinkage / 2 * np.eye(size)
             for whitened in (u @ np.linalg.inv(old), slopes @ old.T)
         )
         root, inverse = power(stiffness, 0.5), power(stiffness, -0.5)
-        covariance = inverse @ power(root @ spread @ root, 1 - doubt / 2) @ inverse
+        covariance = inverse @ power(root @ spread @ root, 1 - shrinkage / 2) @ inverse
         factor = power(covariance, 0.5) @ old
         slowest = np.max(u.var(axis=1).mean(axis=0) / np.square(factor).sum(axis=0))
         return Tuning(tuning.step, factor, DURATION * np.sqrt(max(slowest, 1.0)), warp)

@@ -8,13 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array
 
-from .target import Target
+from .target import TargetDensity
 from .warp import Warp
 
 
-@dataclass(frozen=True, eq=False)
+@record("Tuning")
 class Tuning:
     """What the warm-up learns, for all chains together.
 
@@ -22,8 +23,8 @@ class Tuning:
         step: The size of a step.
         factor: Whitens the unknowns: `z @ factor` has about the posterior's covariance. It is
             empty for samplers that learn none.
-        duration: The longest Hamiltonian trajectory.
-        warp: What the unknowns go through before they are whitened.
+        duration: The length in time of the longest Hamiltonian trajectory.
+        warp: The change of variables that is applied before the whitening.
     """
 
     step: float
@@ -38,7 +39,7 @@ class Walker:
 
     Attributes:
         step: Its own step size, which differs from the others' only during the warm-up.
-        gradient: At `x`, if a sampler has needed it.
+        gradient: The potential's gradient at `x`, once a sampler has needed it.
         tally: How many proposals were made, accepted, outside the support, and so on.
     """
 
@@ -50,7 +51,7 @@ class Walker:
     tally: Counter = field(default_factory=Counter)
 
     def count(self, tried: Array | float, accepted: Any) -> None:
-        """Count proposals from their potentials."""
+        """Count proposals, given their potentials and how many of them were accepted."""
         self.tally["proposed"] += np.size(tried)
         self.tally["accepted"] += int(accepted)
         self.tally["outside"] += int(np.count_nonzero(tried == np.inf))
@@ -71,23 +72,39 @@ class Moves:
     gradients: Array | None = None
 
 
-class Kernel(ABC):
+class TransitionKernel(ABC):
     """A Markov kernel that is reversible with respect to its target. Collective.
 
     Attributes:
-        acceptance: What the step size is tuned for.
-        batch: The steps between changes of the step size.
-        pace: The steps between meetings of the chains, at which they are saved.
+        acceptance: The acceptance rate that the step size is tuned for.
+        batch: The number of steps between changes of the step size.
+        pace: The number of steps in a leg, after which the chains of all groups meet.
         warmup: The default number of steps for tuning.
         largest: The largest step size that makes sense.
+        subchain: The default number of its steps that make one proposal for delayed acceptance.
     """
 
-    target: Target
+    target: TargetDensity
     acceptance: float
     batch: int
     pace: int
     warmup: int
     largest = np.inf
+    subchain = 5
+
+    @property
+    def targets(self) -> dict[str, TargetDensity]:
+        """The densities that it evaluates, each by the prefix of its entries in the counts."""
+        return {"": self.target}
+
+    def check_starts(self, starts: Array) -> None:
+        """Refuse starts at which a density is zero or cannot be evaluated."""
+        for prefix, target in self.targets.items():
+            for chain in np.flatnonzero(~np.isfinite(target.potentials(starts)))[:1]:
+                raise ValueError(
+                    f"The {prefix}problem has no solution, or no prior density, where chain {chain} "
+                    "starts. Give other values with start=, or widen the bounds."
+                )
 
     def walker(self, x: Array, step: float, rng: np.random.Generator) -> Walker:
         return Walker(x, self.target.potentials(x[None])[0], step, rng)
@@ -97,7 +114,12 @@ class Kernel(ABC):
         """Take `count` steps with each walker."""
 
     def learn(self, tuning: Tuning, points: Array, gradients: Array, steps: int) -> Tuning:
-        """A better tuning, from a selection of so many steps, as arrays of chains and rows."""
+        """A better tuning, learned from a leg of the warm-up.
+
+        Args:
+            points, gradients: Evenly thinned states, as arrays of chains, steps and unknowns.
+            steps: The number of steps that all chains together took, before the thinning.
+        """
         return tuning
 
 

@@ -1,36 +1,46 @@
 """The Laplace approximation: the Gaussian with the cost's Hessian at a fit."""
 
-import warnings
-from dataclasses import dataclass
+from collections.abc import Iterator
+from dataclasses import replace
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fem_inverse.methods.regularization.ivanov import IvanovFit
-from fem_inverse.optimize.fit import ConvergenceWarning, Fit, minimize
+from fem_inverse.optimize.fit import Fit, minimize
 from fem_inverse.problem.observations import Observation
 from fem_inverse.problem.priors.gaussian import CHUNK, row_pairs
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import Named, check_names
 from fem_inverse.results import plot
+from fem_inverse.results.result import Result
+from fem_inverse.results.run import Run
+from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.memory import check_memory
+from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array, Seed, Vector
 from fem_inverse.spectrum import Spectrum
 
 from .centre import spent_readings, unknown_levels
-from .reference import Reference, curvatures, gaussian_priors, informed
+from .low_rank import LowRankGaussian, curvatures, gaussian_priors, informed
 from .summaries import Prediction, field_panels, named
-from .target import Target
+from .target import TargetDensity
 
 EXACT_UP_TO = 20_000
-"""Beyond so many entries or readings, variances come from samples instead of a solve for each."""
+"""Beyond this many entries, variances come from samples instead of a solve for each entry."""
 SAMPLES = 2000
+"""This many samples give a standard deviation to 1.6%."""
+MAX_EIGENVALUE = 1e11
+"""A variance is the prior's less an update, so this ratio of the two leaves about four digits."""
+MAX_SHARE_OUTSIDE = 0.16
+"""The Gaussian may put this much mass beyond the bounds: what lies past one standard deviation."""
+MAX_NOISE_BIAS = 0.1
+"""A fitted noise level may lie this far, relatively, below the peak of its marginal."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Laplace:
+@record("Laplace")
+class Laplace(Result):
     """The result of `laplace`. Printing is not collective; all else is.
 
     It is Gaussian in the flat vector, and so log-normal where `log=True`.
@@ -38,15 +48,12 @@ class Laplace:
     Attributes:
         x: Its centre, which is the fit.
         spectrum: The eigenpairs of the data's Hessian against the prior's precision.
-        reason: Why it is, or is not, to be trusted.
         scalars: For each Scalar, its fitted entries and their standard deviations.
     """
 
     problem: Problem
     x: Vector
     spectrum: Spectrum
-    converged: bool
-    reason: str
     scalars: dict[str, tuple[Array, Array]]
     _curvatures: dict[str, Array]
 
@@ -61,13 +68,13 @@ class Laplace:
 
     @property
     def error(self) -> float:
-        """By what share any standard deviation may be off, for want of more rank."""
-        return _excess(self.spectrum)
+        """The relative error that the eigenvalues left out can cause in a standard deviation."""
+        return float(np.sqrt(1 + self.spectrum.remainder) - 1)
 
     @cached_property
-    def _gaussian(self) -> Reference:
+    def _gaussian(self) -> LowRankGaussian:
         priors = gaussian_priors(self.problem, self.x, self._curvatures)
-        return Reference(self.problem.space, priors, self.x, self.spectrum)
+        return LowRankGaussian(self.problem.space, priors, self.x, self.spectrum)
 
     def covariance(self, duals: Array) -> Array:
         """The covariance of the flat vector, applied to each row."""
@@ -77,8 +84,8 @@ class Laplace:
         """The variance of each entry of the flat vector.
 
         Args:
-            samples: Estimate the part that the data do not inform from so many samples, to
-                `√(2/samples)` of that part. By default it is exact.
+            samples: Estimate the part that the data do not inform from this many samples,
+                with a relative error of `√(2/samples)`. By default it is exact.
         """
         if samples is not None and samples < 1:
             raise ValueError(f"samples must be positive, not {samples}.")
@@ -129,30 +136,35 @@ class Laplace:
             units = (np.eye(min(CHUNK, size - i), size, i) for i in range(0, size, CHUNK))
             rows = map(linear.adjoint, units)
             variance = np.concatenate([row_pairs(space, w, self.covariance(w)) for w in rows])
-            return Prediction(linear.value, np.sqrt(np.maximum(variance, 0.0)), 0, self.converged)
+            return Prediction(linear.value, np.sqrt(variance.clip(0.0)), 0, doubts=self.doubts)
         rng, rounds = np.random.default_rng(0), -(-SAMPLES // CHUNK)
         changes = (linear.tangent(self._gaussian.deviations(rng, CHUNK)) for _ in range(rounds))
         variance = np.mean([np.square(change).mean(axis=0) for change in changes], axis=0)
-        return Prediction(linear.value, np.sqrt(variance), rounds * CHUNK, self.converged)
+        return Prediction(linear.value, np.sqrt(variance), rounds * CHUNK, doubts=self.doubts)
 
-    def __repr__(self) -> str:
-        verdict = (
-            "Laplace approximation" if self.converged else "NOT CONVERGED: Laplace approximation"
-        )
-        lines = [f"{verdict} of rank {self.rank}: {self.reason}"]
+    def lines(self) -> list[str]:
+        lines = [f"Laplace approximation of rank {self.rank}"]
         if self.rank and not self._curvatures:
-            first, last = self.eigenvalues[[0, -1]]
-            informed = np.sum(self.eigenvalues > 1)
-            lines.append(
-                f"  eigenvalues from {first:.4g} to {last:.4g}, {informed} of them above 1"
-            )
+            (first, last), above = self.eigenvalues[[0, -1]], np.sum(self.eigenvalues > 1)
+            lines.append(f"eigenvalues from {first:.4g} to {last:.4g}, {above} of them above 1")
         for name, (values, stds) in self.scalars.items():
             pairs = [f"{v:.6g} ± {s:.3g}" for v, s in zip(values[:6], stds[:6], strict=True)]
-            lines.append(f"  {name}  {', '.join(pairs)}{', ...' * (len(values) > 6)}")
-        return "\n".join(lines)
+            lines.append(f"{name}  {', '.join(pairs)}{', ...' * (len(values) > 6)}")
+        return lines
 
-    def plot(self, path: str | Path | None = None) -> Any:
-        """Draw the unknowns with their uncertainty, and the eigenvalues."""
+    def to_frame(self) -> Any:
+        """The mean and standard deviation of each entry of the Scalars."""
+        import pandas as pd
+
+        rows = {
+            f"{name}[{i}]" if len(values) > 1 else name: pair
+            for name, (values, stds) in self.scalars.items()
+            for i, pair in enumerate(zip(values, stds, strict=True))
+        }
+        return pd.DataFrame.from_dict(rows, orient="index", columns=["mean", "std"])
+
+    def panels(self) -> list[plot.Panel]:
+        """The unknowns with their uncertainty, and the eigenvalues."""
 
         def eigenvalues(axes: Any) -> None:
             axes.semilogy(1 + np.arange(self.rank), np.abs(self.eigenvalues), ".")
@@ -170,11 +182,9 @@ class Laplace:
         vectors = {"{}": natural, "standard deviation of {}" + bound: self._deviation}
         panels = [*field_panels(self.problem, vectors)]
         panels += [partial(intervals, name=name) for name in self.scalars]
-        if self.problem.parameters.keys() - self._curvatures:  # else there is no prior to beat
+        if self.problem.parameters.keys() - self._curvatures:  # eigenvalues need a real prior
             panels.append(eigenvalues)
-        return plot.figure(
-            self.problem.everyone, panels, path, "" if self.converged else "NOT CONVERGED"
-        )
+        return panels
 
 
 def laplace(
@@ -191,11 +201,11 @@ def laplace(
     inform. Collective.
 
     Args:
-        fit: Or a problem, which is fitted first.
-        rank: Use at most so many directions, whatever the accuracy.
+        fit: A fit, whose doubts the result inherits, or a problem, which is fitted first.
+        rank: Use at most this many directions, whatever the accuracy.
         accuracy: The share by which any standard deviation may be off. It decides the rank.
         tolerance: The relative error that is allowed in each eigenvalue.
-        max_rank: Without `rank`, give up at so many directions.
+        max_rank: Without `rank`, give up at this many directions.
         hessian: "gauss_newton", which is always positive, or "full".
     """
     if hessian not in ("gauss_newton", "full"):
@@ -206,74 +216,70 @@ def laplace(
         raise TypeError(f"laplace takes a Problem or a Fit, such as choice.fit, not {fit!r}.")
     if isinstance(fit, IvanovFit):
         raise ValueError("An Ivanov fit is no mode of the posterior. Use minimize, or profile.")
-    fit = minimize(fit) if isinstance(fit, Problem) else fit
-    problem, space, point = fit.problem, fit.problem.space, fit.problem.at(fit.x)
-    scales = curvatures(problem, point)
-    priors = gaussian_priors(problem, fit.x, scales)
     options = {"rank": rank, "tolerance": tolerance, "max_rank": max_rank, "seed": seed}
-    above = 1e-9 if rank else (1 + accuracy) ** 2 - 1
-    spectrum = informed(point, Reference(space, priors), hessian == "full", above=above, **options)
-    if spectrum.values.min(initial=0.0) < -1 + 1e-3 * (len(scales) > 0):
+    # Leaving out an eigenvalue λ changes a variance by at most the factor 1 + λ.
+    options["above"] = 1e-9 if rank else (1 + accuracy) ** 2 - 1
+    with Run("laplace", (fit if isinstance(fit, Problem) else fit.problem)) as run:
+        fit = minimize(fit) if isinstance(fit, Problem) else fit
+        result = gaussian_at(fit.problem, fit.x, hessian == "full", **options)
+        checked = f"the limited rank puts standard deviations at most {result.error:.2%} off"
+        own = (Doubt(kind, text, "laplace") for kind, text in _doubts(result, checked))
+        return run.finish(replace(result, doubts=(*fit.doubts, *own), checked=checked))
+
+
+def gaussian_at(problem: Problem, x: Array, exact: bool = False, **options: Any) -> Laplace:
+    """The Laplace approximation around `x`, with no verdict. `options` go to `eigenpairs`."""
+    space, point = problem.space, problem.at(x)
+    lent = curvatures(problem, point)
+    priors = gaussian_priors(problem, x, lent)
+    spectrum = informed(point, LowRankGaussian(space, priors), exact, **options)
+    # Where the Hessian is singular, the update takes out the whole of a lent prior.
+    if spectrum.values.min(initial=0.0) < -1 + 1e-3 * (len(lent) > 0):
         raise ValueError(
             "The Hessian at the fit is not positive definite: the data and priors leave a "
             "combination of the unknowns open, or the fit is no minimum. Give priors, fix an "
             'unknown, or use hessian="gauss_newton".'
         )
-    excess = _excess(spectrum)
-    reason = f"standard deviations are at most {excess:.2%} off for want of more rank"
-    scalars = _scalars(problem, Reference(space, priors, fit.x, spectrum))
-    doubts = {
-        "the fit did not converge": not fit.converged,
-        "the fit lies on a bound, which a Gaussian ignores. Use sample": space.any(
-            (fit.x <= space.lower) | (fit.x >= space.upper)
-        ),
-        "the data outweigh the prior so far that rounding swamps it. Narrow the prior": (
-            spectrum.values.max(initial=0.0) > 1e11
-        ),
-        f"{reason}. Raise max_rank or the tolerance": not spectrum.converged,
-    }
-    doubt = next((text for text, applies in doubts.items() if applies), None)
-    doubt = doubt or _cut_off(fit, scalars) or _overfitted(fit, scalars, spectrum)
-    if doubt is not None:
-        warnings.warn(f"The Laplace approximation is in doubt: {doubt}", ConvergenceWarning, 2)
-    return Laplace(problem, fit.x, spectrum, doubt is None, doubt or reason, scalars, scales)
+    scalars = _scalars(problem, LowRankGaussian(space, priors, x, spectrum))
+    return Laplace(problem, x, spectrum, scalars, lent)
 
 
-def _cut_off(fit: Fit, scalars: dict[str, tuple[Array, Array]]) -> str | None:
-    """A doubt, if a Scalar's bound, or the end of its prior, lies within a standard deviation."""
-    space = Target(fit.problem).space
-    room = space.split(np.minimum(fit.x - space.lower, space.upper - fit.x))
-    for name, (value, std) in scalars.items():
-        if (room[name] * (value if fit.problem.parameters[name].log else 1) < std).any():
-            return (
-                f"{name!r} is within a standard deviation of a bound, which a Gaussian ignores. "
-                "Use sample"
-            )
-    return None
-
-
-def _overfitted(
-    fit: Fit, scalars: dict[str, tuple[Array, Array]], spectrum: Spectrum
-) -> str | None:
-    """A doubt, if a fitted noise level lies over a tenth below the peak of its marginal."""
-    levels = unknown_levels(fit.problem)
-    spent = spent_readings(fit.problem, fit.x, spectrum) if levels else {}
+def _doubts(result: Laplace, rank_error: str) -> Iterator[tuple[str, str]]:
+    """The kind and the message of each reason why the Gaussian may not be the posterior."""
+    problem, x, spectrum = result.problem, result.x, result.spectrum
+    if not spectrum.converged:
+        yield "max_rank", f"{rank_error}. Raise max_rank or the tolerance"
+    if spectrum.values.max(initial=0.0) > MAX_EIGENVALUE:
+        yield "rounding", "the data outweigh the prior so far that rounding swamps it. Narrow it"
+    if cut := _cut_by_bounds(result):
+        yield "bounds", f"{cut}, which a Gaussian ignores. Use sample"
+    levels = unknown_levels(problem)
+    spent = spent_readings(problem, x, result._gaussian) if levels else {}
     for level, names in levels.items():
-        (value, std), used = scalars[level], sum(spent[name] for name in names)
-        # The marginal's potential has the slope -used in log σ, which moves its peak this far.
-        if used * (std[0] / value[0]) ** 2 > 0.1:
-            return (
-                f"the fit spends {used:.0f} readings on matching their noise, so {level!r} and all "
-                f"standard deviations are too low. Use sample, or fix {level!r}"
-            )
-    return None
+        (value, std), used = result.scalars[level], sum(spent[name] for name in names)
+        # The marginal's potential has the extra slope -used in log σ, which moves its peak.
+        if used * (std[0] / value[0]) ** 2 > MAX_NOISE_BIAS:
+            cause = f"the fit spends {used:.0f} readings on matching their noise"
+            effect = f"{level!r} and all standard deviations are too low"
+            yield "noise_level", f"{cause}, so {effect}. Use sample, or fix {level!r}"
 
 
-def _excess(spectrum: Spectrum) -> float:
-    return float(np.sqrt(1 + spectrum.remainder) - 1)
+def _cut_by_bounds(result: Laplace) -> str | None:
+    """How the bounds, or the ends of a prior's support, cut the Gaussian, if they do."""
+    problem, support = result.problem, TargetDensity(result.problem).space
+    room = np.minimum(result.x - support.lower, support.upper - result.x)
+    if support.any(room <= 0):
+        return "the fit lies on a bound"
+    for name, (value, std) in result.scalars.items():
+        if (support.split(room)[name] * (value if problem.parameters[name].log else 1) < std).any():
+            return f"{name!r} is within a standard deviation of a bound"
+    # Entries that are each clear of their bounds can still break one in most samples.
+    share = result._gaussian.share_outside(support, 2 * CHUNK) if support.bounded else 0.0
+    many = support.dimension > 1 and share > MAX_SHARE_OUTSIDE
+    return f"{share:.0%} of its samples break a bound" if many else None
 
 
-def _scalars(problem: Problem, gaussian: Reference) -> dict[str, tuple[Array, Array]]:
+def _scalars(problem: Problem, gaussian: LowRankGaussian) -> dict[str, tuple[Array, Array]]:
     found, values = {}, problem.entries(gaussian.mean)
     for name, parameter in problem.parameters.items():
         if parameter.block.distributed is None:

@@ -1,4 +1,9 @@
-"""Random-walk Metropolis with a learned covariance."""
+"""Random-walk Metropolis with a learned covariance.
+
+The best step for a Gaussian in d dimensions is 2.38/√d standard deviations, which is accepted 44%
+of the time for d = 1 and 23.4% for large d: Roberts, Gelman and Gilks, "Weak convergence and
+optimal scaling of random walk Metropolis algorithms", Annals of Applied Probability 7, 1997.
+"""
 
 from collections.abc import Sequence
 from dataclasses import replace
@@ -7,14 +12,15 @@ import numpy as np
 
 from fem_inverse.spaces import Array
 
-from .dense import Whole, power, scatter
-from .kernel import Kernel, Moves, Tuning, Walker, probability
-from .target import Target
+from .dense import GatheredVectors, power, scatter
+from .kernel import TransitionKernel, Moves, Tuning, Walker, probability
+from .target import TargetDensity
 
 AHEAD = 6
+"""The proposals of a chain that are evaluated together. Of six, one is usually accepted."""
 
 
-class RandomWalk(Kernel):
+class RandomWalk(TransitionKernel):
     """Proposes `x + step · N(0, Σ)`.
 
     Most proposals are rejected, so the next few are known in advance. Where a block of points
@@ -24,7 +30,7 @@ class RandomWalk(Kernel):
 
     batch, pace = 20, 200
 
-    def __init__(self, target: Target, whole: Whole) -> None:
+    def __init__(self, target: TargetDensity, whole: GatheredVectors) -> None:
         self.target, self.whole, size = target, whole, target.space.dimension
         self.acceptance, self.warmup = 0.234 + 0.2 / size, 400 + 100 * size
 
@@ -32,7 +38,7 @@ class RandomWalk(Kernel):
         ahead = np.arange(min(AHEAD, count) if self.target.vectorized else 1)
         space, chains = self.target.space, np.arange(len(walkers))
         shape = (len(walkers), count + len(ahead))
-        # Past its last step a chain proposes to stay, and rejects that.
+        # The arrays are padded with zero jumps that are rejected, for looking past the last step.
         jumps, allowed = np.zeros((*shape, space.size)), np.full(shape, -np.inf)
         for chain, walker in enumerate(walkers):
             noise = walker.step * walker.rng.standard_normal((count, space.dimension))
@@ -60,7 +66,7 @@ class RandomWalk(Kernel):
         size, mean = len(covariance), covariance.diagonal().mean()
         if not mean > 0:
             return tuning
-        # An independent draw takes about 3d steps, and the old covariance counts as d of those.
+        # An independent draw takes about 3d steps, and the old covariance is worth d such draws.
         trust = steps / (steps + 3 * size**2)
         shape = trust * covariance / mean + (1 - trust) * np.eye(size)
         return replace(tuning, factor=power(shape, 0.5) @ tuning.factor)

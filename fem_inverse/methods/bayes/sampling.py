@@ -1,38 +1,33 @@
-"""Sampling a posterior: the choice of sampler, its start, its warm-up, and when to stop."""
+"""Sampling a posterior: the arguments, the warm-up, and when to stop."""
 
-import warnings
 from collections.abc import Mapping
-from dataclasses import replace
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fem_inverse.ensemble import Ensemble
-from fem_inverse.optimize.fit import ConvergenceWarning, Fit
-from fem_inverse.problem.objective import Point
+from fem_inverse.optimize.fit import Fit
 from fem_inverse.problem.problem import Problem
-from fem_inverse.results.checkpoint import Checkpoint
+from fem_inverse.results.run import Run
 from fem_inverse.runtime.memory import check_memory
-from fem_inverse.runtime.progress import progress_bar
 from fem_inverse.spaces import Array, Seed
 
 from .centre import centre
-from .chains import SNAPSHOTS, Chains, Runner, Traces
-from .crank_nicolson import CrankNicolson
+from .chains import SNAPSHOTS, ChainRunner, Chains, Traces
 from .delayed import DelayedAcceptance
-from .dense import LARGEST, Whole
-from .hamiltonian import DURATION, Hamiltonian
-from .kernel import Kernel, Tuning
+from .dense import check_dense_size
+from .diagnostics import diagnose, mixing_doubts
 from .posterior import Posterior
-from .random_walk import RandomWalk
-from .reference import Reference, curvatures, gaussian_priors, informed
-from .target import Target
-from .warp import Warp
+from .samplers import METHODS, default_method, make_sampler, scattered_starts
+from .target import TargetDensity
 
-METHODS = ("random_walk", "hamiltonian", "pcn", "laplace_pcn")
-WINDOWS = (1, 1, 2, 4, 6, 2)
-"""The legs of the warm-up, in sixteenths. The first and the last only tune the step size."""
+WARMUP_WINDOWS = (1, 1, 2, 4, 6, 2)
+"""The lengths of the warm-up's legs, in sixteenths. The first and last tune only the step size."""
+DIAGNOSE_AFTER_GROWTH = 1.1
+"""The chains are diagnosed whenever their length passes a power of this. Diagnostics read all
+steps, so at fixed intervals they would cost more than a cheap model does."""
 Start = Mapping[str, Any] | Array
 
 
@@ -57,110 +52,88 @@ def sample(
     """Sample the posterior by Markov chains, which start scattered around its mode. Collective.
 
     Args:
-        problem: Or a fit of it, from which the mode is found sooner.
-        steps: How many each chain keeps. By default they run until they have converged.
+        problem: The problem, or a fit of it, which only shortens the search for the mode.
+        steps: The number of steps that each chain keeps. By default the chains run until they
+            have converged.
         method: "random_walk", by default for up to 5 unknowns (30 with a surrogate);
             "hamiltonian", for up to 1000 (5000 if bounds are in the way); "laplace_pcn", for more;
             or "pcn".
         ess: The least effective sample size that counts as converged.
-        max_steps: Without `steps`, give up after so many: by default 100 to 500 times `ess`.
-        warmup: The steps of each chain that tune the sampler and are dropped.
-        step_size: Keep to this one. For pCN it is β, between 0 and 1.
+        max_steps: Without `steps`, give up after this many: by default 100 to 500 times `ess`.
+        warmup: The number of steps of each chain that tune the sampler and are then dropped.
+        step_size: A fixed step size instead of a tuned one. For pCN it is β, between 0 and 1.
         start: Where the search for the mode starts, as values by name or a flat vector; or a list
             that says where each chain itself starts.
         coarse: A cheaper problem with the same unknowns. It makes the proposals, and delayed
             acceptance removes its error.
-        subchain: The steps on `coarse` for each solve of the problem itself.
-        ensemble: Shares the chains out between its groups. They do not depend on that.
+        subchain: The number of steps on `coarse` for each solve of the problem itself.
+        ensemble: Shares the chains out between its groups. The draws do not depend on the groups.
         checkpoint: A folder in which to keep the chains, and from which to resume or extend them.
     """
     if isinstance(problem, Fit):
-        start = problem.x if start is None else start
-        problem = problem.problem
-    counts = {"chains": chains, "steps": steps, "max_steps": max_steps, "subchain": subchain}
-    _check(problem, counts | {"warmup": warmup}, ess, start, coarse)
-    tasks, target, traces = problem.tasks(ensemble), Target(problem), Traces(problem)
-    proposing = target if coarse is None else Target(coarse)
-    guesses = np.array([problem.vector(x) for x in (start if isinstance(start, list) else [start])])
-    method = method or _default(proposing, guesses[0])
-    if method not in METHODS:
-        raise ValueError(f"There is no method {method!r}. Choose one of {METHODS}.")
-    if step_size is not None and not 0 < step_size <= (1 if "pcn" in method else 1e300):
-        raise ValueError(f"step_size must be positive, and for pCN at most 1, not {step_size}.")
-    whole = None if "pcn" in method else Whole(target.space, chains)
-    limit = steps or max_steps or int(ess * (100 if method == "hamiltonian" else 500) / chains) + 8
-    _check_room(traces, chains, limit)
-    starts = guesses if isinstance(start, list) else None
+        problem, start = problem.problem, problem.x if start is None else start
+    _check_problems(problem, coarse)
+    if coarse is None and subchain is not None:
+        raise ValueError("subchain is for delayed acceptance. Give coarse= too.")
+    if isinstance(start, list) and len(start) != chains:
+        raise ValueError(f"start has {len(start)} entries for {chains} chains.")
+    starts = np.array([problem.vector(x) for x in (start if isinstance(start, list) else [start])])
+    method = method or default_method(TargetDensity(coarse or problem), starts[0])
     entropy = np.random.default_rng(seed).integers(2**32, size=4).tolist()
+    options = ChainOptions(method, chains, steps, max_steps, ess, warmup, step_size, subchain)
     settings = {"sampler": method, "chains": chains, "warmup": warmup, "step_size": step_size}
     settings |= {"seed": entropy, "subchain": subchain}
     if checkpoint is not None:
-        settings["start"] = problem.digest(guesses)
+        settings["start"] = problem.digest(starts)
         settings |= {f"coarse: {k}": v for k, v in (coarse.fingerprint if coarse else {}).items()}
-    with (
-        Checkpoint(checkpoint, problem, "sample", settings) as saved,
-        progress_bar(tasks.everyone, "sample", progress, steps) as bar,
-    ):
-        state = saved.load("chains")
-        mode = centre(target, guesses[0]) if state is None else target.at(state.mode)
-        target.check_proper(mode.x)
-        inner, tuning, spread = _sampler(method, proposing, whole, mode, step_size)
-        if state is None:
-            points = _starts(
-                starts, chains, [target, proposing][: 1 + bool(coarse)], mode, spread, entropy
-            )
-            state = Chains.starting(mode.x, points, tuning)
-        kernel = inner
-        if coarse is not None:
-            usual = 1 if method == "hamiltonian" else 5
-            kernel = DelayedAcceptance(target, inner, subchain or usual)
-        runner = Runner(kernel, traces, tasks, entropy)
-        warmup = inner.warmup if warmup is None else warmup
-        windows = [-(-warmup * share // 16) for share in WINDOWS if warmup]
-
-        def keep(force: bool = False) -> None:
-            target.check_proper(state.x)
-            tasks.map(lambda _: saved.save("chains", state, force), [0])
-
-        while state.legs < len(windows):
-            last = state.legs == len(windows) - 1
-            tune, learn = step_size is None, state.legs > 0 and not last
-            state = runner.warm(state, kernel if last else inner, windows[state.legs], tune, learn)
-            keep()
-        while True:
-            bar.update(state.steps - bar.n)
-            if state.steps >= limit or (steps is None and _due(state)):
-                result = Posterior.of(traces, state, method, ess, "steps" if steps else "max_steps")
-                bar.set_postfix(ess=round(result.min_ess), refresh=False)
-                if result.converged or state.steps >= limit:
-                    break
-            # Cheap chains meet less often, as that would come to dominate.
-            length = np.clip(state.steps // 8, kernel.pace, kernel.pace * 100**target.vectorized)
-            state = runner.draw(state, int(min(length, limit - state.steps)))
-            keep()
-        keep(force=True)
-    if not result.converged:
-        warnings.warn(f"The chains did not converge: {result.reason}", ConvergenceWarning, 2)
-    return result
+    shared: dict = {"checkpoint": checkpoint, "ensemble": problem.tasks(ensemble)}
+    with Run("sample", problem, settings, progress=progress, total=steps, **shared) as run:
+        runner = ChainRunner(Traces(problem), run, "chains", entropy)
+        given = starts if isinstance(start, list) else None
+        return run.finish(_run_chains(runner, problem, coarse, options, starts[0], given))
 
 
-def _check(
-    problem: Problem, counts: dict[str, Any], ess: float, start: Any, coarse: Problem | None
-) -> None:
+@dataclass(frozen=True)
+class ChainOptions:
+    """The arguments of `sample` that say how the chains move and how long they run."""
+
+    method: str
+    chains: int
+    steps: int | None
+    max_steps: int | None
+    ess: float
+    warmup: int | None
+    step_size: float | None
+    subchain: int | None
+
+    def __post_init__(self) -> None:
+        smallest = {"chains": 1, "steps": 8, "max_steps": 8, "warmup": 0, "subchain": 1}
+        for name, least in smallest.items():
+            count = getattr(self, name)
+            if count is not None and not (isinstance(count, int | np.integer) and count >= least):
+                raise ValueError(
+                    f"{name} must be a whole number of at least {least}, not {count!r}."
+                )
+        if not 0 < self.ess < np.inf:
+            raise ValueError(f"ess must be a positive number, not {self.ess}.")
+        if self.method not in METHODS:
+            raise ValueError(f"There is no method {self.method!r}. Choose one of {METHODS}.")
+        step = self.step_size
+        if step is not None and not 0 < step <= (1 if "pcn" in self.method else 1e300):
+            raise ValueError(f"step_size must be positive, and for pCN at most 1, not {step}.")
+
+    @property
+    def limit(self) -> int:
+        """The most steps that a chain takes after its warm-up."""
+        per_sample = 100 if self.method == "hamiltonian" else 500
+        return self.steps or self.max_steps or int(self.ess * per_sample / self.chains) + 8
+
+
+def _check_problems(problem: Problem, coarse: Problem | None) -> None:
     if not isinstance(problem, Problem) or not isinstance(coarse, Problem | None):
         raise TypeError("sample takes a Problem or a Fit, and a Problem as coarse=.")
     if not problem.parameters:
         raise ValueError("The problem has no unknowns. Declare a Scalar or a Field in the model.")
-    for name, count in counts.items():
-        least = {"warmup": 0, "steps": 8, "max_steps": 8}.get(name, 1)
-        if count is not None and not (isinstance(count, int | np.integer) and count >= least):
-            raise ValueError(f"{name} must be a whole number of at least {least}, not {count!r}.")
-    if not 0 < ess < np.inf:
-        raise ValueError(f"ess must be a positive number, not {ess}.")
-    if isinstance(start, list) and len(start) != counts["chains"]:
-        raise ValueError(f"start has {len(start)} entries for {counts['chains']} chains.")
-    if coarse is None and counts["subchain"] is not None:
-        raise ValueError("subchain is for delayed acceptance. Give coarse= too.")
     if coarse is not None:
         fine, rough = (
             [(n, p.log, p.block.dimension) for n, p in each.parameters.items()]
@@ -175,83 +148,57 @@ def _check(
             )
 
 
-def _check_room(traces: Traces, chains: int, steps: int) -> None:
-    space = traces.problem.space
-    size = 24 * steps * len(traces.labels) + 16 * (2 * SNAPSHOTS + 4) * space.size
-    what = f"Keeping {chains} chains of {steps} steps"
-    check_memory(space.comm, chains * size, what, "Ask for fewer chains, steps or max_steps.")
+def _run_chains(
+    runner: ChainRunner,
+    problem: Problem,
+    coarse: Problem | None,
+    options: ChainOptions,
+    guess: Array,
+    starts: Array | None,
+) -> Posterior:
+    """Start the chains or resume them, warm them up, and draw from them."""
+    size = 24 * options.limit * len(runner.traces.labels) + 32 * (SNAPSHOTS + 2) * len(guess)
+    what = f"Keeping {options.chains} chains of {options.limit} steps"
+    remedy = "Ask for fewer chains, steps or max_steps."
+    check_memory(problem.comm, options.chains * size, what, remedy)
+    target, state = TargetDensity(problem), runner.run.load(runner.key)
+    proposing = target if coarse is None else TargetDensity(coarse)
+    if "pcn" not in options.method:
+        check_dense_size(problem.space, options.chains)
+    mode = centre(target, guess) if state is None else target.at(state.mode)
+    target.check_proper(mode.x)
+    inner, tuning, laplace = make_sampler(options.method, proposing, mode, options.step_size)
+    kernel = inner if coarse is None else DelayedAcceptance(target, inner, options.subchain)
+    if state is None:
+        if starts is None:
+            starts = scattered_starts(kernel, mode, laplace, options.chains, runner.seed)
+        kernel.check_starts(starts)
+        state = Chains.starting(mode.x, starts, tuning)
+    warmup = inner.warmup if options.warmup is None else options.warmup
+    windows = [-(-warmup * share // 16) for share in WARMUP_WINDOWS if warmup]
+    for leg in range(state.legs, len(windows)):
+        # With delayed acceptance, only the last leg of the warm-up solves the problem itself.
+        last, tune = leg == len(windows) - 1, options.step_size is None
+        state = runner.warm(
+            state, kernel if last else inner, windows[leg], tune, leg > 0 and not last
+        )
+    while True:
+        if state.steps >= options.limit or (options.steps is None and _diagnosis_due(state)):
+            draws = np.concatenate(state.traces, axis=1)
+            table = diagnose(draws, runner.traces.labels)
+            limit = "steps" if options.steps else "max_steps"
+            doubts = mixing_doubts(problem.space, table, state.moments, options.ess, limit)
+            runner.run.step(steps=0, ess=round(table.ess[:-1].min()))
+            if not doubts or state.steps >= options.limit:
+                break
+        # The legs of cheap chains grow, since the meetings between legs would dominate the time.
+        length = np.clip(state.steps // 8, kernel.pace, kernel.pace * 100**target.vectorized)
+        state = runner.draw(state, kernel, int(min(length, options.limit - state.steps)))
+    runner.save(state, force=True)
+    return Posterior.of(runner.traces.problem, options.method, state, table, doubts)
 
 
-def _due(state: Chains) -> bool:
-    """Whether the last leg took the chains past a power of 1.1, at which they are looked at."""
+def _diagnosis_due(state: Chains) -> bool:
     before = state.steps - state.traces[-1].shape[1] if state.traces else 0
-    return bool(np.diff(np.floor(np.log1p([before, state.steps]) / np.log(1.1)))[0])
-
-
-def _default(target: Target, guess: Array) -> str:
-    size = target.space.dimension
-    if size <= (30 if target.vectorized else 5):
-        return "random_walk"
-    if 1000 < size <= LARGEST and target.space.bounded:
-        # pCN rejects a proposal if any entry is outside, where a trajectory bounces.
-        space, mode = target.space, centre(target, guess)
-        draws = mode.x + _sampler("laplace_pcn", target, None, mode, None)[2](0, 16)
-        if sum(space.any(space.clip(x) != x) for x in draws) > 12:
-            return "hamiltonian"
-    return "hamiltonian" if size <= 1000 else "laplace_pcn"
-
-
-def _sampler(
-    method: str, target: Target, whole: Whole | None, mode: Point, step: float | None
-) -> tuple[Kernel, Tuning, Any]:
-    """A kernel, its first tuning, and what draws deviations from the Laplace approximation."""
-    space, size = target.space, target.space.dimension
-    if whole is not None:
-        factor = whole.factor(mode)
-        spread = lambda rng, count: whole.local(rng.standard_normal((count, size)) @ factor)
-        if method == "random_walk":
-            return RandomWalk(target, whole), Tuning(step or 2.38 / size**0.5, factor), spread
-        tuning = Tuning(step or size**-0.25, factor, DURATION, Warp.none(size))
-        return Hamiltonian(target, whole), tuning, spread
-    scales = curvatures(target, mode)
-    priors = gaussian_priors(target, mode.x, scales)
-    spectrum = informed(mode, Reference(space, priors), above=0.03, tolerance=1e-2)
-    spectrum = replace(spectrum, values=np.maximum(spectrum.values, -0.99))
-    laplace = reference = Reference(space, priors, mode.x, spectrum)
-    if method == "pcn":
-        reference = Reference(space, gaussian_priors(target, mode.x, scales, 0.1))
-        step = step or min(1.0, np.abs(spectrum.values).sum().clip(1.0) ** -0.5)
-    return CrankNicolson(target, reference), Tuning(step or 0.5), laplace.deviations
-
-
-def _starts(
-    given: Array | None,
-    chains: int,
-    targets: list[Target],
-    mode: Point,
-    spread: Any,
-    seed: list[int],
-) -> Array:
-    """From the Laplace approximation, but drawn in where that leaves the posterior."""
-    space = mode.space
-    if given is None:
-        deviations = spread(np.random.default_rng(seed), chains)
-        usual = space.dimension / 2 + 3 * space.dimension**0.5  # the rise of a Gaussian's potential
-        given = np.tile(mode.x, (chains, 1))
-        for x, deviation in zip(given, deviations, strict=True):
-            # Scalars start twice as wide, for R-hat to judge. A field would be slow to shrink.
-            for share in 0.5 ** np.arange(-space.replicated, 12):
-                # Mirrored at the bounds, so that a mode on one is no obstacle.
-                trial = space.clip(2 * space.clip(x + share * deviation) - x - share * deviation)
-                found = [target.potentials(trial[None])[0] for target in targets]
-                if np.isfinite(found).all() and found[0] < mode.value + 10 + share**2 * usual:
-                    x[:] = trial
-                    break
-    for target in targets:
-        for chain in np.flatnonzero(~np.isfinite(target.potentials(given)))[:1]:
-            which = "problem" if target.space is space else "coarse problem"
-            raise ValueError(
-                f"The {which} has no solution, or no prior density, where chain {chain} starts. "
-                "Give other values with start=, or widen the bounds."
-            )
-    return given
+    powers = np.floor(np.log1p([before, state.steps]) / np.log(DIAGNOSE_AFTER_GROWTH))
+    return bool(powers[1] > powers[0])

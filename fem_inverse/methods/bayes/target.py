@@ -19,7 +19,7 @@ RUNAWAY = 100.0
 """A logarithm that has risen so far above its start is not held by the data."""
 
 
-class Target(Objective):
+class TargetDensity(Objective):
     """The potential: the problem's cost, less the logarithm of the Jacobian. Collective.
 
     A `Distribution`, or no prior at all, is a density of the natural value, and so has a Jacobian

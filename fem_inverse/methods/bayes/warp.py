@@ -1,13 +1,12 @@
 """A change of each unknown's scale that shortens a long tail."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
+from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array
 
 
-@dataclass(frozen=True, eq=False)
+@record("Warp")
 class Warp:
     """`u = x - bend · √(width² + (x - knee)²)`, entry by entry: a hyperbola, or a line."""
 
@@ -21,7 +20,7 @@ class Warp:
 
     @classmethod
     def fit(cls, rows: Array) -> "Warp":
-        """The one, from a grid, under which each column is likeliest to be normal."""
+        """For each column, the warp from a small grid under which it is likeliest to be normal."""
         low, centre, high = np.quantile(rows, [0.16, 0.5, 0.84], axis=0)
         width = np.where(high > low, (high - low) / 2, 1.0)
         grid = [(0.0, 0.0)] + [
@@ -34,7 +33,7 @@ class Warp:
         for bend, knee in grid:
             warp = cls(np.array(bend), centre + knee * width, width)
             spread = np.log(warp.forward(rows).std(axis=0) + 1e-300)
-            # A bend must gain more than chance would give it.
+            # A bend must add 3 to the log-likelihood, which chance does one time in twenty.
             scores.append(
                 np.log(warp.slopes(rows)[0]).mean(axis=0) - spread - 3 * bool(bend) / len(rows)
             )
@@ -54,6 +53,6 @@ class Warp:
         return 1 - self.bend * (x - self.knee) / radius, -self.bend * self.width**2 / radius**3
 
     def pull(self, x: Array, gradient: Array) -> tuple[Array, Array]:
-        """What the potential gains as a function of u, and its gradient in u."""
+        """The Jacobian's term in the potential of u, and that potential's gradient in u."""
         slope, curvature = self.slopes(x)
         return np.log(slope).sum(axis=-1), (gradient + curvature / slope) / slope

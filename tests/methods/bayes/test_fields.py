@@ -12,8 +12,8 @@ from toys import CENTRE, COVARIANCE, Linear, gaussian, problem_of
 
 import fem_inverse as fi
 from fem_inverse.methods.bayes.centre import centre
-from fem_inverse.methods.bayes.dense import Whole
-from fem_inverse.methods.bayes.target import Target
+from fem_inverse.methods.bayes.dense import GatheredVectors
+from fem_inverse.methods.bayes.target import TargetDensity
 from fem_inverse.models.membrane import PRIOR, SENSORS, SIGMA, membrane
 from fem_inverse.problem.priors.gaussian import GaussianMeasure
 from fem_inverse.spaces import Space
@@ -49,7 +49,7 @@ def fitted():
 
 
 def dense(operator, vectors):
-    whole = Whole(vectors)
+    whole = GatheredVectors(vectors)
     return whole.gather(operator(whole.local(np.eye(vectors.dimension))))
 
 
@@ -79,7 +79,7 @@ def test_samples_of_a_prior_have_the_inverse_of_its_precision_as_covariance(make
         np.linalg.inv(dense(prior.precision, vectors)),
     )
     assert close(root.T @ root, covariance, 1e-8)
-    assert close(Whole(vectors).gather(measure.variance()), covariance.diagonal(), 1e-8)
+    assert close(GatheredVectors(vectors).gather(measure.variance()), covariance.diagonal(), 1e-8)
 
 
 def test_a_seminorm_is_no_prior_to_sample():
@@ -114,7 +114,7 @@ def test_karhunen_loeve_modes_are_those_of_a_dense_solver():
     expansion = fi.KarhunenLoeve(prior, 12)
     mass, precision = (dense(p.precision, vectors) for p in (fi.L2(V, 1.0), prior))
     exact = linalg.eigvalsh(mass, precision)[::-1]
-    modes = Whole(vectors).gather(expansion.modes)
+    modes = GatheredVectors(vectors).gather(expansion.modes)
     assert np.allclose(expansion.eigenvalues, exact[:12], rtol=1e-8)
     assert close(modes @ mass @ modes.T, np.diag(exact[:12]), 1e-8)
     assert expansion.captured() == pytest.approx(exact[:12].sum() / exact.sum(), abs=0.01)
@@ -168,7 +168,7 @@ def test_the_membrane_gives_the_benchmarks_test_vectors(reference_data):
 def test_laplace_agrees_with_a_dense_inverse(hessian):
     fit = fitted()
     problem, point = fit.problem, fit.problem.at(fit.x)
-    whole, result = Whole(problem.space), fi.laplace(fit, hessian=hessian)
+    whole, result = GatheredVectors(problem.space), fi.laplace(fit, hessian=hessian)
     matrix = dense(lambda rows: point.hessian(rows, hessian == "full"), problem.space)
     exact = linalg.eigvalsh(matrix, dense(problem.prior["m"].precision, problem.space))[::-1] - 1
     covariance = np.linalg.inv(matrix)
@@ -208,7 +208,7 @@ def test_laplace_takes_a_field_beside_a_scalar_without_a_gaussian_prior():
     fit = fi.minimize(problem.replace(prior=prior))
     result, vectors = fi.laplace(fit), fit.problem.space
     exact = np.linalg.inv(dense(fit.problem.at(fit.x).gauss_newton, vectors)).diagonal()
-    assert np.allclose(Whole(vectors).gather(result.variance()), exact, rtol=0.01)
+    assert np.allclose(GatheredVectors(vectors).gather(result.variance()), exact, rtol=0.01)
     assert result.std["sigma"] == pytest.approx(fit["sigma"] * np.sqrt(exact[-1]), rel=1e-3)
     ends = fit["sigma"] * np.exp(stats.norm(0, np.sqrt(exact[-1])).interval(0.9))
     assert result.interval("sigma", 0.9) == pytest.approx(ends, rel=1e-3)
@@ -217,7 +217,7 @@ def test_laplace_takes_a_field_beside_a_scalar_without_a_gaussian_prior():
 def test_chains_of_a_field_start_where_the_noise_level_has_its_mass():
     # From 20 readings σ is known to about a quarter. The joint mode lies at zero.
     problem = conductivity(8, level=fi.Scalar(0.1, log=True))
-    found = problem.unpack(centre(Target(problem), problem.initial).x)
+    found = problem.unpack(centre(TargetDensity(problem), problem.initial).x)
     assert found["sigma"] == pytest.approx(0.003, rel=0.5)
 
 
@@ -242,7 +242,7 @@ def test_pitfall_25_field_chains_match_a_linear_gaussian_posterior(method):
     problem = fi.Problem(pde, data, prior={"f": fi.Matern(V, 1.0, 0.7, mean=1.0)})
     fit, steps = fi.minimize(problem), 1500 if method == "pcn" else 400
     posterior = fi.sample(fit, steps, method=method, chains=2, warmup=160)
-    whole, error = Whole(problem.space), posterior.min_ess**-0.5
+    whole, error = GatheredVectors(problem.space), posterior.min_ess**-0.5
     std = np.sqrt(np.linalg.inv(dense(problem.at(fit.x).hessian, problem.space)).diagonal())
     mean, spread = (
         whole.gather(f["f"].x.array[: len(fit.x)]) for f in (posterior.mean, posterior.std)
@@ -261,7 +261,7 @@ def test_pitfall_16_one_seed_gives_the_same_fields_and_chains_on_any_ranks(metho
     found = []
     for comm_name in ("world", "self"):
         problem = conductivity(4, comm_name)
-        gather = Whole(problem.space).gather
+        gather = GatheredVectors(problem.space).gather
         posterior = fi.sample(problem, 8, method=method, chains=2, warmup=4)
         found.append([gather(fi.sample_prior(problem, 2, seed=3)), posterior.traces])
     assert all(close(shared, alone, 1e-5) for shared, alone in zip(*found, strict=True))

@@ -12,9 +12,9 @@ from toys import CENTRE, COVARIANCE, Linear, gaussian, problem_of
 
 import fem_inverse as fi
 from fem_inverse.methods.bayes.centre import centre
-from fem_inverse.methods.bayes.chains import Moments
+from fem_inverse.methods.bayes.chains import RunningMoments
 from fem_inverse.methods.bayes.sampling import _default
-from fem_inverse.methods.bayes.target import Target
+from fem_inverse.methods.bayes.target import TargetDensity
 from fem_inverse.methods.bayes.warp import Warp
 
 METHODS = ["random_walk", "hamiltonian", "pcn", "laplace_pcn"]
@@ -108,7 +108,7 @@ def noisy_modes(readings, unknowns, log=True):
 @pytest.mark.parametrize("log", [True, False])
 def test_chains_start_at_the_marginal_peak_of_a_noise_level_whose_mode_is_zero(log):
     problem, sigmas, marginal = noisy_modes(20, 30, log)
-    found = problem.unpack(centre(Target(problem), problem.initial).x)["sigma"]
+    found = problem.unpack(centre(TargetDensity(problem), problem.initial).x)["sigma"]
     assert found == pytest.approx(sigmas[np.argmax(sigmas * marginal)], rel=0.05)
 
 
@@ -145,7 +145,7 @@ def test_a_logarithm_that_runs_away_has_no_posterior():
 def test_many_unknowns_get_the_sampler_that_bounces_if_their_bounds_matter(reach, method):
     model = Linear(np.ones((1, 1001)), {"a": fi.Scalar(np.zeros(1001), bounds=(-reach, reach))})
     problem = problem_of(model, [1.0], 1.0, a=fi.Normal(0, 1))
-    assert _default(Target(problem), problem.initial) == method
+    assert _default(TargetDensity(problem), problem.initial) == method
 
 
 def test_delayed_acceptance_leaves_where_only_the_coarse_model_has_a_solution():
@@ -267,7 +267,7 @@ def test_bad_requests_are_refused(options, error, message):
 @given(st.integers(0, 99), st.integers(1, 29))
 def test_running_moments_are_those_of_all_rows(seed, split):
     rows = 1e6 + np.random.default_rng(seed).standard_normal((30, 2))
-    moments = Moments.of(rows[:split]) + Moments.of(rows[split:])
+    moments = RunningMoments.of(rows[:split]) + RunningMoments.of(rows[split:])
     assert np.allclose(moments.squares, 30 * rows.var(axis=0), rtol=1e-8)
 
 

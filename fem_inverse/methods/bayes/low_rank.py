@@ -1,6 +1,7 @@
 """Gaussians on all unknowns of a problem: the prior, and its low-rank update by the data."""
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -12,16 +13,20 @@ from fem_inverse.spaces import Array, Seed, Space
 from fem_inverse.spectrum import Spectrum, eigenpairs
 
 VAGUE = 1e-6
-"""An unknown without a Gaussian prior is given this share of its curvature as its precision."""
+"""The low-rank update needs a Gaussian prior, so an unknown without one is lent a normal prior
+whose precision is this share of its curvature. The update takes it out again, which costs six
+digits; a larger share would outweigh the data in weakly determined combinations of unknowns."""
+MAX_DATA_TO_PRIOR = 1e9
+"""A normal prior that the data outweigh by more is treated as none, or too few digits would stay."""
 
 
-class Reference:
+class LowRankGaussian:
     """A Gaussian with precision `R + Wᵀ Λ W`, where R is block diagonal. Collective.
 
     Args:
-        priors: For every unknown, the penalty that makes its block of R.
-        mean: By default, that of the priors.
-        spectrum: Λ and W. By default there are none.
+        priors: For every unknown, the Gaussian prior whose precision is its block of R.
+        mean: The mean, which by default is that of the priors.
+        spectrum: The eigenvalues Λ and the dual eigenvectors W. By default there is no update.
     """
 
     def __init__(
@@ -68,8 +73,13 @@ class Reference:
         along = self.space.pair(prior, self.duals) * (1 - (1 + self.values) ** -0.5)
         return prior - along @ self.vectors
 
+    def share_outside(self, support: Space, count: int) -> float:
+        """The share of `count` samples in which some entry breaks a bound of `support`."""
+        samples = self.mean + self.deviations(0, count)
+        return sum(support.any(support.clip(x) != x) for x in samples) / count
+
     def variance(self, samples: int | None = None, seed: Seed = 0) -> Array:
-        """The variance of each entry: exact, or with what the data do not inform from samples."""
+        """The variance of each entry. With `samples`, its part outside the update is estimated."""
         squares = np.square(self.vectors)
         if samples is None:
             prior = self.space.join({n: m.variance() for n, m in self.measures.items()})
@@ -82,10 +92,7 @@ class Reference:
 
 
 def curvatures(objective: Objective, point: Point) -> dict[str, Array]:
-    """The scale of the Hessian's diagonal for each unknown that has no Gaussian prior.
-
-    A normal prior counts as none if it is so vague that updating it would cancel every digit.
-    """
+    """The Hessian's diagonal for each unknown that has to be lent a Gaussian prior."""
     found, space = objective.scalar_curvatures(point), objective.space
     others = [n for n in space.blocks if not isinstance(objective.prior.get(n), Quadratic)]
     for name in others:
@@ -95,7 +102,7 @@ def curvatures(objective: Objective, point: Point) -> dict[str, Array]:
             )
     for name, curvature in found.items():
         prior = objective.prior.get(name)
-        if isinstance(prior, Normal) and (curvature * prior.std**2 > 1e9).any():
+        if isinstance(prior, Normal) and (curvature * prior.std**2 > MAX_DATA_TO_PRIOR).any():
             others.append(name)
     return {name: found.get(name, space.weights[space.slices[name]]) for name in others}
 
@@ -109,7 +116,7 @@ def gaussian_priors(
     return objective.prior | wide
 
 
-def informed(point: Point, prior: Reference, exact: bool = False, **options: Any) -> Spectrum:
+def informed(point: Point, prior: LowRankGaussian, exact: bool = False, **options: Any) -> Spectrum:
     """The eigenpairs of what the Hessian adds to the prior's precision; see `eigenpairs`."""
     return eigenpairs(
         lambda rows: point.hessian(rows, exact) - prior.precision(rows),
@@ -117,3 +124,12 @@ def informed(point: Point, prior: Reference, exact: bool = False, **options: Any
         point.space,
         **options,
     )
+
+
+def rough_laplace(objective: Objective, point: Point) -> LowRankGaussian:
+    """A Laplace approximation with standard deviations to 1.5%, which is enough for proposals."""
+    priors = gaussian_priors(objective, point.x, curvatures(objective, point))
+    found = informed(point, LowRankGaussian(objective.space, priors), above=0.03, tolerance=1e-2)
+    # An eigenvalue of -1 is a flat direction, whose variance would be infinite.
+    spectrum = replace(found, values=np.maximum(found.values, -0.99))
+    return LowRankGaussian(objective.space, priors, point.x, spectrum)

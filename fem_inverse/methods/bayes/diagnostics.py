@@ -1,0 +1,79 @@
+"""Whether chains have mixed: effective sample sizes and R-hat.
+
+They are those of Vehtari, Gelman, Simpson, Carpenter and Bürkner, "Rank-normalization, folding,
+and localization: an improved R-hat for assessing convergence of MCMC", Bayesian Analysis 16, 2021.
+"""
+
+from typing import Any
+
+import numpy as np
+
+from fem_inverse.runtime.doubts import Doubt
+from fem_inverse.spaces import Array, Space
+
+from .chains import RunningMoments
+
+CONSTANT_POTENTIAL = 1e-9
+"""A potential whose standard deviation is below this is constant up to rounding."""
+
+
+def diagnose(draws: Array, labels: list[str]) -> Any:
+    """The table of a Posterior, from an array of chains, steps and quantities."""
+    import pandas as pd
+    from arviz_stats.base import array_stats
+
+    columns = np.ascontiguousarray(np.moveaxis(draws, -1, 0))
+    flat, half = columns.reshape(len(labels), -1), draws.shape[1] // 2
+    stuck = np.ptp(columns, axis=2).min(axis=1) == 0
+    low, median, high = np.quantile(flat, [0.025, 0.5, 0.975], axis=1)
+    table = {"mean": flat.mean(axis=1), "std": flat.std(axis=1, ddof=1)}
+    table |= {"2.5%": low, "median": median, "97.5%": high}
+    with np.errstate(all="ignore"):
+        # ArviZ takes draws that differ by less than 1e-15 for constant, whatever their unit.
+        columns = columns / np.where(stuck, 1.0, table["std"])[:, None, None]
+        # A single chain is judged by its halves.
+        several = columns if len(draws) > 1 else columns[..., : 2 * half].reshape(-1, 2, half)
+        r_hat = np.nan_to_num(array_stats.rhat(several), nan=np.inf)
+        table["mcse"] = np.where(stuck, np.nan, table["std"] * array_stats.mcse(columns))
+        table["ess"] = np.where(stuck, 0.0, np.nan_to_num(array_stats.ess(columns)))
+    return pd.DataFrame(table | {"r_hat": np.where(stuck, np.inf, r_hat)}, index=labels)
+
+
+def mixing(table: Any) -> str:
+    """The worst figures of a table in words."""
+    least, worst = table.ess[:-1].min(), _moving(table).r_hat.max()
+    return f"the least effective sample size is {least:.0f}, and R-hat is up to {worst:.3f}"
+
+
+def _moving(table: Any) -> Any:
+    """The table without the potential if that is constant, as it is for a flat posterior."""
+    return table if table["std"].iloc[-1] > CONSTANT_POTENTIAL else table[:-1]
+
+
+def mixing_doubts(
+    space: Space, table: Any, moments: list[RunningMoments], ess: float, limit: str
+) -> tuple[Doubt, ...]:
+    """The doubt, if any, that longer chains would remove. Collective.
+
+    Args:
+        limit: The name of the argument that would make the chains longer.
+    """
+    # The paper asks for 1.01 at 400 samples. R-hat's own noise grows as the samples get fewer.
+    if table.ess[:-1].min() < ess or _moving(table).r_hat.max() > 1 + 0.01 * max(1, 400 / ess):
+        cause = mixing(table)
+    elif (least := _moving(table).ess.min()) < ess / 4:
+        cause = f"the potential's effective sample size is only {least:.0f}"
+    elif (r_hat := _largest_field_r_hat(space, moments)) > 1.1 + 20 / ess:
+        cause = f"the chains differ in a field, with R-hat {r_hat:.2f}"
+    else:
+        return ()
+    return (Doubt("mixing", f"{cause}. Raise {limit}, or try another method", "sample"),)
+
+
+def _largest_field_r_hat(space: Space, moments: list[RunningMoments]) -> float:
+    """The largest plain R-hat of any entry, traced or not. As a maximum, it needs a loose limit."""
+    if len(moments) == 1 or space.replicated:
+        return 1.0
+    within = np.mean([own.squares / own.count for own in moments], axis=0)
+    between = np.var([own.mean for own in moments], axis=0, ddof=1)
+    return float(np.sqrt(1 + max(space.comm.allgather((between / within).max(initial=0.0)))))

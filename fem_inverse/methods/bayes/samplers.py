@@ -1,0 +1,76 @@
+"""The choice of a sampler, its first tuning, and the points at which its chains start."""
+
+from collections.abc import Sequence
+
+import numpy as np
+
+from fem_inverse.problem.objective import Point
+from fem_inverse.spaces import Array
+
+from .centre import centre
+from .crank_nicolson import CrankNicolson
+from .dense import MAX_DENSE_UNKNOWNS, DenseGaussian, GatheredVectors
+from .hamiltonian import DURATION, Hamiltonian
+from .kernel import TransitionKernel, Tuning
+from .low_rank import LowRankGaussian, curvatures, gaussian_priors, rough_laplace
+from .random_walk import RandomWalk
+from .target import TargetDensity
+from .warp import Warp
+
+METHODS = ("random_walk", "hamiltonian", "pcn", "laplace_pcn")
+Approximation = DenseGaussian | LowRankGaussian
+
+
+def default_method(target: TargetDensity, guess: Array) -> str:
+    """The sampler that is likely to need the least time for this many unknowns."""
+    space = target.space
+    if space.dimension <= (30 if target.vectorized else 5):
+        return "random_walk"
+    if 1000 < space.dimension <= MAX_DENSE_UNKNOWNS and space.bounded:
+        # pCN rejects a proposal if any entry breaks a bound, whereas a trajectory bounces off it.
+        outside = rough_laplace(target, centre(target, guess)).share_outside(space, 16)
+        return "hamiltonian" if outside > 0.75 else "laplace_pcn"
+    return "hamiltonian" if space.dimension <= 1000 else "laplace_pcn"
+
+
+def make_sampler(
+    method: str, target: TargetDensity, mode: Point, step: float | None
+) -> tuple[TransitionKernel, Tuning, Approximation]:
+    """A kernel, its tuning before the warm-up, and the Laplace approximation at the mode."""
+    size = target.space.dimension
+    if method == "laplace_pcn":
+        laplace = rough_laplace(target, mode)
+        return CrankNicolson(target, laplace), Tuning(step or 0.5), laplace
+    if method == "pcn":
+        laplace = rough_laplace(target, mode)
+        # An unknown without a Gaussian prior gets a normal three times as wide as its posterior.
+        priors = gaussian_priors(target, mode.x, curvatures(target, mode), share=0.1)
+        step = step or np.abs(laplace.values).sum().clip(1.0) ** -0.5
+        return CrankNicolson(target, LowRankGaussian(target.space, priors)), Tuning(step), laplace
+    vectors = GatheredVectors(target.space)
+    dense = DenseGaussian(vectors, mode)
+    # The first steps are those that are best for a Gaussian; the two kernels cite their sources.
+    if method == "random_walk":
+        return RandomWalk(target, vectors), Tuning(step or 2.38 / size**0.5, dense.factor), dense
+    tuning = Tuning(step or size**-0.25, dense.factor, DURATION, Warp.none(size))
+    return Hamiltonian(target, vectors), tuning, dense
+
+
+def scattered_starts(
+    kernel: TransitionKernel, mode: Point, laplace: Approximation, chains: int, seed: Sequence[int]
+) -> Array:
+    """Draws of the Laplace approximation, each moved towards the mode until it is plausible."""
+    space, starts = mode.space, np.tile(mode.x, (chains, 1))
+    # A Gaussian's potential exceeds its least value by d/2 ± √(d/2); this allows four deviations.
+    usual_rise = space.dimension / 2 + 3 * space.dimension**0.5
+    deviations = laplace.deviations(np.random.default_rng(seed), chains)
+    for x, deviation in zip(starts, deviations, strict=True):
+        # Scalars start twice as wide, so that R-hat is a test. A field would be slow to shrink.
+        for share in 0.5 ** np.arange(-space.replicated, 12):
+            # The point is mirrored at the bounds, so that a mode on one is no obstacle.
+            trial = space.clip(2 * space.clip(x + share * deviation) - x - share * deviation)
+            found = [target.potentials(trial[None])[0] for target in kernel.targets.values()]
+            if np.isfinite(found).all() and found[0] < mode.value + 10 + share**2 * usual_rise:
+                x[:] = trial
+                break
+    return starts
