@@ -16,7 +16,7 @@ from .low_rank import LowRankGaussian, rough_laplace
 from .target import TargetDensity
 
 MAX_ROUNDS = 12
-"""Each round moves a noise level by up to a factor of ten, so this mends a start that is far off."""
+"""Each round moves a noise level by up to a factor of ten, so these mend even a very poor start."""
 
 
 def unknown_levels(problem: Problem) -> dict[str, list[str]]:

@@ -123,19 +123,17 @@ class ChainRunner:
     def _leg(self, chains: Chains, kernel: TransitionKernel, run: Callable) -> tuple[Chains, list]:
         """Have `run` move this group's walkers, and gather what it gives for each."""
         groups = self.ensemble.groups
-        targets = kernel.targets
 
         def share(group: int) -> tuple[dict, Counter]:
-            for target in targets.values():
-                target.evaluations = target.gradients = 0
+            for target in kernel.targets:
+                target.work.clear()
             mine = range(group, len(chains.x), groups)
             rngs = [np.random.default_rng([*self.seed, chains.legs, chain]) for chain in mine]
             step = chains.tuning.step
             walkers = [kernel.walker(chains.x[c], step, r) for c, r in zip(mine, rngs, strict=True)]
             outcomes = zip(run(walkers), walkers, strict=True)
             found = {c: (w.x, w.tally, o) for c, (o, w) in zip(mine, outcomes, strict=True)}
-            kinds = ("evaluations", "gradients")
-            return found, Counter({p + k: getattr(t, k) for p, t in targets.items() for k in kinds})
+            return found, sum((target.work for target in kernel.targets), Counter())
 
         shares = self.ensemble.map(share, range(min(groups, len(chains.x))))
         found = {chain: outcome for part, _ in shares for chain, outcome in part.items()}

@@ -8,7 +8,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from .kernel import TransitionKernel, Moves, Tuning, Walker, probability
+from .kernel import Moves, TransitionKernel, Tuning, Walker, probability
 from .low_rank import LowRankGaussian
 from .target import TargetDensity
 

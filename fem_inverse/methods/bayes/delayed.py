@@ -9,7 +9,7 @@ from copy import copy
 
 import numpy as np
 
-from .kernel import TransitionKernel, Moves, Tuning, Walker
+from .kernel import Moves, TransitionKernel, Tuning, Walker
 from .target import TargetDensity
 
 
@@ -28,8 +28,8 @@ class DelayedAcceptance(TransitionKernel):
         self.batch, self.pace = max(1, inner.batch // subchain), min(inner.pace, 100)
 
     @property
-    def targets(self) -> dict[str, TargetDensity]:
-        return {"": self.target, "coarse ": self.inner.target}
+    def targets(self) -> list[TargetDensity]:
+        return [self.target, self.inner.target]
 
     def move(self, walkers: Sequence[Walker], tuning: Tuning, count: int) -> list[Moves]:
         coarse = [self.inner.walker(walker.x, walker.step, walker.rng) for walker in walkers]

@@ -93,17 +93,17 @@ class TransitionKernel(ABC):
     subchain = 5
 
     @property
-    def targets(self) -> dict[str, TargetDensity]:
-        """The densities that it evaluates, each by the prefix of its entries in the counts."""
-        return {"": self.target}
+    def targets(self) -> list[TargetDensity]:
+        """All densities that it evaluates."""
+        return [self.target]
 
     def check_starts(self, starts: Array) -> None:
         """Refuse starts at which a density is zero or cannot be evaluated."""
-        for prefix, target in self.targets.items():
+        for target in self.targets:
             for chain in np.flatnonzero(~np.isfinite(target.potentials(starts)))[:1]:
                 raise ValueError(
-                    f"The {prefix}problem has no solution, or no prior density, where chain {chain} "
-                    "starts. Give other values with start=, or widen the bounds."
+                    f"The {target.label}problem has no solution, or no prior density, where chain "
+                    f"{chain} starts. Give other values with start=, or widen the bounds."
                 )
 
     def walker(self, x: Array, step: float, rng: np.random.Generator) -> Walker:

@@ -24,7 +24,7 @@ from fem_inverse.spectrum import Spectrum
 
 from .centre import spent_readings, unknown_levels
 from .low_rank import LowRankGaussian, curvatures, gaussian_priors, informed
-from .summaries import Prediction, field_panels, named
+from .summaries import Prediction, named
 from .target import TargetDensity
 
 EXACT_UP_TO = 20_000
@@ -180,7 +180,7 @@ class Laplace(Result):
         natural = self.problem.natural.at(self.x).value
         bound = " (upper bound)" if self.error > 0.01 else ""
         vectors = {"{}": natural, "standard deviation of {}" + bound: self._deviation}
-        panels = [*field_panels(self.problem, vectors)]
+        panels = plot.field_panels(self.problem, vectors, expansions=False)
         panels += [partial(intervals, name=name) for name in self.scalars]
         if self.problem.parameters.keys() - self._curvatures:  # eigenvalues need a real prior
             panels.append(eigenvalues)
@@ -224,7 +224,8 @@ def laplace(
         result = gaussian_at(fit.problem, fit.x, hessian == "full", **options)
         checked = f"the limited rank puts standard deviations at most {result.error:.2%} off"
         own = (Doubt(kind, text, "laplace") for kind, text in _doubts(result, checked))
-        return run.finish(replace(result, doubts=(*fit.doubts, *own), checked=checked))
+        inherited = () if fit.converged else (Doubt("fit", fit.reason, "minimize"),)
+        return run.finish(replace(result, doubts=(*inherited, *own), checked=checked))
 
 
 def gaussian_at(problem: Problem, x: Array, exact: bool = False, **options: Any) -> Laplace:

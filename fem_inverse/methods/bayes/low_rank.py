@@ -17,7 +17,7 @@ VAGUE = 1e-6
 whose precision is this share of its curvature. The update takes it out again, which costs six
 digits; a larger share would outweigh the data in weakly determined combinations of unknowns."""
 MAX_DATA_TO_PRIOR = 1e9
-"""A normal prior that the data outweigh by more is treated as none, or too few digits would stay."""
+"""A normal prior that the data outweigh by more counts as none, or too few digits would stay."""
 
 
 class LowRankGaussian:

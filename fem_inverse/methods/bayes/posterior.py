@@ -16,7 +16,7 @@ from fem_inverse.spaces import Array, Vector
 
 from .chains import Chains, RunningMoments
 from .diagnostics import mixing
-from .summaries import Prediction, field_panels, named
+from .summaries import Prediction, named
 
 PRINTED_ROWS = 12
 EVENTS = {
@@ -157,7 +157,7 @@ class Posterior(Result):
     def panels(self) -> list[plot.Panel]:
         """The fields, and the marginals and traces of what mixed worst, up to three."""
         vectors = {"mean of {}": self.moments.mean, "standard deviation of {}": self._deviation}
-        fields, shown = field_panels(self.problem, vectors), []
+        fields, shown = plot.field_panels(self.problem, vectors, expansions=False), []
         worst = np.argsort(self.table.ess.to_numpy()[:-1], kind="stable")[: 1 if fields else 3]
         for column in sorted(worst):
             draws, label = self.traces[..., column], self.table.index[column]

@@ -13,7 +13,7 @@ import numpy as np
 from fem_inverse.spaces import Array
 
 from .dense import GatheredVectors, power, scatter
-from .kernel import TransitionKernel, Moves, Tuning, Walker, probability
+from .kernel import Moves, TransitionKernel, Tuning, Walker, probability
 from .target import TargetDensity
 
 AHEAD = 6

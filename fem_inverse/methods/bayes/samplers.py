@@ -69,7 +69,7 @@ def scattered_starts(
         for share in 0.5 ** np.arange(-space.replicated, 12):
             # The point is mirrored at the bounds, so that a mode on one is no obstacle.
             trial = space.clip(2 * space.clip(x + share * deviation) - x - share * deviation)
-            found = [target.potentials(trial[None])[0] for target in kernel.targets.values()]
+            found = [target.potentials(trial[None])[0] for target in kernel.targets]
             if np.isfinite(found).all() and found[0] < mode.value + 10 + share**2 * usual_rise:
                 x[:] = trial
                 break

@@ -162,7 +162,7 @@ def _run_chains(
     remedy = "Ask for fewer chains, steps or max_steps."
     check_memory(problem.comm, options.chains * size, what, remedy)
     target, state = TargetDensity(problem), runner.run.load(runner.key)
-    proposing = target if coarse is None else TargetDensity(coarse)
+    proposing = target if coarse is None else TargetDensity(coarse, "coarse ")
     if "pcn" not in options.method:
         check_dense_size(problem.space, options.chains)
     mode = centre(target, guess) if state is None else target.at(state.mode)

@@ -1,5 +1,6 @@
 """The posterior density in the variable that methods work on."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
@@ -28,12 +29,13 @@ class TargetDensity(Objective):
     Attributes:
         space: That of the problem, with its bounds narrowed to the support of the priors.
         vectorized: Whether a dozen potentials take little longer than one.
-        evaluations, gradients: The work done by this group.
+        label: The prefix of its entries in `work`, such as "coarse ".
+        work: The numbers of evaluations and gradients that this group has computed.
     """
 
-    def __init__(self, problem: Problem) -> None:
+    def __init__(self, problem: Problem, label: str = "") -> None:
         self.problem, self.vectorized = problem, problem.likelihood.vectorized
-        self.evaluations = self.gradients = 0
+        self.label, self.work = label, Counter[str]()
         blocks, natural = dict(problem.space.blocks), {}
         for name, block in problem.space.blocks.items():
             prior = problem.prior.get(name)
@@ -90,7 +92,7 @@ class TargetDensity(Objective):
             if not outside.all():
                 found[~outside] = self.potentials(points[~outside])
             return found
-        self.evaluations += len(points)
+        self.work[self.label + "evaluations"] += len(points)
         found = self.problem.likelihood.values(points)[:, 0] + space.pair(points, self._jacobian)
         found[np.isinf(found)] = np.nan
         for name, costs in self._priors.items():
@@ -100,8 +102,8 @@ class TargetDensity(Objective):
 
     def gradient(self, x: Array) -> tuple[float, Array]:
         """The potential and its gradient, or NaN where a solve fails."""
-        self.evaluations += 1
-        self.gradients += 1
+        self.work[self.label + "evaluations"] += 1
+        self.work[self.label + "gradients"] += 1
         try:
             point = self.at(x)
             return point.value, point.gradient

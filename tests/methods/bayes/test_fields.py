@@ -234,7 +234,7 @@ def test_laplace_of_scalars_is_exact_for_a_linear_model_and_says_when_it_is_not_
 
 @short
 @pytest.mark.parametrize("method", ["pcn", "laplace_pcn", "hamiltonian"])
-def test_pitfall_25_field_chains_match_a_linear_gaussian_posterior(method):
+def test_field_chains_match_a_linear_gaussian_posterior(method):
     V = plane(4)
     source = lambda u, v, p: (ufl.inner(ufl.grad(u), ufl.grad(v)) - p.f * v) * ufl.dx
     pde = fi.Steady(source, V, {"f": fi.Field(V)}, bcs=[fi.dirichlet(V, 0.0)])
@@ -257,7 +257,7 @@ def test_pitfall_25_field_chains_match_a_linear_gaussian_posterior(method):
 
 @short
 @pytest.mark.parametrize("method", ["laplace_pcn", "hamiltonian"])
-def test_pitfall_16_one_seed_gives_the_same_fields_and_chains_on_any_ranks(method):
+def test_one_seed_gives_the_same_fields_and_chains_on_any_ranks(method):
     found = []
     for comm_name in ("world", "self"):
         problem = conductivity(4, comm_name)

@@ -13,7 +13,7 @@ from toys import CENTRE, COVARIANCE, Linear, gaussian, problem_of
 import fem_inverse as fi
 from fem_inverse.methods.bayes.centre import centre
 from fem_inverse.methods.bayes.chains import RunningMoments
-from fem_inverse.methods.bayes.sampling import _default
+from fem_inverse.methods.bayes.samplers import default_method
 from fem_inverse.methods.bayes.target import TargetDensity
 from fem_inverse.methods.bayes.warp import Warp
 
@@ -42,7 +42,7 @@ def unobserved(scalar, **prior):
 
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("biased", [False, True])
-def test_pitfall_25_every_sampler_matches_a_linear_gaussian_posterior(method, biased):
+def test_every_sampler_matches_a_linear_gaussian_posterior(method, biased):
     coarse = gaussian(0.9, shift=0.3) if biased else None
     posterior = fi.sample(gaussian(), method=method, coarse=coarse, ess=600)
     offsets = posterior.draws["a"] - CENTRE
@@ -65,14 +65,14 @@ def test_pitfall_25_every_sampler_matches_a_linear_gaussian_posterior(method, bi
         ((None, None), fi.Normal(0.3, 0.5), stats.lognorm(0.5, scale=np.exp(0.3))),
     ],
 )
-def test_pitfall_25_a_logarithm_has_its_jacobian_in_sampling(method, bounds, prior, law):
+def test_a_logarithm_has_its_jacobian_in_sampling(method, bounds, prior, law):
     scalar = fi.Scalar(1.5, log=True, bounds=bounds)
     problem = unobserved(scalar, **({"k": prior} if prior else {}))
     assert follows(fi.sample(problem, method=method).draws["k"], law)
     assert follows(np.exp(fi.sample_prior(problem, 4000)).reshape(4, -1), law)
 
 
-def test_pitfall_25_a_logarithm_has_no_jacobian_in_fits_and_profiles():
+def test_a_logarithm_has_no_jacobian_in_fits_and_profiles():
     law = stats.gamma(3, scale=0.5)
     fit = fi.minimize(unobserved(fi.Scalar(2.0, log=True), k=fi.Distribution(law)))
     assert fit["k"] == pytest.approx(1.0, rel=1e-6)  # with the Jacobian it would be 1.5
@@ -145,7 +145,7 @@ def test_a_logarithm_that_runs_away_has_no_posterior():
 def test_many_unknowns_get_the_sampler_that_bounces_if_their_bounds_matter(reach, method):
     model = Linear(np.ones((1, 1001)), {"a": fi.Scalar(np.zeros(1001), bounds=(-reach, reach))})
     problem = problem_of(model, [1.0], 1.0, a=fi.Normal(0, 1))
-    assert _default(TargetDensity(problem), problem.initial) == method
+    assert default_method(TargetDensity(problem), problem.initial) == method
 
 
 def test_delayed_acceptance_leaves_where_only_the_coarse_model_has_a_solution():
@@ -153,8 +153,9 @@ def test_delayed_acceptance_leaves_where_only_the_coarse_model_has_a_solution():
         problem_of(Linear([[1.0]], {"k": fi.Scalar(-0.5)}, fails=fails), [-0.1], 1.0)
         for fails in (lambda x: x[0] > 0, None)
     )
-    posterior = fi.sample(fine, coarse=coarse, max_steps=2000, ess=200)
-    assert posterior.converged
+    with pytest.warns(fi.ConvergenceWarning):
+        posterior = fi.sample(fine, coarse=coarse, max_steps=2000, ess=200)
+    assert [doubt.kind for doubt in posterior.doubts] == ["failed"]
     assert follows(posterior.draws["k"], stats.truncnorm(-np.inf, 0.1, loc=-0.1))
 
 
@@ -169,12 +170,13 @@ def test_the_tick_labels_of_a_narrow_marginal_do_not_overlap(folder):
 
 
 @pytest.mark.parametrize("method", METHODS)
-def test_pitfall_24_proposals_outside_or_without_a_solution_are_rejected_and_counted(method):
+def test_proposals_outside_or_without_a_solution_are_rejected_and_counted(method):
     model = Linear([[1.0]], {"k": fi.Scalar(0.5)}, fails=lambda x: x[0] > 1.5, vectorized=False)
     problem = problem_of(model, [0.4], 1.0, k=fi.Distribution(stats.uniform(-0.5, 10)))
-    posterior = fi.sample(problem, method=method)
+    with pytest.warns(fi.ConvergenceWarning, match="had no solution"):
+        posterior = fi.sample(problem, method=method)
     assert follows(posterior.draws["k"], stats.truncnorm(-0.9, 1.1, loc=0.4))
-    assert posterior.tally["failed"] > 0 and "had no solution" in str(posterior)
+    assert posterior.tally["failed"] > 0 and not posterior.converged
     assert method == "hamiltonian" or posterior.tally["outside"] > 0  # trajectories bounce
     assert posterior.tally["proposed"] == posterior.draws["k"].size
 
@@ -188,7 +190,7 @@ def test_evaluating_ahead_does_not_change_the_random_walk():
 
 @short
 @pytest.mark.parametrize("method", METHODS)
-def test_pitfall_16_chains_do_not_depend_on_the_groups_and_differ_from_each_other(method):
+def test_chains_do_not_depend_on_the_groups_and_differ_from_each_other(method):
     ensemble, options = fi.Ensemble(COMM), {"method": method, "warmup": 100, "chains": 3}
     together = fi.sample(gaussian(), 50, **options)
     apart = fi.sample(gaussian(comm=ensemble.comm), 50, ensemble=ensemble, **options)
