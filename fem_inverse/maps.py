@@ -64,6 +64,10 @@ class Linearization(ABC):
 
         return Pullback(self.adjoint(w), sweep)
 
+    def labelled(self) -> dict[str, Array]:
+        """Intermediate values that the maps in a combination offer by name, such as readings."""
+        return {}
+
     def tangent(self, dx: Array) -> Array:
         """The Jacobian action on one direction, or on each row of a block."""
         return on_rows(self.push, dx)
@@ -233,6 +237,9 @@ class Chain(Linearization):
     def pull(self, w: Array) -> Array:
         return self.inner.pull(self.outer.pull(w))
 
+    def labelled(self) -> dict[str, Array]:
+        return self.inner.labelled() | self.outer.labelled()
+
     def pullback(self, w: Array) -> Pullback:
         outer = self.outer.pullback(w)
         inner = self.inner.pullback(outer.gradient)
@@ -295,6 +302,10 @@ class Stacked(Linearization):
     def __init__(self, stack: Stack, parts: dict[int, Linearization]) -> None:
         self.stack, self.parts = stack, parts
         self.value = self._outputs({i: part.value for i, part in parts.items()}, ())
+
+    def labelled(self) -> dict[str, Array]:
+        found = self.stack.ensemble.gather({i: part.labelled() for i, part in self.parts.items()})
+        return {name: value for part in found for name, value in part.items()}
 
     def _each(self, function: Callable) -> dict:
         return self.stack.ensemble.share(function, range(len(self.stack.maps)))

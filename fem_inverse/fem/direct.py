@@ -1,6 +1,5 @@
 """The model without an equation, for smoothing and denoising."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
@@ -9,26 +8,29 @@ import numpy as np
 from dolfinx import fem
 from scipy import sparse
 
-from fem_inverse.maps import Explicit, Linear, Linearization, Map, Stack
+from fem_inverse.maps import Linear, Map, Stack, on_rows
+from fem_inverse.problem.model import Model
 from fem_inverse.problem.observations import Observation, Points
 from fem_inverse.problem.priors.prior import Action
 from fem_inverse.problem.problem import Problem
-from fem_inverse.problem.unknowns import Parameter, check_names
 from fem_inverse.spaces import Array, Block, Indices, Mask, Space, allsum
 
 from .fields import Field, entries_of
 from .files.output import write_paraview
-from .forms.assembly import Matrix
+from .forms.assembly import Matrix, Pattern
+from .forms.motion import PerGeometry
 from .forms.workspace import Workspace
 from .priors.penalties import places
 from .sensors.points import local_matrix, locate
 
 
-class State(NamedTuple):
+class DirectState(NamedTuple):
+    """What `Direct.solve` gives: the field itself."""
+
     final: fem.Function
 
 
-class Direct:
+class Direct(Model):
     """A scalar field that is itself read at points. Collective.
 
     Its misfit has a sparse Hessian, so a fit takes a factorisation and a few passes over the data.
@@ -42,37 +44,18 @@ class Direct:
     def __init__(self, field: Field, name: str = "u") -> None:
         if not isinstance(field, Field) or field.space.value_shape:
             raise TypeError("Direct takes one Field on a scalar space.")
-        self.field, self.name, self.V, self.comm = field, name, field.space, field.space.mesh.comm
+        super().__init__(field.space.mesh.comm, {name: field})
+        self.field, self.name, self.V = field, name, field.space
         self.halo = Workspace.of(self.V).halo(self.V)
-        self.known: Array | None = None
-        self._sensors: WeakKeyDictionary = WeakKeyDictionary()
-        self._normal: WeakKeyDictionary = WeakKeyDictionary()
-
-    @property
-    def parameters(self) -> dict[str, Parameter]:
-        return {self.name: self.field} if self.known is None else {}
-
-    def fix(self, **values: Any) -> "Direct":
-        """The model with a known field."""
-        check_names(values, [self.name])
-        model = copy.copy(self)
-        model.known = self.flatten(values[self.name]) if values else self.known
-        return model
+        # The sensors' matrix for each observation, and the misfit's for each set of measurements.
+        self._matrices = PerGeometry(self.V.mesh, WeakKeyDictionary)
 
     def flatten(self, states: Any) -> Array:
         return entries_of(self.V, states)
 
-    def _entries(self, values: Mapping[str, Any]) -> Array:
-        known = self.fix(**values).known
-        return self.field.initial if known is None else known
-
-    def solve(self, /, **values: Any) -> State:
-        """The field, as the `final` state."""
-        return State(self.field.wrap(self._entries(values), self.name))
-
-    def predict(self, observation: Observation, /, **values: Any) -> Array:
-        """The field's values at points."""
-        return self._read("readings", observation).at(self._entries(values)).value
+    def state(self) -> DirectState:
+        """The field, as the `final` state. This is what `solve` gives."""
+        return DirectState(self.field.wrap(self.fixed[self.name], self.name))
 
     def _matrix(self, points: Observation) -> tuple[Indices, sparse.csr_array]:
         """This rank's readings, and the matrix that makes them from its local entries."""
@@ -80,65 +63,61 @@ class Direct:
             option is None for option in (points.times, points.of, points.width, points.component)
         ):
             raise ValueError("Direct is read at plain Points only. For more, write a Steady model.")
-        if points not in self._sensors:
+        if points not in (kept := self._matrices()):
             at = locate(self.V.mesh, points.x, points.label)
             matrix = local_matrix(self.V, at.cells, at.reference, np.zeros(len(at.rows), int))
-            self._sensors[points] = at.rows, matrix
-        return self._sensors[points]
+            kept[points] = at.rows, matrix
+        return kept[points]
 
     def _read(self, name: str, points: Any) -> Map:
-        (rows, matrix), count = self._matrix(points), len(points.x)
-        mine = slice(None) if len(rows) == count else rows
+        """The linear Map from the field to its values at the points."""
+        self._matrix(points)  # refuses points outside the mesh at once
+        count = len(points.x)
+        own = lambda rows: slice(None) if len(rows) == count else rows
 
         def push(x: Array) -> Array:
-            readings = np.zeros((len(x), count))
-            readings[:, mine] = (matrix @ self.halo.spread(x).T).T
+            (rows, matrix), readings = self._matrix(points), np.zeros((len(x), count))
+            readings[:, own(rows)] = (matrix @ self.halo.spread(x).T).T
             return allsum(self.comm, readings)
 
+        def pull(w: Array) -> Array:
+            rows, matrix = self._matrix(points)
+            return self.halo.collect(w[:, own(rows)] @ matrix)
+
         domain = Space(self.comm, {self.name: self.field.block})
-        pull = lambda w: self.halo.collect(w[:, mine] @ matrix)
         return Linear(domain, Space(self.comm, {name: Block(count)}), push, pull)
 
     def observe(self, observations: Mapping[str, Observation], losses: Sequence[str] = ()) -> Map:
         """The Map from the field to one block of readings for each observation."""
-        readings = Stack([self._read(name, points) for name, points in observations.items()])
-        if self.known is None:
-            return readings
-        return readings @ _Known(self.known, readings.domain)
+        return self.with_fixed(Stack([self._read(name, at) for name, at in observations.items()]))
 
     def preconditioner(self, problem: Problem, x: Array, free: Mask | None) -> Action | None:
         """The inverse of the whole Hessian, where the penalty's is sparse too."""
-        penalty: Any = problem.prior.get(self.name)
-        factor, penalty = getattr(penalty, "factor", 1.0), getattr(penalty, "base", penalty)
-        alone = list(problem.parameters) == [self.name]
-        if not alone or penalty is None or self.field.log or penalty.sparse_hessian(x) is None:
+        if list(problem.parameters) != [self.name] or self.field.log or not problem.prior:
             return None
-        terms, levels = [(factor, penalty.sparse_hessian(x))], problem.noise_levels(x)
-        for name, noise in problem.noise.items():
-            misfit = self._misfit(problem.data[name], noise.weights, terms[0][1].pattern)
-            terms.append((levels[name] ** -2, misfit))
-        inverse, mask = penalty._inverse(Matrix.sum(terms), free), 1.0 if free is None else free
-        return lambda dual: mask * inverse(np.atleast_2d(mask * dual)).reshape(dual.shape)
 
-    def _misfit(self, data: Any, weights: Array, pattern: Any) -> Matrix:
-        if data not in self._normal:
+        def misfits(pattern: Pattern) -> list[tuple[float, Matrix]]:
+            return [self._misfit(problem, name, x, pattern) for name in problem.data]
+
+        inverse = problem.prior[self.name].preconditioner_with(misfits, x, free)
+        mask = 1.0 if free is None else free
+        return inverse and (lambda dual: mask * on_rows(inverse, mask * dual))
+
+    def _misfit(
+        self, problem: Problem, name: str, x: Array, pattern: Pattern
+    ) -> tuple[float, Matrix]:
+        """A factor and a matrix whose product is the Gauss-Newton Hessian of one set of readings.
+
+        The matrix is computed once. That is exact for Gaussian noise, whose weights change by a
+        common factor at most, and good enough for a preconditioner otherwise.
+        """
+        data, noise, kept = problem.data[name], problem.noise[name], self._matrices()
+        sensors = self._read(name, data.observation)
+        precisions = noise.precisions(noise.values if noise.gaussian else sensors.at(x).value)
+        if data not in kept:
             rows, matrix = self._matrix(data.observation)
-            self._normal[data] = (
-                matrix.T @ (sparse.diags_array(weights[rows] ** 2) @ matrix)
-            ).tocoo()
-        normal, entries = self._normal[data], np.zeros(len(pattern.indices))
+            weights = sparse.diags_array(precisions[rows] / precisions.sum())
+            kept[data] = (matrix.T @ (weights @ matrix)).tocoo()
+        normal, entries = kept[data], np.zeros(len(pattern.indices))
         entries[places(pattern, normal.row, normal.col)] = normal.data
-        return Matrix(pattern, entries)
-
-
-class _Known(Map):
-    """The constant map from no unknowns to a known vector."""
-
-    def __init__(self, value: Array, space: Space) -> None:
-        self.domain, self.codomain, self.value = Space(space.comm, {}), space, value
-
-    def _zeros(self, dx: Array) -> Array:
-        return np.zeros((len(dx), self.codomain.size))
-
-    def at(self, x: Array) -> Linearization:
-        return Explicit(self.value.copy(), self._zeros, lambda w: w[:, :0])
+        return precisions.sum(), Matrix(pattern, entries)

@@ -1,6 +1,5 @@
 """Any Map as the model of a Problem."""
 
-import copy
 from collections.abc import Mapping, Sequence
 from typing import Any
 
@@ -8,11 +7,12 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fem_inverse.errors import collectively
-from fem_inverse.maps import Explicit, Linearization, Map, select
+from fem_inverse.maps import Explicit, Linear, Linearization, Map
 from fem_inverse.spaces import Array, Block, Space
 
+from .model import Model
 from .observations import Observation
-from .unknowns import Named, Parameter, check_names
+from .unknowns import Named, Parameter
 
 
 class Output(Observation):
@@ -28,7 +28,7 @@ class Output(Observation):
         self.name, self.entries = name, None if entries is None else np.ravel(entries)
 
 
-class MapModel:
+class MapModel(Model):
     """A Map as a model, whose readings are chosen with `Output`. Immutable. Collective.
 
     Args:
@@ -39,8 +39,8 @@ class MapModel:
     def __init__(self, map: Map, parameters: Mapping[str, Parameter]) -> None:
         if not isinstance(map, Map):
             raise TypeError(f"Expected a Map, got {map!r}. Subclass Map and give it at(x).")
-        self.map, self.declared, self.comm = map, dict(parameters), map.domain.comm
-        self.fixed: dict[str, Array] = {}
+        super().__init__(map.domain.comm, parameters)
+        self.map = map
         taken = {name: block.size for name, block in map.domain.blocks.items()}
         given = {name: parameter.block.size for name, parameter in self.declared.items()}
         with collectively(self.comm):
@@ -50,43 +50,14 @@ class MapModel:
                     "Declare one parameter for each block."
                 )
 
-    @property
-    def parameters(self) -> dict[str, Parameter]:
-        return {name: p for name, p in self.declared.items() if name not in self.fixed}
-
-    def fix(self, **values: Any) -> "MapModel":
-        """The model with known values for some parameters."""
-        check_names(values, self.declared)
-        model = copy.copy(self)
-        model.fixed = self.fixed | {n: self.declared[n].flatten(v) for n, v in values.items()}
-        return model
-
     def observe(self, observations: Mapping[str, Observation], losses: Sequence[str] = ()) -> Map:
         """The Map from the unknowns to one block for each observation."""
-        domain = Space(self.comm, {name: p.block for name, p in self.parameters.items()})
-        outputs = self.map @ _Completion(domain, self.map.domain, self.fixed)
-        return _Reading(self.map.codomain, observations) @ (_Loss(outputs) if losses else outputs)
+        outputs = self.with_fixed(self.map)
+        return _reading(self.map.codomain, observations) @ (_Loss(outputs) if losses else outputs)
 
-    def solve(self, /, **values: Any) -> Named:
-        """The outputs by name. Parameters that are not given keep their starting values."""
-        starts = {name: parameter.initial for name, parameter in self.parameters.items()}
-        x = self.map.domain.join(self.fix(**starts | values).fixed)
-        return Named(self.map.codomain.split(self.map.at(x).value))
-
-    def flatten(self, states: Any) -> Array:
-        return np.ravel(states)
-
-
-class _Completion(Map):
-    """Puts the fixed parameters beside the unknowns."""
-
-    def __init__(self, domain: Space, codomain: Space, fixed: Mapping[str, Array]) -> None:
-        self.domain, self.codomain, self.fixed = domain, codomain, codomain.join(fixed)
-        self.unknowns = select(codomain, domain.blocks).at(self.fixed)
-
-    def at(self, x: Array) -> Linearization:
-        value = self.fixed + self.unknowns.adjoint(x)
-        return Explicit(value, self.unknowns.pull, self.unknowns.push)
+    def state(self) -> Named:
+        """The Map's outputs by name, which is what `solve` gives."""
+        return Named(self.map.codomain.split(self.map.at(self.map.domain.join(self.fixed)).value))
 
 
 class _Loss(Map):
@@ -105,27 +76,19 @@ class _Loss(Map):
         return Explicit(inner.value, inner.push, inner.pull, curvature)
 
 
-class _Reading(Map):
-    """Picks the entries that each observation reads."""
-
-    def __init__(self, outputs: Space, observations: Mapping[str, Observation]) -> None:
-        found = {name: _entries(outputs, observed) for name, observed in observations.items()}
-        self.domain = outputs
-        self.codomain = Space(outputs.comm, {name: block for name, (_, block) in found.items()})
-        self.rows = np.concatenate([np.zeros(0, int), *(rows for rows, _ in found.values())])
-        self.whole = np.array_equal(self.rows, np.arange(outputs.size))
-
-    def at(self, x: Array) -> Linearization:
-        if self.whole:
-            return Explicit(x, lambda dx: dx, lambda w: w)
-
-        def pull(w: Array) -> Array:
-            return np.array([np.bincount(self.rows, row, self.domain.size) for row in w], float)
-
-        return Explicit(x[self.rows], lambda dx: dx[:, self.rows], pull)
+def _reading(outputs: Space, observations: Mapping[str, Observation]) -> Map:
+    """The Map that picks the entries that each observation reads."""
+    found = {name: _entries(outputs, observed) for name, observed in observations.items()}
+    readings = Space(outputs.comm, {name: block for name, (_, block) in found.items()})
+    rows = np.concatenate([np.zeros(0, int), *(rows for rows, _ in found.values())])
+    if np.array_equal(rows, np.arange(outputs.size)):
+        return Linear(outputs, readings, lambda dx: dx, lambda w: w)
+    pull = lambda w: np.array([np.bincount(rows, row, outputs.size) for row in w], float)
+    return Linear(outputs, readings, lambda dx: dx[:, rows], pull)
 
 
 def _entries(outputs: Space, observation: Observation) -> tuple[Any, Block]:
+    """The places among the outputs that an observation reads, and the block that they make."""
     if not isinstance(observation, Output):
         raise TypeError(f"A MapModel is read with Output(), not with {type(observation).__name__}.")
     names = list(outputs.blocks)

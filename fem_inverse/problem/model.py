@@ -78,6 +78,8 @@ class Model(ABC):
 
     def with_fixed(self, f: Map) -> Map:
         """A Map of all declared parameters as a Map of the unknowns, with the others filled in."""
+        if list(f.domain.blocks) == list(self.parameters):
+            return f
         return f @ _InsertFixed(self.domain, f.domain, self.fixed)
 
     def predict(self, observation: Observation, /, **values: Any) -> Array:

@@ -1,6 +1,7 @@
 """A model in which some unknowns are sums of a few modes."""
 
 from collections.abc import Mapping, Sequence
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -8,10 +9,13 @@ from numpy.typing import ArrayLike
 from scipy.sparse import csr_array
 
 from fem_inverse.maps import Explicit, Exponential, Linearization, Map
+from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Array, Space, allsum
 
+from .identity import digest
+from .model import Model
 from .observations import Observation
-from .unknowns import Parameter, Scalar
+from .unknowns import Scalar
 
 
 class Coefficients(Scalar):
@@ -22,7 +26,8 @@ class Coefficients(Scalar):
         value, **options: As for `Scalar`.
 
     Attributes:
-        of_variable: Whether that is the logarithm of a replaced unknown that has `log=True`.
+        of_variable: Whether the sum stands for the logarithm of the unknown that it replaces, where
+            that has `log=True`. Otherwise it stands for the natural value.
     """
 
     of_variable = True
@@ -65,47 +70,49 @@ class Expand(Map):
         return Explicit(self._offset + self._push(x[None])[0], self._push, self._pull)
 
 
-class Parameterized:
+class Parameterized(Model):
     """A model some of whose unknowns are replaced by coefficients. Collective."""
 
-    def __init__(self, model: Any, expansions: Mapping[str, Coefficients]) -> None:
-        self.model, self.comm, self.expansions = model, model.comm, dict(expansions)
-        self._logs = [n for n, e in expansions.items() if e.of_variable and model.parameters[n].log]
+    def __init__(self, model: Model, expansions: Mapping[str, Coefficients]) -> None:
+        super().__init__(model.comm, model.declared | dict(expansions))
+        self.model, self.expansions, self.fixed = model, dict(expansions), dict(model.fixed)
+        self._logs = [n for n, e in expansions.items() if e.of_variable and model.declared[n].log]
 
-    @property
-    def parameters(self) -> dict[str, Parameter]:
-        return dict(self.model.parameters) | self.expansions
-
-    def fix(self, **values: Any) -> "Parameterized":
-        """The model with known values for some parameters, as coefficients for an expansion."""
-        for name in sorted(values.keys() & self.expansions.keys()):
-            expansion = self.expansions[name]
-            field = expansion.offset + expansion.expand(expansion.flatten(values[name]))
+    def _inner(self, values: Mapping[str, Array]) -> Model:
+        """The original model with these values fixed, and coefficients expanded to do so."""
+        values = dict(values)
+        for name in values.keys() & self.expansions.keys():
+            field = self.expansions[name].offset + self.expansions[name].expand(values[name])
             values[name] = np.exp(field) if name in self._logs else field
-        rest = {name: e for name, e in self.expansions.items() if name not in values}
-        return Parameterized(self.model.fix(**values), rest)
+        return self.model.fix(**values)
 
     def observe(self, observations: Mapping[str, Observation], losses: Sequence[str] = ()) -> Map:
-        readings = self.model.observe(observations, losses)
-        domain = Space(self.comm, {name: p.block for name, p in self.parameters.items()})
-        expand: Map = Expand(domain, readings.domain, self.expansions)
-        return readings @ (
-            Exponential(expand.codomain, self._logs) @ expand if self._logs else expand
-        )
+        readings = self._inner(self.fixed).observe(observations, losses)
+        free = {name: e for name, e in self.expansions.items() if name not in self.fixed}
+        expand: Map = Expand(self.domain, readings.domain, free)
+        logs = [name for name in self._logs if name in free]
+        return readings @ (Exponential(expand.codomain, logs) @ expand if logs else expand)
 
-    def _at(self, values: Mapping[str, Any]) -> Any:
-        return self.fix(**{n: e.initial for n, e in self.expansions.items()} | dict(values)).model
-
-    def predict(self, observation: Observation, /, **values: Any) -> Array:
-        """The readings without noise. Parameters that are not given keep their starting values."""
-        return self._at(values).predict(observation)
-
-    def solve(self, /, **values: Any) -> Any:
-        """The state. Parameters that are not given keep their starting values."""
-        return self._at(values).solve()
+    def state(self) -> Any:
+        return self._inner(self.fixed).solve()
 
     def flatten(self, states: Any) -> Array:
         return self.model.flatten(states)
 
-    def write(self, *arguments: Any) -> Any:
-        return self.model.write(*arguments)
+    def write(self, path: str | Path, fields: Mapping[str, Any], /) -> Path:
+        return self.model.write(path, fields)
+
+    def doubts_at(self, problem: Any, experiment: str, x: Array) -> tuple[Doubt, ...]:
+        own = {name: v for name, v in problem.entries(x).items() if name in self.parameters}
+        return self._inner(self.fixed | own).doubts_at(problem, experiment, x)
+
+    def identity(self, observations: Mapping[str, Observation]) -> Any:
+        """That of the original model, and the offset and one random sum of each expansion."""
+        found = [self._inner(self.fixed).identity(observations)]
+        for name, expansion in self.expansions.items():
+            space = Space(self.comm, {name: self.model.declared[name].block})
+            # The signs of eigenvectors are arbitrary, but the meaning of the coefficients depends
+            # on them, so they count.
+            some = expansion.expand(expansion.block.normal(np.random.default_rng(0), 1)[0])
+            found += [digest(expansion.offset, space), digest(some, space)]
+        return found

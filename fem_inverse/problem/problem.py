@@ -63,6 +63,8 @@ class Problem(Objective):
     ) -> None:
         several = isinstance(model, Mapping)
         self.models: dict[str, Model] = dict(model) if isinstance(model, Mapping) else {"": model}
+        for given in (given for given in self.models.values() if not isinstance(given, Model)):
+            raise TypeError(f"Expected a model, got {given!r}. One's own must subclass Model.")
         if several and isinstance(data, Measurements):
             data = data.by_experiment()
         self._arguments: dict[str, Any] = {
@@ -99,6 +101,12 @@ class Problem(Objective):
         self.everyone = self.comm if ensemble is None else self._admit(ensemble).everyone
         self._assemble({name: d.observation for name, d in self.data.items()} | costs, list(costs))
         self.penalty = Penalties(self.space, self.prior)
+        self.recycles_curvature = all(m.recycles_curvature for m in self.models.values())
+        # Unless the cost is χ²/2, it has an additive constant that hides its typical size.
+        if any(
+            d.noise and (d.noise.parameters or not d.noise.gaussian) for d in self.data.values()
+        ):
+            self.cost_scale = sum(noise.count for noise in self.noise.values()) / 2
         super().__init__(Sum([self.likelihood, self.penalty]), self.prior)
 
     def _checked(self, prior: Mapping[str, Prior]) -> dict[str, Prior]:
@@ -275,8 +283,8 @@ class Problem(Objective):
         self, x: Array, diagonals: Mapping[str, Array], free: Mask | None = None
     ) -> Action:
         """That of the penalties, unless the model can invert its misfit's Hessian with them."""
-        own = getattr(self.models.get(""), "preconditioner", None)
-        return (own and own(self, x, free)) or super().preconditioner(x, diagonals, free)
+        own = self.models[""].preconditioner(self, x, free) if "" in self.models else None
+        return own or super().preconditioner(x, diagonals, free)
 
     def doubts_at(self, x: Array) -> tuple[Doubt, ...]:
         """What the models have to say against a result at `x`, such as a surrogate's error."""
@@ -320,12 +328,7 @@ class Problem(Objective):
 
     def predictions(self, point: Point) -> dict[str, Array]:
         """The predicted readings at a point of this problem, without solving again."""
-        experiments: Any = point.linearization
-        experiments = experiments.parts[0].outer
-        spaces = [loss.inner.codomain for loss in experiments.stack.maps]
-        own = {i: spaces[i].split(part.inner.value) for i, part in experiments.parts.items()}
-        found = experiments.stack.ensemble.gather(own)
-        return {name: y for part in found for name, y in part.items() if name in self.data}
+        return point.linearization.labelled()
 
 
 def _suffix(name: str) -> str:

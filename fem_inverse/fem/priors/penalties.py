@@ -1,5 +1,6 @@
 """Quadratic penalties for fields."""
 
+from collections.abc import Callable
 from functools import cached_property
 from typing import Any
 
@@ -63,6 +64,17 @@ class OnField(Prior):
         if parameter.log and not self._ignores_constants:
             gap = np.abs(self.mean - np.log(parameter.initial)).min(initial=np.inf)
             check_logarithmic_mean(name, self.halo.comm.allreduce(gap, MPI.MIN))
+
+    def sparse_hessian(self, x: Array) -> Matrix | None:
+        """The Hessian, with enough mass to be regular; None if it is not sparse."""
+        return None
+
+    def preconditioner_with(
+        self, misfits: Callable[[Pattern], Any], x: Array, free: Mask | None, factor: float = 1.0
+    ) -> Action | None:
+        if (hessian := self.sparse_hessian(x)) is None:
+            return None
+        return self._inverse(Matrix.sum([(factor, hessian), *misfits(hessian.pattern)]), free)
 
     def _matrix(self, mass: float, stiffness: float = 0.0, boundary: float = 0.0) -> Matrix:
         u, v = ufl.TrialFunction(self.space), ufl.TestFunction(self.space)

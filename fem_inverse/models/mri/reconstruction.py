@@ -11,6 +11,7 @@ from numpy.typing import ArrayLike
 from fem_inverse.maps import on_rows
 from fem_inverse.problem.map_model import MapModel, Output
 from fem_inverse.problem.measurements import Measurements
+from fem_inverse.problem.objective import Objective
 from fem_inverse.problem.priors.prior import Action
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import Scalar
@@ -20,7 +21,7 @@ from fem_inverse.spaces import Array, Mask
 from .bloch import Bloch, LearnedBloch
 from .imaging import TISSUE, ImageH1, Magnetization, fourier_samples
 
-LENGTH = 4.0
+CORRELATION_PIXELS = 4.0
 """In pixels: where there is no signal, the images return to their means over this distance."""
 
 
@@ -133,7 +134,14 @@ def match_dictionary(scan: Scan, size: int = 64) -> dict[str, Array]:
     return dict(zip(TISSUE, np.reshape([*times[:, best], rho], (3, *scan.shape)), strict=True))
 
 
-class MRI(Problem):
+def MRI(
+    comm: MPI.Comm,
+    scan: Scan,
+    signal: Bloch | LearnedBloch | None = None,
+    *,
+    weight: float = 5.0,
+    start: Mapping[str, Array] | None = None,
+) -> Problem:
     """The Problem of a scan, with the images "T1", "T2" and "rho" unknown. Every rank holds them.
 
     Its cost is χ²/2 plus H¹ penalties on log T1, log T2 and rho, and it starts from dictionary
@@ -145,63 +153,61 @@ class MRI(Problem):
             relatively.
         start: The images to start from, in place of `match_dictionary(scan)`.
     """
+    check_memory(comm, 240 * scan.mask.size, "This scan", "Fit fewer pulses or pixels.")
+    start, ranges = start or match_dictionary(scan), scan.sequence.ranges
+    derivatives = (signal or scan.sequence).derivatives
+    if (pulses := len(derivatives(ranges, 0)[0])) != len(scan.mask):
+        raise ValueError(f"The signal has {pulses} pulses, but the scan has {len(scan.mask)}.")
+    if any(name not in start or np.shape(start[name]) not in ((), scan.shape) for name in TISSUE):
+        raise ValueError(f"start needs {TISSUE}, each a number or an image of {scan.shape}.")
+    images = {name: np.broadcast_to(start[name], scan.shape) for name in TISSUE}
+    density = float(np.sqrt(np.mean(images["rho"] ** 2))) or 1.0
+    unknowns = {
+        name: Scalar(images[name], log=True, bounds=(low, high))
+        for name, (low, high) in zip(TISSUE, ranges, strict=False)
+    }
+    unknowns["rho"] = Scalar(images["rho"], bounds=(0, None), scale=density)
+    weights, means = [weight, weight, weight / density**2], [*np.log(ranges).mean(axis=1), 0.0]
+    prior = {
+        name: ImageH1(scan.shape, w, CORRELATION_PIXELS, mean)
+        for name, w, mean in zip(TISSUE, weights, means, strict=True)
+    }
+    model = _ScanModel(Magnetization(comm, derivatives, pulses, scan.mask[0].size), scan, unknowns)
+    data = Measurements(Output(), scan.kspace[scan.mask].view(float), scan.sigma)
+    return Problem(model, data, prior=prior)
 
-    recycles_curvature = False  # that of earlier iterates would only spoil the pixels' own
 
-    def __init__(
-        self,
-        comm: MPI.Comm,
-        scan: Scan,
-        signal: Bloch | LearnedBloch | None = None,
-        *,
-        weight: float = 5.0,
-        start: Mapping[str, Array] | None = None,
-    ) -> None:
-        check_memory(comm, 240 * scan.mask.size, "This scan", "Fit fewer pulses or pixels.")
-        start, ranges = start or match_dictionary(scan), scan.sequence.ranges
-        derivatives = (signal or scan.sequence).derivatives
-        if (pulses := len(derivatives(ranges, 0)[0])) != len(scan.mask):
-            raise ValueError(f"The signal has {pulses} pulses, but the scan has {len(scan.mask)}.")
-        if any(
-            name not in start or np.shape(start[name]) not in ((), scan.shape) for name in TISSUE
-        ):
-            raise ValueError(f"start needs {TISSUE}, each a number or an image of {scan.shape}.")
-        images = {name: np.broadcast_to(start[name], scan.shape) for name in TISSUE}
-        density = float(np.sqrt(np.mean(images["rho"] ** 2))) or 1.0
-        unknowns = {
-            name: Scalar(images[name], log=True, bounds=(low, high))
-            for name, (low, high) in zip(TISSUE, ranges, strict=False)
-        }
-        unknowns["rho"] = Scalar(images["rho"], bounds=(0, None), scale=density)
-        weights, means = [weight, weight, weight / density**2], [*np.log(ranges).mean(axis=1), 0.0]
-        prior = {
-            name: ImageH1(scan.shape, w, LENGTH, mean)
-            for name, w, mean in zip(TISSUE, weights, means, strict=True)
-        }
-        self._frames = Magnetization(comm, derivatives, pulses, int(np.prod(scan.shape)))
+class _ScanModel(MapModel):
+    """From the three images to the samples of k-space."""
+
+    recycles_curvature = False
+
+    def __init__(self, frames: Magnetization, scan: Scan, unknowns: Mapping[str, Scalar]) -> None:
+        super().__init__(fourier_samples(frames.codomain, scan.mask) @ frames, unknowns)
+        self._frames = frames
+        # The Fourier transform is unitary, so each pixel gets the share of it that was sampled.
         self._information = scan.mask.mean(axis=(1, 2))[:, None] / scan.sigma**2
-        self._penalty = np.array([penalty.matrix.diagonal() for penalty in prior.values()])
         self._blocks: tuple[Any, Any] = (None, None)
-        model = MapModel(fourier_samples(self._frames.codomain, scan.mask) @ self._frames, unknowns)
-        data = Measurements(Output(), scan.kspace[scan.mask].view(float), scan.sigma)
-        super().__init__(model, data, prior=prior)
 
-    def _pixel_hessians(self, x: Array) -> Array:
-        """The 3 × 3 blocks on the diagonal of the Gauss-Newton Hessian."""
+    def _pixel_hessians(self, problem: Problem, x: Array) -> Array:
+        """The 3 × 3 blocks on the diagonal of the misfit's Gauss-Newton Hessian, kept for one x."""
         if not np.array_equal(x, self._blocks[0]):
-            natural = self.natural.at(x)
+            natural = problem.natural.at(x)
             slopes = natural.tangent(np.ones_like(x)).reshape(3, 1, -1)
             jacobian = slopes * self._frames.jacobian(natural.value)
             blocks = np.einsum("iln,jln->nij", self._information * jacobian, jacobian)
-            self._blocks = x.copy(), blocks + self._penalty.T[:, None] * np.eye(3)
+            self._blocks = x.copy(), blocks
         return self._blocks[1]
 
-    def preconditioner(
-        self, x: Array, diagonals: Mapping[str, Array], free: Mask | None = None
-    ) -> Action:
+    def preconditioner(self, problem: Problem, x: Array, free: Mask | None) -> Action | None:
+        """The inverse of each pixel's block of the Hessian, with the diagonal of the penalties."""
+        if tuple(problem.parameters) != TISSUE or problem.prior.keys() != set(TISSUE):
+            return None
+        diagonal = 1 / Objective(problem.penalty, problem.prior).preconditioner(x, {})(x * 0 + 1)
+        hessians = self._pixel_hessians(problem, x) + diagonal.reshape(3, -1).T[:, None] * np.eye(3)
         kept = (np.ones(len(x), bool) if free is None else free).reshape(3, -1).T
         coupled = kept[:, None] & kept[:, :, None]
-        inverse = coupled * np.linalg.inv(np.where(coupled, self._pixel_hessians(x), np.eye(3)))
+        inverse = coupled * np.linalg.inv(np.where(coupled, hessians, np.eye(3)))
         inverse = np.ascontiguousarray(inverse.transpose(1, 2, 0))
 
         def apply(dual: Array) -> Array:

@@ -8,7 +8,7 @@ from typing import Any, NamedTuple, Self
 import numpy as np
 
 from fem_inverse.errors import collectively
-from fem_inverse.maps import Linear, Linearization, Map, loss_at, real_line
+from fem_inverse.maps import Explicit, Linear, Linearization, Map, loss_at, real_line
 from fem_inverse.problem.identity import digest
 from fem_inverse.problem.observations import Observation
 from fem_inverse.problem.unknowns import Scalar
@@ -236,4 +236,16 @@ class NegativeLogLikelihood(Map):
                     action[:, place] += part
             return action
 
-        return loss_at(value, gradient, space, hessian)
+        readings = {name: x[space.slices[name]] for name in self.noise}
+        return _WithReadings(loss_at(value, gradient, space, hessian), readings)
+
+
+class _WithReadings(Explicit):
+    """The linearisation of a likelihood, which keeps the predicted readings by their names."""
+
+    def __init__(self, loss: Linearization, readings: dict[str, Array]) -> None:
+        super().__init__(loss.value, loss.push, loss.pull, loss.curvature)
+        self._readings = readings
+
+    def labelled(self) -> dict[str, Array]:
+        return self._readings

@@ -90,8 +90,14 @@ class Prior(ABC):
         """An approximate inverse of the Hessian on the free entries, or None to use the metric."""
         return None
 
-    def sparse_hessian(self, x: Array) -> Any:
-        """The Hessian as a regular finite element matrix, or None if it is not sparse."""
+    def preconditioner_with(
+        self, misfits: Callable[[Any], Any], x: Array, free: Mask | None, factor: float = 1.0
+    ) -> Action | None:
+        """The inverse of `factor` times a sparse Hessian plus a misfit's; None if it is not sparse.
+
+        Args:
+            misfits: Takes the Hessian's pattern, and gives weights and matrices to add to it.
+        """
         return None
 
     def with_dual(self) -> "Prior":
@@ -190,6 +196,11 @@ class Scaled(Prior):
     def preconditioner(self, x: Array, free: Mask | None) -> Any:
         inverse = self.base.preconditioner(x, free)
         return inverse and (lambda dual: inverse(dual) / self.factor)
+
+    def preconditioner_with(
+        self, misfits: Callable[[Any], Any], x: Array, free: Mask | None, factor: float = 1.0
+    ) -> Action | None:
+        return self.base.preconditioner_with(misfits, x, free, factor * self.factor)
 
     def with_dual(self) -> Prior:
         base = self.base.with_dual()
