@@ -8,18 +8,14 @@ from fem_inverse.maps import Explicit, Map
 from fem_inverse.spaces import Block, Space
 
 
-class Linear(Map):
+class Linear(Map, fi.Model):
     """A model with the readings `matrix @ x + shift`, and no solution where `fails(x)`."""
 
     def __init__(self, matrix, parameters, shift=0.0, fails=None, vectorized=True, comm=COMM):
-        self.matrix, self.parameters, self.shift = np.array(matrix, float), parameters, shift
-        self.fails, self.vectorized, self.comm = fails, vectorized, comm
-        self.domain = Space(comm, {name: p.block for name, p in parameters.items()})
+        super().__init__(comm, parameters)
+        self.matrix, self.shift = np.array(matrix, float), shift
+        self.fails, self.vectorized = fails, vectorized
         self.codomain = Space(comm, {"data": Block(len(self.matrix))})
-
-    def fix(self):
-        """Only noise levels can be fixed, and they are not the model's."""
-        return self
 
     def observe(self, observations, losses=()):
         return self

@@ -1,20 +1,21 @@
 """PDE models from weak forms."""
 
-import copy
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import pairwise
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from dolfinx import fem
 from numpy.typing import ArrayLike
 
+from fem_inverse.problem.model import Model
 from fem_inverse.problem.observations import Observation
-from fem_inverse.problem.unknowns import Parameter, Scalar, check_names, merge
+from fem_inverse.problem.unknowns import Scalar, merge
+from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.threads import exclusive
 from fem_inverse.spaces import Array, Indices, Space
 from fem_inverse.stepping.memory import Budget
@@ -50,7 +51,7 @@ class Phase:
     continues: bool = False
 
 
-class Model:
+class PDEModel(Model):
     """A PDE model: one stage, or several in sequence. Immutable; its methods are collective.
 
     Attributes:
@@ -64,28 +65,20 @@ class Model:
                     f"The parameter {name!r} is {parameter!r}. Declare it as a Scalar or a Field."
                 )
         self.V, self.workspace, self.budget = V, Workspace.of(V), budget or Budget()
-        self.comm, self.declared = V.mesh.comm, dict(parameters)
-        self.fixed: dict[str, Array] = {}
+        super().__init__(V.mesh.comm, parameters)
         self.phases: list[Phase] = []
         homes = {n: p.space if isinstance(p, Field) else p.shape for n, p in parameters.items()}
         self.symbols = Symbols(self.workspace, homes)
         self._probes: WeakKeyDictionary = WeakKeyDictionary()
 
-    @property
-    def parameters(self) -> dict[str, Parameter]:
-        return {name: p for name, p in self.declared.items() if name not in self.fixed}
-
     @exclusive
-    def fix(self, **values: Any) -> "Model":
+    def fix(self, /, **values: Any) -> Self:
         """The model with known values for some parameters, such as an experiment's conditions."""
-        check_names(values, self.declared)
         self._layout  # noqa: B018 (built here so that all copies share it)
-        model = copy.copy(self)
-        model.fixed = self.fixed | {n: self.declared[n].flatten(v) for n, v in values.items()}
-        return model
+        return super().fix(**values)
 
     @exclusive
-    def then(self, later: "Model") -> "Model":
+    def then(self, later: "PDEModel") -> "PDEModel":
         """This model followed by another, which starts from this one's final state."""
         if later.V is not self.V:
             raise ValueError("The stages of a sequence must share one function space object.")
@@ -97,7 +90,7 @@ class Model:
                 f"t = {after[0]:.15g}. Start it where the other ends, or fill the gap."
             )
         budget = self.budget if later.budget == Budget() else later.budget
-        model = Model(self.V, merge([self.declared, later.declared], self.comm), budget)
+        model = PDEModel(self.V, merge([self.declared, later.declared], self.comm), budget)
         for name in self.declared.keys() & later.declared.keys():
             same = np.array_equal(self.fixed.get(name, []), later.fixed.get(name, []))
             if self.comm.allreduce(not same):
@@ -169,21 +162,26 @@ class Model:
             else Shared(self.comm, p.block.size)
             for name, p in self.declared.items()
         }
-        domain = Space(self.comm, {name: p.block for name, p in self.parameters.items()})
         readout = Readout(self._layout[0], probes, Space(self.comm, blocks))
-        return SteppedMap(readout, domain, layouts, self.fixed)
+        return SteppedMap(readout, self.domain, layouts, self.fixed)
 
     def _evaluate(self, observations: Mapping[str, Observation], values: Mapping[str, Any]) -> Any:
-        starts = {name: parameter.initial for name, parameter in self.parameters.items()}
-        return self.fix(**(starts | dict(values))).observe(observations).at(np.zeros(0))
+        return self.fix_all(**values).observe(observations).at(np.zeros(0))
 
-    def predict(self, observation: Observation, /, **values: Any) -> Array:
-        """The readings without noise. Parameters that are not given keep their starting values."""
-        return self._evaluate({"readings": observation}, values).value
+    def state(self) -> "Solution":
+        """The states at all times, which is what `solve` gives."""
+        return Solution(self, self._evaluate({}, {}))
 
-    def solve(self, /, **values: Any) -> "Solution":
-        """The state. Parameters that are not given keep their starting values."""
-        return Solution(self, self._evaluate({}, values))
+    def doubts_at(self, problem: Any, experiment: str, x: Array) -> tuple[Doubt, ...]:
+        """A smooth method cannot judge a point at which the state lies on a kink."""
+        entries = problem.entries(x)
+        if not self.on_kink({name: entries[name] for name in self.parameters}):
+            return ()
+        message = (
+            "the state lies on a kink of the model (ReLU, max or min), where a smooth method "
+            "cannot tell whether it is optimal. Use nonsmooth_descent"
+        )
+        return (Doubt("kink", message, "model"),)
 
     write = staticmethod(write_paraview)
     kinks, on_kink = kinks_of, on_kink
@@ -197,7 +195,7 @@ class Model:
 class Solution:
     """The states of a model. Its methods are collective, and give new Functions."""
 
-    def __init__(self, model: Model, trajectory: Any) -> None:
+    def __init__(self, model: PDEModel, trajectory: Any) -> None:
         self._model, self._trajectory = model, trajectory
 
     @exclusive
@@ -228,7 +226,7 @@ class Solution:
         write_paraview_series(path, ((time, {"u": u}) for time, u in self))
 
 
-class Steady(Model):
+class Steady(PDEModel):
     """The problem `form(u, v, p) = 0` for all test functions `v`. Collective.
 
     Args:
@@ -279,7 +277,7 @@ class Steady(Model):
         self.phases = [Phase((equation, [Step(0.0)]))]
 
 
-class Transient(Model):
+class Transient(PDEModel):
     """The problem `form(u, u_t, v, p, t) = 0` for all test functions `v`. Collective.
 
     Args:

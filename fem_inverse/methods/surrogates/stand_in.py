@@ -8,6 +8,7 @@ import numpy as np
 
 from fem_inverse.errors import SolveError
 from fem_inverse.maps import Explicit, Linearization, Map
+from fem_inverse.problem.model import Model
 from fem_inverse.problem.observations import Observation
 from fem_inverse.problem.unknowns import Parameter, check_names
 from fem_inverse.spaces import Array, Space
@@ -16,13 +17,17 @@ if TYPE_CHECKING:
     from .surrogate import Surrogate
 
 
-class StandIn:
-    """A surrogate with known values for some unknowns. See `model.Model`."""
+class StandIn(Model):
+    """A surrogate with known values for some unknowns."""
 
     def __init__(self, surrogate: "Surrogate", fixed: dict[str, Array]) -> None:
         self.surrogate, self.fixed = surrogate, fixed
-        self.exact: Any = surrogate.model.fix(**fixed) if fixed else surrogate.model
-        self.comm = self.exact.comm
+        self._exact = surrogate.model.fix(**fixed) if fixed else surrogate.model
+        self.comm = self._exact.comm
+
+    @property
+    def exact(self) -> Model:
+        return self._exact
 
     @property
     def parameters(self) -> Mapping[str, Parameter]:

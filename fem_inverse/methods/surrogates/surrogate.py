@@ -55,7 +55,7 @@ def run_all(readings: Map, points: Array) -> Array:
 
 
 @dataclass(frozen=True, eq=False, repr=False)
-class Surrogate:
+class Surrogate(Model):
     """Polynomials that stand in for a model, as in `problem.replace(model=surrogate)`.
 
     An observation that the problem does not have is expanded and tested when first asked for.
@@ -242,10 +242,9 @@ class Surrogate:
         """The Map from the unknowns, on their natural scale, to one block for each observation."""
         return self.fix().observe(observations, losses)
 
-    def predict(self, observation: Observation, /, **values: Any) -> Array:
-        """The readings without noise. Parameters that are not given keep their starting values."""
-        starts = {name: parameter.initial for name, parameter in self.parameters.items()}
-        return self.fix(**starts | values).observe({"readings": observation}).at(np.zeros(0)).value
+    @property
+    def exact(self) -> Model:
+        return self.model
 
     def flatten(self, states: Any) -> Array:
         return self.model.flatten(states)

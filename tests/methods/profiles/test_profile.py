@@ -20,12 +20,12 @@ Z = stats.norm.ppf(0.975)
 T = np.linspace(0.1, 1, 8)
 
 
-class Formula(Map):
+class Formula(Map, fi.Model):
     """A model that compiles nothing: its readings are an analytic function of its scalars."""
 
     def __init__(self, function, comm=COMM, **parameters):
-        self.function, self.parameters, self.comm = function, parameters, comm
-        self.domain = Space(comm, {name: p.block for name, p in parameters.items()})
+        super().__init__(comm, parameters)
+        self.function = function
 
     def observe(self, observations, losses=()):
         start = np.concatenate([p.initial for p in self.parameters.values()])
