@@ -124,6 +124,8 @@ class PDEModel(Model):
             clocks = [clocks[observation.stage]]
         times = observation.times
         if times is None:
+            if any(phase.grid is not None for phase, _ in clocks):
+                observation.check_single_reading()
             return np.full((1, 2), clocks[-1][1][-1]), np.array([[1.0, 0.0]])
         timed = [(phase.grid, levels) for phase, levels in clocks if phase.grid is not None]
         if not timed:

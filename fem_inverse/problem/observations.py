@@ -11,6 +11,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fem_inverse.runtime.arguments import real_array
 from fem_inverse.spaces import Array, Indices
 
 
@@ -20,7 +21,7 @@ class Observation:
     paired = False
 
     def __init__(self, times: ArrayLike | None, stage: int | None) -> None:
-        self.times = None if times is None else np.array(times, dtype=float).ravel()
+        self.times = None if times is None else real_array(times, "times").ravel()
         self.stage = stage
         if self.times is not None and not (len(self.times) and np.isfinite(self.times).all()):
             raise ValueError("times must hold at least one value, and only finite ones.")
@@ -58,7 +59,7 @@ class Points(Observation):
         label: Callable[[int], str] = "row {} of the points".format,
     ) -> None:
         super().__init__(times, stage)
-        points = np.array(x, dtype=float)
+        points = real_array(x, "Coordinates")
         self.x: Array = points.reshape(-1, 1) if points.ndim < 2 else points
         if self.x.ndim != 2 or not self.x.size:
             raise ValueError(

@@ -10,6 +10,8 @@ from fem_inverse.spaces import Array
 def real_array(value: Any, what: str) -> Array:
     """A copy of the value as an array of floats. NumPy alone would drop an imaginary part.
 
+    It would also drop a mask, such as netCDF files give to their gaps. Masked entries become NaN.
+
     Args:
         what: Names the argument in the error, such as "The measured values".
     """
@@ -18,4 +20,7 @@ def real_array(value: Any, what: str) -> Array:
             f"{what} must be real, not complex. Treat the real and the imaginary part as two real "
             "quantities, or take .real if the imaginary part is not wanted."
         )
+    parts = value if isinstance(value, list | tuple) else [value]
+    if any(isinstance(part, np.ma.MaskedArray) for part in parts):
+        return np.array(np.ma.array(value, dtype=float).filled(np.nan))
     return np.array(value, dtype=float)
