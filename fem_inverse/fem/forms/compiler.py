@@ -1,24 +1,39 @@
-"""Compiling forms so that neither a killed job nor a concurrent one spoils the cache."""
+"""Compiling forms and expressions so that no killed or concurrent job spoils the cache.
 
-import fcntl
-import hashlib
-from collections.abc import Iterator
-from contextlib import contextmanager, suppress
+FFCx builds inside its cache, and takes a half-written file for the work of a job that is still
+running. Here each module is built in a private folder, which is then renamed into the cache. A
+rename is atomic, also on cluster file systems whose locks do not reach other nodes, so a folder in
+the cache is always complete. Two jobs that need the same module may both build it; the first wins.
+"""
+
+import shutil
+import sysconfig
+from contextlib import suppress
+from importlib.machinery import EXTENSION_SUFFIXES
 from pathlib import Path
+from tempfile import TemporaryDirectory
+from typing import Any
 
+import ffcx
 import numpy as np
-from dolfinx import fem, jit
+from dolfinx import default_scalar_type, fem, jit
+from ffcx.naming import compute_signature
 from mpi4py import MPI
 
+from fem_inverse.errors import collectively
 from fem_inverse.runtime.counters import TOTAL
+from fem_inverse.spaces import Array
 
-from .symbolic import Form, multiply_out_powers
+from .symbolic import Expr, Form, multiply_out_powers
 
-# These let the compiler reorder and vectorise sums. Unlike -ffast-math they keep NaN and infinity.
 FLAGS = ["-O3", "-g0", "-fno-math-errno", "-fno-trapping-math", "-fno-signed-zeros"]
 FLAGS += ["-fassociative-math", "-freciprocal-math"]
-# Unlike -march=native these become part of the cache's key, so unlike nodes can share a cache.
+"""These let the compiler reorder and vectorise sums. Unlike -ffast-math they keep NaN and infinity.
+
+They are read at each compilation, so a test of many small forms can replace them by `["-O0"]`.
+"""
 AVX2 = ["-mavx2", "-mfma"]
+"""Unlike -march=native these are part of the cache's key, so different processors can share it."""
 _SIMD = np.show_config(mode="dicts")["SIMD Extensions"]
 HAS_AVX2 = not {"AVX2", "X86_V3"}.isdisjoint([*_SIMD.get("baseline", ()), *_SIMD.get("found", ())])
 
@@ -26,26 +41,54 @@ HAS_AVX2 = not {"AVX2", "X86_V3"}.isdisjoint([*_SIMD.get("baseline", ()), *_SIMD
 def compile_form(form: Form, comm: MPI.Comm) -> fem.Form:
     """Compile a form, or load it from the cache. Collective."""
     form = multiply_out_powers(form)
-    name = comm.bcast(hashlib.sha256(form.signature().encode()).hexdigest()[:24])
-    folder = jit.get_options()["cache_dir"] / "fem_inverse" / name
+    points = [integral.metadata().get("quadrature_points", ()) for integral in form.integrals()]
+    return fem.form(form, jit_options=_build(form, points, comm))
+
+
+def compile_expression(expression: Expr, points: Array, comm: MPI.Comm) -> fem.Expression:
+    """Compile an expression at points of the reference cell, or load it. Collective."""
+    options = _build((expression, points), [points], comm)
+    return fem.Expression(expression, points, comm, jit_options=options, dtype=default_scalar_type)
+
+
+def _build(source: Any, points: list[Array], comm: MPI.Comm) -> dict[str, Any]:
+    """See that the cache holds the module, and give the options with which DOLFINx loads it."""
     flags = FLAGS + AVX2 * comm.allreduce(HAS_AVX2, MPI.LAND)
-    options = {"cache_dir": folder, "cffi_extra_compile_args": flags, "timeout": 3600}
+    options = jit.get_options({"cffi_extra_compile_args": flags})
+    # The folder's name covers all that FFCx names a module by, so that loading never compiles. It
+    # also covers every digit of the points, which FFCx knows only as NumPy prints them.
+    settings = [flags, options["cffi_debug"], sorted(ffcx.get_options().items())]
+    settings += [
+        sysconfig.get_config_vars("CFLAGS", "SOABI"),
+        [np.ravel(p).tolist() for p in points],
+    ]
+    folder = options["cache_dir"] / "fem_inverse" / compute_signature([source], str(settings))
     TOTAL.compilations += 1
-    with _exclusive(folder, comm.rank == 0):
-        return fem.form(form, jit_options=options)
+    # The other ranks wait for the first, and then build only if their node has a cache of its own.
+    for my_turn in (comm.rank == 0, comm.rank > 0):
+        with collectively(comm):
+            if my_turn and not _is_cached(folder):
+                _build_privately(source, options, folder)
+    return options | {"cache_dir": folder}
 
 
-@contextmanager
-def _exclusive(folder: Path, active: bool) -> Iterator[None]:
-    """Hold a lock that dies with its process. Under it, an unfinished file must be an orphan."""
-    if not active:
-        yield
-        return
-    folder.mkdir(parents=True, exist_ok=True)
-    with open(folder / "lock", "w") as lock:
-        with suppress(OSError):  # some cluster file systems have no locks; FFCx then waits itself
-            fcntl.flock(lock, fcntl.LOCK_EX)
-            for source in folder.glob("*.c"):
-                if not source.with_suffix(".c.cached").exists():
-                    source.unlink()
-        yield
+def _is_cached(folder: Path) -> bool:
+    """Whether the module is there. A folder that a purge of old files has damaged is removed."""
+    if not folder.exists():
+        return False
+    complete = all(any(folder.glob(f"*{end}")) for end in (".c", ".cached", EXTENSION_SUFFIXES[0]))
+    if not complete:
+        shutil.rmtree(folder, ignore_errors=True)
+    return complete
+
+
+def _build_privately(source: Any, options: dict[str, Any], folder: Path) -> None:
+    folder.parent.mkdir(parents=True, exist_ok=True)
+    # NFS cannot delete the module of a job that lost the race, since that job has loaded it.
+    with TemporaryDirectory(
+        ".unfinished", dir=folder.parent, ignore_cleanup_errors=True
+    ) as private:
+        built, scalar = Path(private) / "module", {"scalar_type": default_scalar_type}
+        jit.ffcx_jit(MPI.COMM_SELF, source, scalar, options | {"cache_dir": built})
+        with suppress(OSError):  # another job has put the same module there in the meantime
+            built.rename(folder)

@@ -5,16 +5,18 @@ follows what stays the same, and so whether to assemble a matrix once, a matrix 
 or level, or to sum over the levels before assembling.
 """
 
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
 from functools import cached_property, reduce
 
 import numpy as np
+import ufl
 from dolfinx import fem
 
 from fem_inverse.spaces import Array
 
 from .assembly import Kernel, Matrix, Pack
-from .symbolic import Expr, Form, differentiate, inputs
+from .calculus import STEEP, differentiate
+from .symbolic import Expr, Form, inputs, substitute
 from .workspace import Workspace
 
 Values = Callable[[Expr], Array]
@@ -122,7 +124,13 @@ class Dense:
 
 
 class Mixed:
-    """The second derivative of a functional in two symbols, as a matrix or as an action."""
+    """The second derivative of a functional in two symbols, as a matrix or as an action.
+
+    Args:
+        functional: Terms of `z · F`. If `row` is z, this is a first derivative of F.
+        linear: The symbols in each of which the functional is linear, starting with z.
+        facets: Whether the matrix needs room for the coupling of neighbouring cells.
+    """
 
     def __init__(
         self,
@@ -130,7 +138,7 @@ class Mixed:
         functional: Form,
         row: Expr,
         column: Expr,
-        linear: Collection[Expr],
+        linear: Sequence[Expr],
         facets: bool,
     ) -> None:
         self.workspace, self.functional, self.linear = workspace, functional, linear
@@ -147,7 +155,12 @@ class Mixed:
 
     def _form(self, output: Expr, source: Expr, direction: Expr) -> Form | None:
         once = differentiate(self.functional, source, direction)
-        return differentiate(once, output, self.workspace.argument(output, 0))
+        twice = differentiate(once, output, self.workspace.argument(output, 0))
+        if twice is None or self.row is self.linear[0]:
+            return twice
+        # Where the curvature of F is infinite the state is usually at rest for all values of the
+        # unknowns, so that it multiplies a zero change. An infinite slope is still reported.
+        return substitute(twice, {STEEP: ufl.zero()})
 
     @cached_property
     def kernel(self) -> Kernel:

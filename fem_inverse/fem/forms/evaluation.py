@@ -11,6 +11,7 @@ from fem_inverse.stepping.segment import add
 from fem_inverse.stepping.steps import SLOTS, Curvature, Variable, Weights
 
 from .assembly import Matrix
+from .calculus import reveal_infinite_slopes
 from .derivatives import NARROW, WORTH_A_MATRIX, Dense, Mixed, Values
 from .symbolic import Expr
 
@@ -72,7 +73,7 @@ class FormEvaluation:
         self.slots, self.variables = slots, self.operator.symbols.variables
         self.matrices: dict[Mixed, Matrix | Dense] = {}
 
-    def _lookup(self, symbol: Expr) -> Array:
+    def lookup(self, symbol: Expr) -> Array:
         if symbol in self.operator.clocked:
             return self.operator.clocked[symbol](self.times)[:, None]
         for slot in SLOTS:
@@ -86,7 +87,7 @@ class FormEvaluation:
                 return slots[symbol]
             if symbol in self.operator.clocked:
                 return self.operator.clocked[symbol](self.times[level : level + 1])[:, None]
-            value = self._lookup(symbol)
+            value = self.lookup(symbol)
             return value if len(value) == 1 else value[level : level + 1]
 
         return lookup
@@ -94,6 +95,9 @@ class FormEvaluation:
     def _scaled(self, x: Array | None) -> Array | None:
         scale = self.operator.scale
         return x if scale is None or x is None else scale * x
+
+    def _revealed(self, derivative: Array) -> Array:
+        return reveal_infinite_slopes(derivative) if self.operator.steep else derivative
 
     def _apply(
         self,
@@ -137,7 +141,7 @@ class FormEvaluation:
             for _, mixed, transpose in self.operator.mixed(symbol, along):
                 x = directions[source][None] if isinstance(source, str) else directions[source]
                 result = add(result, self._apply(mixed, transpose, x, lookup, kept, summed))
-        return result
+        return None if result is None else self._revealed(result)
 
     def _derivatives(
         self, outputs: Iterable[Variable], directions: Mapping, lookup: Values, kept: dict | None
@@ -164,7 +168,7 @@ class FormEvaluation:
         return self._scaled(add(value, operator.rest(lookup) if operator.rest else None))
 
     def value(self) -> Array | None:
-        return self._value(self.slots, self._lookup)
+        return self._value(self.slots, self.lookup)
 
     def residual(self, level: int, u: Array | None, u_t: Array | None) -> Array:
         given = [None if x is None else x[None] for x in (u, u_t)]
@@ -177,17 +181,17 @@ class FormEvaluation:
         return np.broadcast_to(0.0, (1, 1, self.operator.size))
 
     def tangent(self, directions: Mapping) -> Array | None:
-        return self._scaled(self._derivative(None, directions, self._lookup, self.matrices))
+        return self._scaled(self._derivative(None, directions, self.lookup, self.matrices))
 
     def adjoint(self, z: Array, variables: Iterable[Variable], once: bool) -> dict[Variable, Array]:
         kept = None if once else self.matrices
-        return self._derivatives(variables, {None: self._scaled(z)}, self._lookup, kept)
+        return self._derivatives(variables, {None: self._scaled(z)}, self.lookup, kept)
 
     def curvature(self, z: Array) -> Curvature:
         kept: dict[Mixed, Matrix | Dense] = {}
 
         def lookup(symbol: Expr) -> Array:
-            return self._scaled(z) if symbol is self.operator.z else self._lookup(symbol)  # type: ignore[return-value]
+            return self._scaled(z) if symbol is self.operator.z else self.lookup(symbol)  # type: ignore[return-value]
 
         return lambda directions, outputs: self._derivatives(outputs, directions, lookup, kept)
 
@@ -207,6 +211,7 @@ class FormEvaluation:
                 else:
                     y = matrix.apply(x, transpose)
                 result = y if result is None else result + y
+            result = self._revealed(result)
             return result if transpose else self._scaled(result)  # type: ignore[return-value]
 
         return apply if found else None
@@ -229,8 +234,13 @@ class FormEvaluation:
                     "The form does not determine the new state. A steady form must hold u, and a "
                     "transient one u_t."
                 )
-            return Matrix.sum(
+            matrix = Matrix.sum(
                 [(w, self.bound.matrix(m) or m.matrix(self._at(level))) for w, m in terms]
+            )
+            return (
+                Matrix(matrix.pattern, self._revealed(matrix.data))
+                if self.operator.steep
+                else matrix
             )
 
         return None if None in keys else (kernels, *keys), assemble

@@ -19,9 +19,10 @@ from fem_inverse.spaces import Array
 from fem_inverse.stepping.steps import RATE, SLOTS, STATE, Variable
 
 from . import symbolic
+from .calculus import differentiate, may_be_steep, normalize
 from .derivatives import Mixed, Vector, entries
 from .evaluation import BoundForm
-from .symbolic import Expr, Form, differentiate, inputs, substitute
+from .symbolic import Expr, Form, inputs, substitute
 from .workspace import Workspace
 
 
@@ -87,6 +88,12 @@ class FormOperator:
         self.facets = functional is not None and bool(
             functional.integrals_by_type("interior_facet")
         )
+        self.steep = functional is not None and any(
+            may_be_steep(power)
+            for power in ufl.algorithms.extract_type(
+                functional, (ufl.classes.Power, ufl.classes.Sqrt)
+            )
+        )
         self.parts, self.source, self.rest = self._sort(functional)
         self._linear: dict[tuple[int, ...], bool] = {}
         self._mixed: dict[tuple[int, int], list[tuple[Part, Mixed, bool]]] = {}
@@ -106,14 +113,14 @@ class FormOperator:
             z = workspace.symbol("z", (len(form),))
             integrals = [
                 integral.reconstruct(integrand=z[number] * integral.integrand())
-                for number, functional in enumerate(map(symbolic.normalize, form))
+                for number, functional in enumerate(map(normalize, form))
                 for integral in (functional.integrals() if functional else ())
             ]
             functional = symbolic.form_of(integrals)
         else:
             (test,) = form.arguments()
             z = workspace.symbol("z", test.ufl_function_space())
-            functional = symbolic.normalize(form)
+            functional = normalize(form, [self.symbols.u, self.symbols.u_t])
             functional = functional and substitute(functional, {test: z})
         return z, functional and workspace.check_measures(functional)
 

@@ -2,20 +2,20 @@
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
 from functools import cache, reduce
+from math import inf
 from operator import mul
 from typing import Any
 
-import basix.ufl
 import ufl
 from ufl import classes
-from ufl.algorithms import estimate_total_polynomial_degree, expand_derivatives, extract_type
-from ufl.algorithms.apply_restrictions import apply_restrictions
-from ufl.algorithms.compute_form_data import preprocess_form
 from ufl.corealg.traversal import unique_post_traversal
 
 Expr = Any
 Form = Any
 KINKS = (classes.MaxValue, classes.MinValue)
+LINEAR = (classes.Sum, classes.IndexSum, classes.Indexed, classes.ComponentTensor)
+LINEAR += (classes.ListTensor, classes.Grad, classes.Restricted, classes.Variable)
+"""The operators of a form in index notation that are linear in all their operands together."""
 
 
 def form_of(integrals: Iterable[ufl.Integral]) -> Form | None:
@@ -67,22 +67,6 @@ def multiply_out_powers(form: Form) -> Form:
     return rewrite(form, rule)
 
 
-def simplify_tanh_slopes(form: Form) -> Form | None:
-    """Write the slope of tanh as 1 - tanh². UFL's quotient of two cosh is slow, and overflows."""
-
-    def rule(node: Expr, operands: list[Expr]) -> Expr | None:
-        if not (isinstance(node, classes.Power) and isinstance(operands[0], classes.Division)):
-            return None
-        for factor in operands[0].ufl_operands[0].ufl_operands:
-            if isinstance(factor, classes.Cosh):
-                (z,) = factor.ufl_operands
-                if operands == [(2.0 * factor) / (1.0 + ufl.cosh(2.0 * z)), ufl.as_ufl(2)]:
-                    return 1 - ufl.tanh(z) * ufl.tanh(z)
-        return None
-
-    return rewrite(form, rule) if extract_type(form, classes.Cosh) else form
-
-
 def kinks(expression: Expr, symbols: Iterable[Expr]) -> list[Expr]:
     """The maxima and minima in an expression that depend on these symbols, in a fixed order."""
     moving, found = set(symbols), []
@@ -91,23 +75,6 @@ def kinks(expression: Expr, symbols: Iterable[Expr]) -> list[Expr]:
             moving.add(node)
             found += [node] if isinstance(node, KINKS) else []
     return found
-
-
-def normalize(form: Form) -> Form | None:
-    """Expand derivatives and freeze the quadrature.
-
-    UFL estimates another degree for a differentiated integrand, and the result would then not be
-    the derivative of the discrete problem.
-    """
-    integrals = []
-    for integral in preprocess_form(form, complex_mode=False).integrals():
-        metadata = dict(integral.metadata())
-        if metadata.get("quadrature_degree", -1) < 0:
-            metadata["quadrature_degree"] = estimate_total_polynomial_degree(integral.integrand())
-        if integral.integral_type() == "interior_facet":
-            integral = apply_restrictions(integral)
-        integrals.append(integral.reconstruct(metadata=metadata))
-    return form_of(integrals)
 
 
 def terms(form: Form) -> Iterator[Form]:
@@ -139,22 +106,40 @@ def inputs(form: Form | None) -> tuple[Expr, ...]:
     return () if form is None else (*form.coefficients(), *form.constants())
 
 
-def differentiate(form: Form | None, symbol: Expr, direction: Expr) -> Form | None:
-    """The Gateaux derivative with respect to a Function or a Constant."""
-    if form is None or not any(symbol is found for found in inputs(form)):
+def base_and_exponent(node: Expr) -> tuple[Expr, Expr]:
+    """Any expression as `f**g`: a square root has g = 1/2, and what is no power has g = 1."""
+    if isinstance(node, classes.Sqrt):
+        return node.ufl_operands[0], ufl.as_ufl(0.5)
+    return node.ufl_operands if isinstance(node, classes.Power) else (node, ufl.as_ufl(1))
+
+
+def square_root_of(node: Expr) -> Expr | None:
+    """The f of an expression that is written as `f**2` or `f * f`."""
+    if not isinstance(node, classes.Power | classes.Product):
         return None
-    if isinstance(symbol, ufl.Coefficient):
-        derivative = expand_derivatives(ufl.derivative(form, symbol, direction))
-        return form_of(derivative.integrals()) and simplify_tanh_slopes(derivative)
-    # UFL differentiates only by coefficients, so a real-valued one stands in for the constant.
-    domain = symbol.ufl_domain()
-    element = basix.ufl.real_element(domain.ufl_cell().cellname, symbol.ufl_shape)
-    stand_in = ufl.Coefficient(ufl.FunctionSpace(domain, element))
-    derivatives = []
-    for integral in form.integrals():
-        two_sided = integral.integral_type() == "interior_facet"
-        along = direction("+") if two_sided and isinstance(direction, ufl.Argument) else direction
-        part = substitute(ufl.Form([integral]), {symbol: stand_in})
-        derivatives.append(differentiate(part, stand_in, along))
-    derivative = total(derivatives)
-    return None if derivative is None else substitute(derivative, {stand_in: symbol})
+    f, other = node.ufl_operands
+    if isinstance(node, classes.Power):
+        return f if isinstance(other, classes.RealValue) and float(other) == 2 else None
+    return f if f == other else None
+
+
+def degree_in(expression: Expr, is_variable: Callable[[Expr], bool]) -> float:
+    """The degree as a polynomial in the terminals that are variables; infinite if it is none."""
+    degrees: dict[Expr, float] = {}
+    for node in unique_post_traversal(expression):
+        of = [degrees[operand] for operand in node.ufl_operands]
+        if not of:
+            constant = isinstance(node, classes.MultiIndex | classes.Label | classes.ConstantValue)
+            degrees[node] = not constant and is_variable(node)
+        elif not any(of) or isinstance(node, LINEAR):
+            degrees[node] = max(of)
+        elif isinstance(node, classes.Product):
+            degrees[node] = sum(of)
+        elif isinstance(node, classes.Power) and isinstance(node.ufl_operands[1], classes.IntValue):
+            degrees[node] = of[0] * n if (n := int(node.ufl_operands[1])) > 0 else inf
+        elif isinstance(node, classes.Division | classes.Conditional):
+            divisor_or_condition = of[1] if isinstance(node, classes.Division) else of[0]
+            degrees[node] = inf if divisor_or_condition else max(of)
+        else:
+            degrees[node] = inf
+    return degrees[expression]

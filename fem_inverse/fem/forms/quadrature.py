@@ -1,0 +1,114 @@
+"""Choosing the quadrature rule of each integral once, as DOLFINx would, for all its derivatives.
+
+Left alone, FFCx would choose another rule for a differentiated integrand, and the result would not
+be the derivative of the discrete problem.
+
+FFCx adds up the integrals that share a region and metadata, and takes one rule for the sum: that of
+a quadrature element in it, or else a Gauss rule for its estimated degree plus the degree of det J.
+A linear problem reaches it as two forms, `a(u, v)` and `L(v)`, and anything else as one.
+"""
+
+from collections import defaultdict
+from collections.abc import Collection, Hashable
+from typing import Any
+
+import basix
+import numpy as np
+import ufl
+from ffcx.element_interface import create_quadrature
+from ufl.algorithms import estimate_total_polynomial_degree, extract_elements
+from ufl.algorithms.apply_integral_scaling import compute_integrand_scaling_factor
+from ufl.algorithms.compute_form_data import preprocess_form
+from ufl.checks import is_cellwise_constant
+from ufl.utils.sorting import canonicalize_metadata
+
+from .symbolic import Expr, Form, degree_in
+
+Metadata = dict[str, Any]
+
+
+def freeze_quadrature(form: Form, state: Collection[Expr]) -> Form:
+    """The form with the rule of each integral written into its metadata.
+
+    Args:
+        state: The symbols that the form is solved for. A functional has none.
+    """
+    pairs = [
+        (integral.reconstruct(subdomain_id=region), expanded)
+        for integral in form.integrals()
+        for expanded in preprocess_form(ufl.Form([integral]), complex_mode=False).integrals()
+        for region in _regions(integral)
+    ]
+    orders = [degree_in(expanded.integrand(), set(state).__contains__) for _, expanded in pairs]
+    linear = max(orders, default=0) <= 1
+    groups: dict[Hashable, list[tuple[ufl.Integral, ufl.Integral]]] = defaultdict(list)
+    for (integral, expanded), order in zip(pairs, orders, strict=True):
+        place = integral.integral_type(), integral.subdomain_id()
+        key = place, canonicalize_metadata(integral.metadata()), order if linear else None
+        groups[key].append((integral, expanded))
+    integrals = []
+    for group in groups.values():
+        rules = _rules([expanded for _, expanded in group])
+        for (integral, _), rule in zip(group, rules, strict=True):
+            integrals.append(integral.reconstruct(metadata=integral.metadata() | rule))
+    return ufl.Form(integrals)
+
+
+def _regions(integral: ufl.Integral) -> tuple:
+    regions = integral.subdomain_id()
+    return regions if isinstance(regions, tuple) else (regions,)
+
+
+def _rules(group: list[ufl.Integral]) -> list[Metadata]:
+    """The rules for integrals that FFCx would add up."""
+    first, elements = group[0], [e for integral in group for e in extract_elements(integral)]
+    if first.metadata().get("at_nodes"):  # an interpolation, whose points are the element's nodes
+        return [{}] * len(group)
+    given = [e.custom_quadrature() for e in elements if e.has_custom_quadrature]
+    if given and first.integral_type() == "cell":
+        points, weights = given[0]
+        if any(other.shape != points.shape or not np.allclose(other, points) for other, _ in given):
+            raise ValueError(
+                "Quadrature elements with different points are integrated together. Give them one "
+                "degree and scheme, or integrate each with its own dx(degree=...)."
+            )
+        return [_custom(points, weights)] * len(group)
+    own = [_degree(integral) for integral in group]
+    scheme = first.metadata().get("quadrature_rule", "default")
+    if scheme != "default":
+        return [{"quadrature_degree": max(own)}] * len(group)
+    if any(element.polyset_type != basix.PolysetType.standard for element in elements):
+        # FFCx subdivides the rule if a test or trial function is a macro element.
+        cell, kind = first.ufl_domain().ufl_cell(), first.integral_type()
+        if kind == "cell" or "facet" in kind:
+            cell = cell if kind == "cell" else cell.facet_types[0]
+            tests = [v.ufl_element() for v in ufl.algorithms.extract_arguments(first)]
+            return [_custom(*create_quadrature(cell.cellname, max(own), scheme, tests))] * len(
+                group
+            )
+    # Where an integral's own degree is exact, a higher one gives the same number more slowly.
+    return [
+        {"quadrature_degree": degree if _is_polynomial(integral) else max(own)}
+        for integral, degree in zip(group, own, strict=True)
+    ]
+
+
+def _custom(points: np.ndarray, weights: np.ndarray) -> Metadata:
+    rule = {"quadrature_points": points, "quadrature_weights": weights}
+    return rule | {"quadrature_rule": "custom", "quadrature_degree": 1}
+
+
+def _degree(integral: ufl.Integral) -> int:
+    """The degree that the user asked for, or else the one that UFL estimates."""
+    if (degree := integral.metadata().get("quadrature_degree", -1)) >= 0:
+        return degree
+    _, degree_of_determinant = compute_integrand_scaling_factor(integral)
+    return int(estimate_total_polynomial_degree(integral.integrand()) + degree_of_determinant)
+
+
+def _is_polynomial(integral: ufl.Integral) -> bool:
+    """Whether the integrand is a polynomial on the reference cell."""
+    affine = integral.ufl_domain().is_piecewise_linear_simplex_domain()
+    return (
+        affine and degree_in(integral.integrand(), lambda x: not is_cellwise_constant(x)) < np.inf
+    )
