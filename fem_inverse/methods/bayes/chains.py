@@ -2,21 +2,29 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import replace
+from contextlib import suppress
+from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
 from fem_inverse.problem.problem import Problem
+from fem_inverse.results.checkpoint import Stopped
 from fem_inverse.results.run import Run
-from fem_inverse.runtime.records import record
+from fem_inverse.runtime.records import record, stored
 from fem_inverse.spaces import Array, Vector, allsum
 
-from .kernel import TransitionKernel, Tuning, Walker
+from .existence import refuse_runaway
+from .kernel import Moves, TransitionKernel, Tuning, Walker
 
 PROBES = 6
 """The number of randomly chosen entries of a field that are traced, beside its mean."""
 SNAPSHOTS = 25
 """Each chain keeps between this many and twice this many whole states."""
+MIN_BATCH = 5
+"""The fewest kept steps in a batch. Delayed acceptance solves its coarse model anew for each."""
+BATCH_ENTRIES = 2**16
+"""The states of one batch of a cheap chain hold up to this many numbers, which fit in the cache."""
 
 
 class Traces:
@@ -70,6 +78,42 @@ class RunningMoments:
         return RunningMoments(count, mean, self.squares + other.squares + between)
 
 
+@stored("ChainLeg")
+@dataclass(eq=False)
+class Leg:
+    """One chain's way through the current leg, as of the end of its last whole batch of steps.
+
+    Attributes:
+        length, done: The number of steps in the leg, and of those that have been taken.
+        x, step, potential, gradient, tally: See `Walker`. The potential is None at the start.
+        rows: For each batch, its traces; in the warm-up, the logarithm of its step size.
+        states: The snapshots; in the warm-up, for each batch its states beside their gradients.
+    """
+
+    length: int
+    x: Vector
+    step: float
+    moments: RunningMoments
+    done: int = 0
+    potential: float | None = None
+    gradient: Vector | None = None
+    tally: dict[str, int] = field(default_factory=dict)
+    rows: list = field(default_factory=list)
+    states: list[Vector] = field(default_factory=list)
+
+    def walker(self, kernel: TransitionKernel, seed: list[int]) -> Walker:
+        """A copy to take the next batch with, which can be dropped if that is interrupted."""
+        rng = np.random.default_rng([*seed, self.done])
+        if self.potential is None:
+            return kernel.walker(self.x, self.step, rng)
+        return Walker(self.x, self.potential, self.step, rng, self.gradient)
+
+    def follow(self, walker: Walker, steps: int) -> None:
+        """Take over the outcome of a whole batch."""
+        self.x, self.potential, self.gradient = walker.x, float(walker.potential), walker.gradient
+        self.done, self.tally = self.done + steps, dict(Counter(self.tally) + walker.tally)
+
+
 @record("Chains")
 class Chains:
     """All that the chains need to go on, and all that they have found.
@@ -83,6 +127,7 @@ class Chains:
         snapshots: The states of all chains at every `stride`-th step.
         tally: What became of the proposals since the warm-up.
         work: The numbers of evaluations and gradients, warm-up included.
+        interrupted: If SIGTERM came within a leg, how far each chain had got in it.
     """
 
     mode: Vector
@@ -95,6 +140,7 @@ class Chains:
     stride: int
     tally: dict[str, int]
     work: dict[str, int]
+    interrupted: list[Leg] = field(default_factory=list)
 
     @classmethod
     def starting(cls, mode: Array, x: Array, tuning: Tuning) -> "Chains":
@@ -107,106 +153,129 @@ class Chains:
 
 
 class ChainRunner:
-    """Moves the chains of all groups by one leg at a time. Collective.
+    """Moves the chains of all groups by one leg at a time, and saves them. Collective.
 
-    Each leg of each chain has its own random stream, so neither the groups nor a restart matter.
+    Each batch of each chain has its own random stream, so the draws depend neither on the groups
+    nor on where the run was interrupted.
+
+    Args:
+        key: The name of the chains in the run's checkpoint.
     """
 
     def __init__(self, traces: Traces, run: Run, key: str, seed: Sequence[int]) -> None:
         self.traces, self.run, self.key, self.seed = traces, run, key, seed
         self.ensemble = run.ensemble
+        self.figures: dict[str, Any] = {}  # what the progress bar shows
 
-    def save(self, chains: Chains, force: bool = False) -> Chains:
-        self.ensemble.map(lambda _: self.run.save(self.key, chains, force), [0])
+    def poll(self) -> None:
+        """Raise `Stopped` if SIGTERM has reached this group."""
+        self.run.save(self.key, None)
+
+    def save(self, chains: Chains, force: bool = False, steps: int = 0) -> Chains:
+        """Have the first group save the chains if that is due, and stop if any has had SIGTERM."""
+        stop = any(self.ensemble.map(lambda _: self.run.stopping(), range(self.ensemble.groups)))
+        if force or stop:
+            self.ensemble.map(lambda _: self.run.save(self.key, chains, force=True), [0])
+        else:
+            self.ensemble.map(lambda _: self.run.step(chains, self.key, steps, **self.figures), [0])
+        if stop:
+            raise Stopped
         return chains
 
-    def _leg(self, chains: Chains, kernel: TransitionKernel, run: Callable) -> tuple[Chains, list]:
-        """Have `run` move this group's walkers, and gather what it gives for each."""
-        groups = self.ensemble.groups
+    def _legs(self, chains: Chains, length: int) -> list[Leg]:
+        step = chains.tuning.step
+        fresh = [Leg(length, x, step, RunningMoments(0, 0 * x, 0 * x)) for x in chains.x]
+        return chains.interrupted or fresh
 
-        def share(group: int) -> tuple[dict, Counter]:
-            for target in kernel.targets:
-                target.work.clear()
-            mine = range(group, len(chains.x), groups)
-            rngs = [np.random.default_rng([*self.seed, chains.legs, chain]) for chain in mine]
-            step = chains.tuning.step
-            walkers = [kernel.walker(chains.x[c], step, r) for c, r in zip(mine, rngs, strict=True)]
-            outcomes = zip(run(walkers), walkers, strict=True)
-            found = {c: (w.x, w.tally, o) for c, (o, w) in zip(mine, outcomes, strict=True)}
-            return found, sum((target.work for target in kernel.targets), Counter())
+    def _travel(
+        self,
+        chains: Chains,
+        legs: list[Leg],
+        kernel: TransitionKernel,
+        batch: int,
+        note: Callable[[Leg, Moves], None],
+    ) -> tuple[Chains, list[Leg]]:
+        """Take each chain to the end of its leg, and have `note` record each batch of moves."""
+        groups, length = min(self.ensemble.groups, len(legs)), legs[0].length
 
-        shares = self.ensemble.map(share, range(min(groups, len(chains.x))))
-        found = {chain: outcome for part, _ in shares for chain, outcome in part.items()}
-        x, tallies, outcomes = zip(*(found[chain] for chain in sorted(found)), strict=True)
-        kernel.target.check_proper(np.array(x))
-        work = sum((work for _, work in shares), Counter(chains.work))
-        tally = sum(tallies, Counter(chains.tally))
-        moved = replace(chains, x=np.array(x), legs=chains.legs + 1)
-        return replace(moved, tally=dict(tally), work=dict(work)), list(outcomes)
+        def share(group: int) -> tuple[dict[int, Leg], Counter]:
+            mine, work = {c: legs[c] for c in range(group, len(legs), groups)}, Counter[str]()
+            with suppress(Stopped):
+                while (done := min(leg.done for leg in mine.values())) < length:
+                    for target in kernel.targets:
+                        target.work.clear()
+                    due = {c: leg for c, leg in mine.items() if leg.done == done}
+                    walkers = [due[c].walker(kernel, [*self.seed, chains.legs, c]) for c in due]
+                    moves = kernel.move(walkers, chains.tuning, min(batch, length - done))
+                    for leg, walker, own in zip(due.values(), walkers, moves, strict=True):
+                        note(leg, own)
+                        leg.follow(walker, len(own.points))
+                    work = sum((target.work for target in kernel.targets), work)
+            return mine, work
+
+        shares = self.ensemble.map(share, range(groups))
+        legs = [shares[chain % groups][0][chain] for chain in range(len(legs))]
+        work = dict(sum((work for _, work in shares), Counter(chains.work)))
+        if any(leg.done < length for leg in legs):
+            self.save(replace(chains, work=work, interrupted=legs))  # which raises `Stopped`
+        x = np.array([leg.x for leg in legs])
+        refuse_runaway(self.traces.problem, chains.mode, x)
+        tally = dict(sum((Counter(leg.tally) for leg in legs), Counter(chains.tally)))
+        moved = replace(chains, x=x, legs=chains.legs + 1, tally=tally, work=work, interrupted=[])
+        return moved, legs
 
     def warm(
         self, chains: Chains, kernel: TransitionKernel, count: int, tune: bool, learn: bool
     ) -> Chains:
-        """A leg of the warm-up, which may tune the step size and learn the rest."""
+        """A leg of the warm-up, which may tune the step size and learn the rest of the tuning."""
         batches, thinning = -(-count // kernel.batch), 1 + count // 1000
         learn = learn and chains.tuning.factor.size > 0
 
-        def run(walkers: list[Walker]) -> list:
-            logs = np.zeros((batches, len(walkers)))
-            kept: list[list[Array]] = [[] for _ in walkers]
-            for batch in range(batches):
-                moves = kernel.move(walkers, chains.tuning, kernel.batch)
-                for chain, (walker, own) in enumerate(zip(walkers, moves, strict=True)):
-                    # Robbins-Monro, with a gain that starts high enough to mend a bad scale.
-                    change = tune * (own.acceptance - kernel.acceptance) * 2 / (1 + batch) ** 0.6
-                    walker.step = min(kernel.largest, walker.step * np.exp(change))
-                    logs[batch, chain] = np.log(walker.step)
-                    if learn:
-                        slopes = own.points if own.gradients is None else own.gradients
-                        kept[chain].append(np.stack([own.points, slopes], 1)[::thinning].copy())
-            return list(zip(logs[batches // 2 :].mean(axis=0), kept, strict=True))
+        def note(leg: Leg, moves: Moves) -> None:
+            # The Robbins-Monro iteration, with a gain that starts high enough to mend a bad scale.
+            gain = tune * 2 / (1 + len(leg.rows)) ** 0.6
+            change = np.exp(gain * (moves.acceptance - kernel.acceptance))
+            leg.step = min(kernel.largest, leg.step * change)
+            leg.rows.append(np.log(leg.step))
+            if learn:
+                slopes = moves.points if moves.gradients is None else moves.gradients
+                leg.states.append(np.stack([moves.points, slopes], 1)[::thinning].copy())
 
-        moved, outcomes = self._leg(chains, kernel, run)
-        logs, kept = zip(*outcomes, strict=True)
+        legs = self._legs(chains, batches * kernel.batch)
+        moved, legs = self._travel(chains, legs, kernel, kernel.batch, note)
         tuning = chains.tuning
         if tune:
+            logs = [leg.rows[batches // 2 :] for leg in legs]
             tuning = replace(tuning, step=float(np.exp(np.mean(logs))))
         if learn:
-            rows = np.array([np.concatenate(own) for own in kept])
-            tuning = kernel.learn(tuning, rows[:, :, 0], rows[:, :, 1], count * len(logs))
+            rows = np.array([np.concatenate(leg.states) for leg in legs])
+            tuning = kernel.learn(tuning, rows[:, :, 0], rows[:, :, 1], count * len(legs))
         return self.save(replace(moved, tuning=tuning, tally={}))
 
     def draw(self, chains: Chains, kernel: TransitionKernel, count: int) -> Chains:
         """A leg whose steps are kept."""
-        problem, first = self.traces.problem, chains.steps
-        stride = chains.stride
-        while (first + count) // stride > 2 * SNAPSHOTS:
+        problem, stride, legs = self.traces.problem, chains.stride, self._legs(chains, count)
+        while (chains.steps + legs[0].length) // stride > 2 * SNAPSHOTS:
             stride *= 2
-        # The states of a field are dropped as soon as they have entered the moments.
-        batch = max(kernel.batch, 2**16 // problem.space.dimension)
+        # An interruption loses the current batch, so only a cheap model takes long ones.
+        cheap = kernel.target.vectorized * BATCH_ENTRIES // problem.space.dimension
 
-        def run(walkers: list[Walker]) -> list:
-            records: list = [([], [], RunningMoments(0, 0 * w.x, 0 * w.x)) for w in walkers]
-            for start in range(0, count, batch):
-                moves = kernel.move(walkers, chains.tuning, min(batch, count - start))
-                for chain, own in enumerate(moves):
-                    traces, snapshots, moments = records[chain]
-                    values = problem.natural.values(own.points)
-                    traces.append(self.traces.of(values, own.potentials))
-                    snapshots.extend(own.points[(-first - start - 1) % stride :: stride].copy())
-                    records[chain] = traces, snapshots, moments + RunningMoments.of(values)
-            return [(np.concatenate(traces), *rest) for traces, *rest in records]
+        def note(leg: Leg, moves: Moves) -> None:
+            values = problem.natural.values(moves.points)
+            leg.rows.append(self.traces.of(values, moves.potentials))
+            leg.states.extend(
+                moves.points[(-chains.steps - leg.done - 1) % stride :: stride].copy()
+            )
+            leg.moments += RunningMoments.of(values)
 
-        moved, outcomes = self._leg(chains, kernel, run)
-        traces, snapshots, moments = zip(*outcomes, strict=True)
+        moved, legs = self._travel(chains, legs, kernel, max(kernel.batch, MIN_BATCH, cheap), note)
         thinning = stride // chains.stride
-        earlier = chains.snapshots[thinning - 1 :: thinning]
-        self.run.step(steps=count)
+        snapshots = [np.array(states) for states in zip(*(leg.states for leg in legs), strict=True)]
         moved = replace(
             moved,
-            moments=[old + new for old, new in zip(chains.moments, moments, strict=True)],
-            traces=[*chains.traces, np.array(traces)],
-            snapshots=earlier + [np.array(states) for states in zip(*snapshots, strict=True)],
+            moments=[old + leg.moments for old, leg in zip(chains.moments, legs, strict=True)],
+            traces=[*chains.traces, np.array([np.concatenate(leg.rows) for leg in legs])],
+            snapshots=chains.snapshots[thinning - 1 :: thinning] + snapshots,
             stride=stride,
         )
-        return self.save(moved)
+        return self.save(moved, steps=legs[0].length)

@@ -63,6 +63,10 @@ class DenseGaussian:
         scales = hessian.diagonal() ** -0.5
         self.factor = power(scales * hessian * scales[:, None], -0.5) * scales
 
+    def covariance(self, duals: Array) -> Array:
+        """The covariance applied to each row."""
+        return self.vectors.local(self.vectors.gather(duals) @ self.factor.T @ self.factor)
+
     def deviations(self, seed: Seed, count: int) -> Array:
         """Samples less the mean, one in each row."""
         noise = np.random.default_rng(seed).standard_normal((count, len(self.factor)))

@@ -23,6 +23,7 @@ from fem_inverse.spaces import Array, Seed, Vector
 from fem_inverse.spectrum import Spectrum
 
 from .centre import spent_readings, unknown_levels
+from .existence import find_open_tail
 from .low_rank import LowRankGaussian, curvatures, gaussian_priors, informed
 from .summaries import Prediction, named
 from .target import TargetDensity
@@ -248,6 +249,8 @@ def gaussian_at(problem: Problem, x: Array, exact: bool = False, **options: Any)
 def _doubts(result: Laplace, rank_error: str) -> Iterator[tuple[str, str]]:
     """The kind and the message of each reason why the Gaussian may not be the posterior."""
     problem, x, spectrum = result.problem, result.x, result.spectrum
+    if tail := find_open_tail(problem, x, result.covariance):
+        yield "improper", tail.message
     if not spectrum.converged:
         yield "max_rank", f"{rank_error}. Raise max_rank or the tolerance"
     if spectrum.values.max(initial=0.0) > MAX_EIGENVALUE:

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 
 from fem_inverse.ensemble import Ensemble
+from fem_inverse.errors import collectively
 from fem_inverse.optimize.fit import Fit
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results.run import Run
@@ -19,6 +20,7 @@ from .chains import SNAPSHOTS, ChainRunner, Chains, Traces
 from .delayed import DelayedAcceptance
 from .dense import check_dense_size
 from .diagnostics import diagnose, mixing_doubts
+from .existence import check_existence, refuse_runaway
 from .posterior import Posterior
 from .samplers import METHODS, default_method, make_sampler, scattered_starts
 from .target import TargetDensity
@@ -161,19 +163,22 @@ def _run_chains(
     what = f"Keeping {options.chains} chains of {options.limit} steps"
     remedy = "Ask for fewer chains, steps or max_steps."
     check_memory(problem.comm, options.chains * size, what, remedy)
-    target, state = TargetDensity(problem), runner.run.load(runner.key)
-    proposing = target if coarse is None else TargetDensity(coarse, "coarse ")
-    if "pcn" not in options.method:
-        check_dense_size(problem.space, options.chains)
-    mode = centre(target, guess) if state is None else target.at(state.mode)
-    target.check_proper(mode.x)
-    inner, tuning, laplace = make_sampler(options.method, proposing, mode, options.step_size)
-    kernel = inner if coarse is None else DelayedAcceptance(target, inner, options.subchain)
-    if state is None:
-        if starts is None:
-            starts = scattered_starts(kernel, mode, laplace, options.chains, runner.seed)
-        kernel.check_starts(starts)
-        state = Chains.starting(mode.x, starts, tuning)
+    # One group may meet SIGTERM here before the others, which must not be left waiting for it.
+    with collectively(runner.ensemble.across):
+        target, state = TargetDensity(problem, "", runner.poll), runner.run.load(runner.key)
+        proposing = target if coarse is None else TargetDensity(coarse, "coarse ", runner.poll)
+        if "pcn" not in options.method:
+            check_dense_size(problem.space, options.chains)
+        mode = centre(target, guess) if state is None else target.at(state.mode)
+        refuse_runaway(problem, guess, mode.x)
+        inner, tuning, laplace = make_sampler(options.method, proposing, mode, options.step_size)
+        kernel = inner if coarse is None else DelayedAcceptance(target, inner, options.subchain)
+        improper = check_existence(problem, mode.x, laplace.covariance)
+        if state is None:
+            if starts is None:
+                starts = scattered_starts(kernel, mode, laplace, options.chains, runner.seed)
+            kernel.check_starts(starts)
+            state = Chains.starting(mode.x, starts, tuning)
     warmup = inner.warmup if options.warmup is None else options.warmup
     windows = [-(-warmup * share // 16) for share in WARMUP_WINDOWS if warmup]
     for leg in range(state.legs, len(windows)):
@@ -188,14 +193,14 @@ def _run_chains(
             table = diagnose(draws, runner.traces.labels)
             limit = "steps" if options.steps else "max_steps"
             doubts = mixing_doubts(problem.space, table, state.moments, options.ess, limit)
-            runner.run.step(steps=0, ess=round(table.ess[:-1].min()))
+            runner.figures["ess"] = round(table.ess[:-1].min())
             if not doubts or state.steps >= options.limit:
                 break
         # The legs of cheap chains grow, since the meetings between legs would dominate the time.
         length = np.clip(state.steps // 8, kernel.pace, kernel.pace * 100**target.vectorized)
         state = runner.draw(state, kernel, int(min(length, options.limit - state.steps)))
     runner.save(state, force=True)
-    return Posterior.of(runner.traces.problem, options.method, state, table, doubts)
+    return Posterior.of(runner.traces.problem, options.method, state, table, improper + doubts)
 
 
 def _diagnosis_due(state: Chains) -> bool:

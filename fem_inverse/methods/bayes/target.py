@@ -16,9 +16,6 @@ from fem_inverse.problem.priors.prior import Penalty, Quadratic, Scaled
 from fem_inverse.problem.problem import Problem
 from fem_inverse.spaces import Array, Space, allsum
 
-RUNAWAY = 100.0
-"""A logarithm that has risen so far above its start is not held by the data."""
-
 
 class TargetDensity(Objective):
     """The potential: the problem's cost, less the logarithm of the Jacobian. Collective.
@@ -31,11 +28,14 @@ class TargetDensity(Objective):
         vectorized: Whether a dozen potentials take little longer than one.
         label: The prefix of its entries in `work`, such as "coarse ".
         work: The numbers of evaluations and gradients that this group has computed.
+        poll: It is called before each evaluation, and may raise to interrupt the chains.
     """
 
-    def __init__(self, problem: Problem, label: str = "") -> None:
+    def __init__(
+        self, problem: Problem, label: str = "", poll: Callable[[], None] = lambda: None
+    ) -> None:
         self.problem, self.vectorized = problem, problem.likelihood.vectorized
-        self.label, self.work = label, Counter[str]()
+        self.label, self.work, self.poll = label, Counter[str](), poll
         blocks, natural = dict(problem.space.blocks), {}
         for name, block in problem.space.blocks.items():
             prior = problem.prior.get(name)
@@ -64,18 +64,6 @@ class TargetDensity(Objective):
             for name, prior in problem.prior.items()
         }
 
-    def check_proper(self, points: Array) -> None:
-        """Refuse to go on where a logarithm runs away, which only overflow would stop."""
-        for name, parameter in self.problem.parameters.items():
-            if parameter.log and name not in self.prior:
-                part = self.space.slices[name]
-                far = points[..., part] > self.problem.initial[part] + RUNAWAY
-                if (far & np.isinf(self.space.upper[part])).any():
-                    raise ValueError(
-                        f"There is no posterior: the data do not rule out a huge {name!r}, and "
-                        "nothing else does. Give it a prior, or an upper bound."
-                    )
-
     def prior_costs(self, name: str, values: Array) -> Array:
         """What a Scalar's prior and Jacobian add to the potential, for each row of its entries."""
         own = self._priors[name](values) if name in self._priors else 0.0
@@ -92,6 +80,7 @@ class TargetDensity(Objective):
             if not outside.all():
                 found[~outside] = self.potentials(points[~outside])
             return found
+        self.poll()
         self.work[self.label + "evaluations"] += len(points)
         found = self.problem.likelihood.values(points)[:, 0] + space.pair(points, self._jacobian)
         found[np.isinf(found)] = np.nan
@@ -102,6 +91,7 @@ class TargetDensity(Objective):
 
     def gradient(self, x: Array) -> tuple[float, Array]:
         """The potential and its gradient, or NaN where a solve fails."""
+        self.poll()
         self.work[self.label + "evaluations"] += 1
         self.work[self.label + "gradients"] += 1
         try:

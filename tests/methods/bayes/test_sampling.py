@@ -1,5 +1,6 @@
 """The samplers, on posteriors that are known in closed form."""
 
+import signal
 from itertools import pairwise
 
 import numpy as np
@@ -182,7 +183,8 @@ def test_proposals_outside_or_without_a_solution_are_rejected_and_counted(method
 
 
 @short
-def test_evaluating_ahead_does_not_change_the_random_walk():
+def test_evaluating_ahead_does_not_change_the_random_walk(monkeypatch):
+    monkeypatch.setattr("fem_inverse.methods.bayes.chains.BATCH_ENTRIES", 0)  # the same streams
     ahead, plain = (fi.sample(gaussian(vectorized=v), 200) for v in (True, False))
     assert np.allclose(ahead.traces, plain.traces) and ahead.tally == plain.tally
     assert plain.evaluations < ahead.evaluations
@@ -225,6 +227,41 @@ def test_a_resumed_run_is_the_unbroken_one(method, folder, monkeypatch):
     assert np.array_equal(resumed.samples, unbroken.samples)
     with pytest.raises(ValueError, match="seed"):
         fi.sample(gaussian(), checkpoint=folder, seed=1, **options)
+
+
+@short
+@pytest.mark.parametrize("case", ["random_walk", "hamiltonian", "delayed", "groups"])
+def test_sigterm_is_answered_within_a_step_and_little_is_lost(case, folder):
+    ensemble = fi.Ensemble(COMM) if case == "groups" else None
+    comm, calls, fatal = ensemble.comm if ensemble else COMM, [0], [np.inf]
+
+    def fails(x):
+        calls[0] += np.size(x[0])
+        if calls[0] >= fatal[0] and COMM.rank == COMM.size - 1:
+            signal.raise_signal(signal.SIGTERM)
+        return x[0] > 99
+
+    def run(**more):
+        calls[0], method = 0, "hamiltonian" if case == "hamiltonian" else "random_walk"
+        coarse = gaussian(0.9) if case == "delayed" else None
+        problem = gaussian(fails=fails, vectorized=False, comm=comm)
+        steps, warmup = (20, 16) if case == "hamiltonian" else (200, 160)
+        options = {"method": method, "warmup": warmup, "coarse": coarse, "ensemble": ensemble}
+        return fi.sample(problem, steps, chains=2, **options, **more)
+
+    unbroken, total = run(), calls[0]
+    for _ in range(2):  # the second signal comes in the middle of the only leg that is kept
+        fatal[0] = 0.4 * total
+        with pytest.raises(SystemExit, match="143"):
+            run(checkpoint=folder)
+        assert COMM.rank < COMM.size - 1 or calls[0] <= fatal[0] + 2
+    fatal[0] = np.inf
+    resumed = run(checkpoint=folder)
+    assert calls[0] < 0.6 * total
+    assert np.array_equal(resumed.traces, unbroken.traces)
+    assert (resumed.work, resumed.tally) == (unbroken.work, unbroken.tally)
+    assert np.array_equal(resumed.moments.squares, unbroken.moments.squares)
+    assert np.array_equal(resumed.samples, unbroken.samples)
 
 
 def test_chains_that_have_not_converged_say_so_everywhere(folder):

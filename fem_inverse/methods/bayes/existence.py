@@ -1,0 +1,180 @@
+"""Whether a posterior exists: its density must have a finite integral.
+
+A Gaussian or a SciPy distribution as the prior ensures that. For a Scalar without one the cost
+must, by making the density fall faster than 1/distance wherever no bound ends the range. Many
+likelihoods level off instead: once a resistance is huge, the readings no longer change. All the
+mass is then on that plateau, however low it lies. Neither the curvature at the mode nor a chain of
+finite length shows this, so each open tail is followed along the profile of the cost.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from fem_inverse.errors import SolveError
+from fem_inverse.maps import Linear
+from fem_inverse.optimize.descent import descend
+from fem_inverse.problem.objective import Objective, Point
+from fem_inverse.problem.problem import Problem
+from fem_inverse.runtime.doubts import Doubt
+from fem_inverse.spaces import Array, Space
+
+from .centre import unknown_levels
+from .target import TargetDensity
+
+EXCLUDED_RISE = 50.0
+"""A tail counts as closed once the cost has risen by this much. A plateau that high has no mass
+unless it extends over twenty orders of magnitude, so any bound would give the same posterior."""
+PROBED_RISE = 64.0
+"""The first probe goes where a linear model's cost would have risen by this much. If the true rise
+is within 20% of the prediction, it exceeds `EXCLUDED_RISE`, and the tail needs no fits."""
+REACHABLE_RISE = 20.0
+"""Chains might cross a rise below this and never return. They would need e²⁰ steps for more."""
+INTEGRABLE_SLOPE = 1.1
+"""The cost must grow faster than 1 × log(distance). The margin covers the error of the fits."""
+RUNAWAY = 100.0
+"""A chain whose logarithm is this far above the mode is held by nothing but overflow."""
+
+
+@dataclass(frozen=True)
+class OpenTail:
+    """A direction in which a Scalar's posterior has infinite mass.
+
+    Attributes:
+        sign: 1 for the upper tail, and -1 for the lower.
+        rise: The largest rise of the cost above the mode that was seen along it.
+    """
+
+    name: str
+    sign: int
+    rise: float
+
+    @property
+    def message(self) -> str:
+        way, bound = ("grows", "an upper") if self.sign > 0 else ("falls", "a lower")
+        return (
+            f"there is no posterior: as {self.name!r} {way} without limit, the cost rises by only "
+            f"{self.rise:.3g}, so the data rule out no value. Give it a prior, or {bound} bound"
+        )
+
+
+def find_open_tail(
+    problem: Problem, x: Array, covariance: Callable[[Array], Array]
+) -> OpenTail | None:
+    """The first tail that the data leave open, or None if the posterior exists. Collective.
+
+    Args:
+        x: The mode.
+        covariance: That of the Laplace approximation there, applied to rows.
+    """
+    support, mode = TargetDensity(problem).space, None
+    for name, index, sign in _unbounded_directions(problem, support):
+        mode = mode or problem.at(x)
+        column = covariance(1.0 * (np.arange(support.size) == index)[None])[0]
+        # Along this line the entry moves by one standard deviation, and the others follow it.
+        line = sign * column / np.sqrt(column[index])
+        with np.errstate(all="ignore"):
+            if not _rises_like_a_gaussian(problem, support, mode, line):
+                rise = _plateau(problem, support, mode, line, name, index)
+                if rise is not None:
+                    return OpenTail(name, sign, rise)
+    return None
+
+
+def check_existence(
+    problem: Problem, x: Array, covariance: Callable[[Array], Array]
+) -> tuple[Doubt, ...]:
+    """For chains: refuse an open tail that they would reach, and doubt one that they would not."""
+    tail = find_open_tail(problem, x, covariance)
+    if tail and tail.rise < REACHABLE_RISE:
+        raise ValueError(f"Sampling is refused, because {tail.message}.")
+    return (Doubt("improper", tail.message, "sample"),) if tail else ()
+
+
+def refuse_runaway(problem: Problem, mode: Array, points: Array) -> None:
+    """Stop chains that have left for infinity.
+
+    The profile can miss a tail whose mass comes from the widening of the other unknowns, as that
+    of a noise level does when there are hardly more readings than unknowns.
+    """
+    for name, parameter in problem.parameters.items():
+        part = problem.space.slices[name]
+        far = (points[..., part] > mode[part] + RUNAWAY) & np.isinf(parameter.block.upper)
+        if parameter.log and problem.space.any(far) and not _has_proper_prior(problem, name):
+            raise ValueError(
+                f"There is no posterior: the data do not rule out a huge {name!r}, and "
+                "nothing else does. Give it a prior, or an upper bound."
+            )
+
+
+def _has_proper_prior(problem: Problem, name: str) -> bool:
+    law = problem.distribution(name)
+    return law.prior is not None and (law.prior.quadratic or law.marginal is not None)
+
+
+def _unbounded_directions(problem: Problem, support: Space) -> Iterator[tuple[str, int, int]]:
+    """The name, place and sign of each tail that neither a prior nor a bound closes."""
+    levels = unknown_levels(problem)  # their cost always grows, as n log σ
+    for name, parameter in problem.parameters.items():
+        if parameter.block.distributed is None and name not in levels:
+            places = (
+                []
+                if _has_proper_prior(problem, name)
+                else range(support.size)[support.slices[name]]
+            )
+            for index in places:
+                if np.isinf(support.upper[index]):
+                    yield name, index, 1
+                # The lower tail of a logarithm is a finite range of the natural value.
+                if np.isinf(support.lower[index]) and not parameter.log:
+                    yield name, index, -1
+
+
+def _rises_like_a_gaussian(problem: Problem, support: Space, mode: Point, line: Array) -> bool:
+    """Whether one solve far out on the line shows that the tail is closed."""
+    rise = PROBED_RISE
+    # With σ estimated from n readings, a rise r at the fitted σ is only (n/2) log(1 + 2r/n).
+    for names in unknown_levels(problem).values():
+        count = sum(problem.noise[name].count for name in names)
+        rise = max(rise, count / 2 * np.expm1(2 * PROBED_RISE / count))
+    far = support.clip(mode.x + np.sqrt(2 * rise) * line)
+    return abs((problem.cost.values(far[None])[0, 0] - mode.value) / rise - 1) < 0.2
+
+
+def _plateau(
+    problem: Problem, support: Space, mode: Point, line: Array, name: str, index: int
+) -> float | None:
+    """The height at which the profile of one entry levels off, or None if it does not."""
+    std = abs(line[index])
+    if problem.parameters[name].log:  # from four deviations to a factor of e¹⁶, about 10⁷
+        log_distances = np.geomspace(min(4 * std, 1.0), 16.0, 5)
+        multiples = log_distances / std
+    else:  # from four deviations to four billion
+        multiples = 2.0**2 ** np.arange(1, 6)
+        log_distances = np.log(multiples)
+    x, rises = support.clip(mode.x + multiples[0] * line), []
+    for multiple in multiples:
+        x[index] = mode.x[index] + multiple * line[index]
+        try:
+            point = _fit_the_others(problem, support, x, name, index)
+        except SolveError:
+            break
+        x = point.x.copy()
+        rises.append(point.value - mode.value)
+        if rises[-1] > EXCLUDED_RISE:
+            return None
+    slopes = np.diff(rises) / np.diff(log_distances[: len(rises)])
+    return max(0.0, *rises) if len(slopes) and slopes[-1] < INTEGRABLE_SLOPE else None
+
+
+def _fit_the_others(problem: Problem, support: Space, x: Array, name: str, index: int) -> Point:
+    """The least cost with one entry held where it is in `x`."""
+    if support.dimension == 1:
+        return problem.at(x)
+    lower, upper, part = support.lower.copy(), support.upper.copy(), support.slices[name]
+    lower[index] = upper[index] = x[index]
+    block = replace(support.blocks[name], lower=lower[part], upper=upper[part])
+    held = Space(support.comm, support.blocks | {name: block})
+    cost = problem.cost @ Linear(held, problem.space, np.array, np.array)
+    return descend(Objective(cost, problem.prior), x, "gauss_newton", 1e-4, 30).point

@@ -1,0 +1,62 @@
+"""Posteriors that do not exist, because an unknown has no prior and its likelihood levels off."""
+
+import numpy as np
+import pytest
+from scipy import stats
+from toys import Curve, problem_of
+
+import fem_inverse as fi
+
+SATURATING = {
+    "1/c": (lambda c: 1 / c, lambda c: -1 / c**2, {"log": True}, "grows"),
+    "exp(-c)": (lambda c: np.exp(1 - c), lambda c: -np.exp(1 - c), {}, "grows"),
+    "exp(c)": (lambda c: np.exp(c - 1), lambda c: np.exp(c - 1), {}, "falls"),
+}
+
+
+def saturating(case, rise, bounds=(None, None), **prior):
+    """Readings of f(c) + b and of b. With f = 0 and the best b, the cost is `rise`."""
+    f, slope, options, _ = SATURATING[case]
+    unknowns = {"b": fi.Scalar(0.3), "c": fi.Scalar(1.0, bounds=bounds, **options)}
+    model = Curve(
+        lambda b, c: [f(c) + b, b], lambda b, c: [[1, slope(c)], [1, 0]], unknowns, readings=2
+    )
+    return problem_of(model, [1.0, 0.0], (4 * rise) ** -0.5, **prior)
+
+
+@pytest.mark.parametrize("case", SATURATING)
+def test_a_plateau_is_found_with_its_height_and_its_unknown(case):
+    message = f"no posterior: as 'c' {SATURATING[case][3]} .* only"
+    with pytest.raises(ValueError, match=rf"{message} (10|9\.9\d),"):
+        fi.sample(saturating(case, 10))
+    with pytest.warns(fi.ConvergenceWarning, match=f"{message} 35,"):
+        results = [fi.laplace(saturating(case, 35)), fi.sample(saturating(case, 35), ess=30)]
+    assert all("improper" in [doubt.kind for doubt in result.doubts] for result in results)
+
+
+@pytest.mark.parametrize("case", SATURATING)
+def test_a_prior_or_bounds_or_sharp_data_close_the_tail(case):
+    assert fi.laplace(saturating(case, 10, c=fi.Distribution(stats.gamma(2)))).converged
+    assert fi.laplace(saturating(case, 10, bounds=(1e-3, 30))).converged
+    assert fi.laplace(saturating(case, 80)).converged
+
+
+def test_an_estimated_noise_level_lowers_the_plateau():
+    values = 1 + 0.05 * np.array([1, -1] * 3)
+    unknowns = {"c": fi.Scalar(1.0, log=True)}
+    model = Curve(lambda c: [1 / c] * 6, lambda c: [[-1 / c**2]] * 6, unknowns, readings=6)
+    assert fi.laplace(problem_of(model, values, 0.05)).converged
+    with pytest.warns(fi.ConvergenceWarning, match=f"only {3 * np.log(401):.3g},"):
+        fi.laplace(problem_of(model, values, fi.Scalar(0.1, log=True)))
+
+
+def test_a_linear_model_costs_one_solve_for_each_tail():
+    calls = []
+    model = Curve(lambda c: calls.append(c) or [c], lambda c: [[1]], {"c": fi.Scalar(1.0)})
+    counts = []
+    for prior in ({}, {"c": fi.Normal(0, 10)}):
+        fit = fi.minimize(problem_of(model, [2.0], 0.1, **prior))
+        calls.clear()
+        assert fi.laplace(fit).converged
+        counts.append(len(calls))
+    assert counts[0] <= counts[1] + 3  # two tails, and the mode once
