@@ -8,31 +8,44 @@ from fem_inverse.maps import Explicit, Map
 from fem_inverse.spaces import Block, Space
 
 
-class Linear(Map, fi.Model):
+class Formula(Map):
+    """The readings `f(rows)`, which are NaN where there is no solution, with their Jacobian."""
+
+    def __init__(self, domain, f, jacobian, readings, vectorized=False):
+        self.domain, self.codomain = domain, Space(domain.comm, {"data": Block(readings)})
+        self.values, self.jacobian, self.vectorized = f, jacobian, vectorized
+
+    def at(self, x):
+        (value,), jacobian = self.values(x[None]), np.array(self.jacobian(x), float)
+        if not np.isfinite(value).all():
+            raise fi.SolveError("No solution here.")
+        return Explicit(value, lambda dx: dx @ jacobian.T, lambda w: w @ jacobian)
+
+
+class Curve(fi.Model):
+    """A model with the readings `f(a, b, ...)` of single numbers. It has no second derivatives."""
+
+    def __init__(self, f, jacobian, parameters, readings=1):
+        super().__init__(COMM, parameters)
+        rows = lambda points: np.array([f(*x) for x in points], float)
+        self.map = Formula(self.domain, rows, lambda x: jacobian(*x), readings)
+
+    def observe(self, observations, losses=()):
+        return self.with_fixed(self.map) if self.fixed else self.map
+
+
+class Linear(Curve):
     """A model with the readings `matrix @ x + shift`, and no solution where `fails(x)`."""
 
     def __init__(self, matrix, parameters, shift=0.0, fails=None, vectorized=True, comm=COMM):
-        super().__init__(comm, parameters)
-        self.matrix, self.shift = np.array(matrix, float), shift
-        self.fails, self.vectorized = fails, vectorized
-        self.codomain = Space(comm, {"data": Block(len(self.matrix))})
+        fi.Model.__init__(self, comm, parameters)
+        self.matrix = matrix = np.array(matrix, float)
 
-    def observe(self, observations, losses=()):
-        return self
+        def rows(points):
+            values = points @ matrix.T + shift
+            return values if fails is None else np.where(fails(points.T)[:, None], np.nan, values)
 
-    def values(self, points):
-        values = points @ self.matrix.T + self.shift
-        return (
-            values
-            if self.fails is None
-            else np.where(self.fails(points.T)[:, None], np.nan, values)
-        )
-
-    def at(self, x):
-        (value,) = self.values(x[None])
-        if np.isnan(value).any():
-            raise fi.SolveError("No solution here.")
-        return Explicit(value, lambda dx: dx @ self.matrix.T, lambda w: w @ self.matrix)
+        self.map = Formula(self.domain, rows, lambda x: matrix, len(matrix), vectorized)
 
 
 def problem_of(model, values, sigma, /, **prior):
