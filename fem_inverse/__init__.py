@@ -10,8 +10,9 @@ from .fem.boundary import dirichlet
 from .fem.direct import Direct
 from .fem.expansions import KarhunenLoeve, PiecewiseConstant, parameterize
 from .fem.fields import Field
-from .fem.files.meshes import read_mesh
+from .fem.files.meshes import read_mesh, tag_groups
 from .fem.files.output import write_paraview
+from .fem.forms.interpolation import as_expression
 from .fem.geometry import extreme_facets, random_points
 from .fem.model import Steady, Transient
 from .fem.priors.matern import BiLaplacian, Matern
@@ -125,6 +126,7 @@ __all__ = [
     "Transient",
     "WholeField",
     "active_subspace",
+    "as_expression",
     "bounding_box",
     "calibrate",
     "check_derivatives",
@@ -170,6 +172,7 @@ __all__ = [
     "sqp",
     "stochastic_galerkin",
     "sweep_weights",
+    "tag_groups",
     "time_series",
     "train_network",
     "with_weight",

@@ -16,6 +16,7 @@ from fem_inverse.errors import SolveError
 from fem_inverse.spaces import Array, Block, Space
 
 Back = Callable[[Array], Array]
+"""A linear function of a block of vectors, such as the backward phase of a sweep."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -113,7 +114,7 @@ def on_rows(function: Callable[[Array], Array], x: Array) -> Array:
 
 
 def real_line(like: Space) -> Space:
-    """The codomain of a loss."""
+    """The Space of one number, which is the codomain of a loss, on the ranks of another Space."""
     return Space(like.comm, {"value": Block(1)})
 
 
@@ -226,7 +227,7 @@ class Composition(Map):
 
 
 class Chain(Linearization):
-    """The chain rule."""
+    """The linearisation of a composition, by the chain rule."""
 
     def __init__(self, outer: Linearization, inner: Linearization) -> None:
         self.outer, self.inner, self.value = outer, inner, outer.value
@@ -273,6 +274,7 @@ class Stack(Map):
         return self.ensemble.sum(values)
 
     def _layout(self) -> tuple[Space, list[slice]]:
+        """The codomain, and the place of each map's output in it."""
         blocks = {name: block for f in self.maps for name, block in f.codomain.blocks.items()}
         if len(blocks) < sum(len(f.codomain.blocks) for f in self.maps):
             raise ValueError("Stacked maps share the name of an output. Give each its own.")
@@ -308,15 +310,18 @@ class Stacked(Linearization):
         return {name: value for part in found for name, value in part.items()}
 
     def _each(self, function: Callable) -> dict:
+        """Call a function with the position of each map that belongs to this group."""
         return self.stack.ensemble.share(function, range(len(self.stack.maps)))
 
     def _outputs(self, values: dict[int, Array], rows: tuple[int, ...]) -> Array:
+        """Put the outputs of this group's maps in their places, and sum over the groups."""
         y = np.zeros((*rows, self.stack.codomain.size))
         for index, value in values.items():
             y[..., self.stack.places[index]] += value
         return self.stack.ensemble.sum(y)
 
     def _inputs(self, duals: Iterable[Array], rows: tuple[int, ...]) -> Array:
+        """The sum of the derivatives of all maps of all groups."""
         return self.stack.ensemble.sum(sum(duals, np.zeros((*rows, self.stack.domain.size))))
 
     def push(self, dx: Array) -> Array:

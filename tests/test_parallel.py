@@ -6,7 +6,7 @@ from support import LINE, launch, script
 pytestmark = pytest.mark.serial
 
 
-def test_pitfall_12_thousands_of_steps_and_of_gradients():
+def test_thousands_of_steps_and_of_gradients():
     code = """
 line(steps=3000).at().gradient
 problem, peaks = line(steps=1), []
@@ -26,13 +26,13 @@ assert peaks[-1] < 1.02 * peaks[500], (peaks[500], peaks[-1])
         ("fi.read_measurements('absent.csv')", "absent.csv"),
     ],
 )
-def test_pitfall_13_a_failure_ends_the_job_with_its_cause(code, cause):
+def test_a_failure_ends_the_job_with_its_cause(code, cause):
     job = script(LINE + code, 2, timeout=60)
     assert job.returncode not in (0, 124)
     assert cause in job.stderr
 
 
-def test_pitfalls_07_and_13_three_ranks_with_fewer_cells_than_ranks():
+def test_three_ranks_with_fewer_cells_than_ranks():
     code = """
 def evaluate(comm):
     domain = fi.read_mesh("tests/two_triangles.msh", comm).mesh

@@ -21,18 +21,20 @@ from .solvers.pool import Identity, Pool
 from .solvers.systems import NullSpace
 
 NONE = np.zeros(0, dtype=np.int64)
+"""The fixed entries of an equation without Dirichlet conditions."""
 MANY_SOLVES = 15
 """From this many steps on one factorisation, the time to apply it matters more than to make it."""
 
 
-def _state(symbols: Symbols, value: Any, what: str) -> Expr:
+def _as_state(symbols: Symbols, value: Any, what: str) -> Expr:
     return as_expression(value, symbols.workspace.mesh, symbols.u.ufl_shape, what)
 
 
 def _nodal(symbols: Symbols, value: Any, what: str) -> FormOperator:
+    """The operator that interpolates a value into the state's space."""
     if not is_nodal(symbols.workspace.V):
         raise ValueError(f"{what} needs an element whose dofs are point values, such as Lagrange.")
-    return interpolation(symbols, _state(symbols, value, what), symbols.workspace.V)
+    return interpolation(symbols, _as_state(symbols, value, what), symbols.workspace.V)
 
 
 def _null_space(symbols: Symbols, vectors: Sequence[Any]) -> NullSpace:
@@ -51,8 +53,8 @@ def _null_space(symbols: Symbols, vectors: Sequence[Any]) -> NullSpace:
     return NullSpace(halo, basis, halo.collect(mass_matrix(V).apply(halo.spread(basis))))
 
 
-def requirements(symbols: Symbols, requires: Mapping[str, Any] | None) -> Requirements | None:
-    """Test conditions on a lattice in each cell, as fine as the state's degree. Collective."""
+def _requirements(symbols: Symbols, requires: Mapping[str, Any] | None) -> Requirements | None:
+    """The operator that tests conditions at the nodes of each cell. Collective."""
     if not requires:
         return None
     V = symbols.workspace.V
@@ -78,8 +80,9 @@ def pde(
     *,
     implicit: Sequence[int],
     reuse: float,
-    guess: Any,
+    guess: Any = None,
     nullspace: Sequence[Any],
+    requires: Mapping[str, Any] | None,
     options: Options | None,
     budget: Budget,
 ) -> Equation:
@@ -103,10 +106,8 @@ def pde(
         pool = Pool(workspace, fixed, options, budget, many, _null_space(symbols, nullspace))
     else:
         pool = Pool.shared(workspace, fixed, residual.facets, options, budget, many)
-    start = None
-    if guess is not None:
-        start = _nodal(symbols, symbols.call(guess, "guess", "p"), "guess")
-    return Equation(residual, pool, fixed, boundary, start)
+    start = None if guess is None else _nodal(symbols, symbols.call(guess, "guess", "p"), "guess")
+    return Equation(residual, pool, fixed, boundary, start, _requirements(symbols, requires))
 
 
 def assignment(symbols: Symbols, value: Any, budget: Budget) -> Equation:
@@ -120,7 +121,7 @@ def assignment(symbols: Symbols, value: Any, budget: Budget) -> Equation:
     if value is None or (isinstance(value, int | float) and value == 0):
         everything = np.arange(identity.halo.size)
         return Equation(FormOperator(symbols, None), Identity(identity.halo, False), everything)
-    value = _state(symbols, value, "the initial state")
+    value = _as_state(symbols, value, "the initial state")
     if is_nodal(workspace.V):
         return Equation(interpolation(symbols, symbols.u_t - value, workspace.V), identity, NONE)
     form = ufl.inner(symbols.u_t - value, ufl.TestFunction(workspace.V)) * ufl.dx

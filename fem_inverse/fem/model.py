@@ -21,11 +21,11 @@ from fem_inverse.spaces import Array, Indices, Space
 from fem_inverse.stepping.memory import Budget
 from fem_inverse.stepping.plan import Plan, Readout, Stage
 from fem_inverse.stepping.schemes import bracket, march, rounding, time_grid
-from fem_inverse.stepping.steps import RATE, STATE, Layout, Step
+from fem_inverse.stepping.steps import RATE, STATE, DofLayout, Step
 from fem_inverse.stepping.sweeps import SteppedMap
 
 from .boundary import Dirichlet
-from .equations import MANY_SOLVES, assignment, pde, requirements
+from .equations import MANY_SOLVES, assignment, pde
 from .fields import Field, entries_of, function_of
 from .files.output import write_paraview, write_paraview_series
 from .forms.halo import Shared
@@ -158,7 +158,7 @@ class PDEModel(Model):
                 self._probes[observation] = build_probe(observation, self.symbols, self._clock)
             probe, blocks[name] = self._probes[observation]
             probes.append(replace(probe, loss=name in losses))
-        layouts: dict[str, Layout] = {
+        layouts: dict[str, DofLayout] = {
             name: self.workspace.halo(p.space)
             if isinstance(p, Field)
             else Shared(self.comm, p.block.size)
@@ -272,10 +272,10 @@ class Steady(PDEModel):
             reuse=2 * MANY_SOLVES if fields else 1,
             guess=guess,
             nullspace=nullspace,
+            requires=requires,
             options=petsc_options,
             budget=self.budget,
         )
-        equation = replace(equation, requires=requirements(self.symbols, requires))
         self.phases = [Phase((equation, [Step(0.0)]))]
 
 
@@ -318,13 +318,11 @@ class Transient(PDEModel):
             bcs,
             implicit=[STATE, RATE] if steps[0].state[0] else [RATE],
             reuse=len(steps) / len({step.rate[0] for step in steps}),
-            guess=None,
             nullspace=nullspace,
+            requires=requires,
             options=petsc_options,
             budget=self.budget,
         )
         first = Step(float(grid[0]), state=(0.0, 1.0), rate=(1.0,), reached=float(grid[0]))
-        required = requirements(self.symbols, requires)
-        equation = replace(equation, requires=required)
-        start = replace(assignment(self.symbols, initial, self.budget), requires=required), [first]
-        self.phases = [Phase((equation, steps), grid, start, continues=initial is None)]
+        start = replace(assignment(self.symbols, initial, self.budget), requires=equation.requires)
+        self.phases = [Phase((equation, steps), grid, (start, [first]), continues=initial is None)]

@@ -17,15 +17,17 @@ from numpy.typing import ArrayLike
 from ufl import dot, grad, inner, outer, sqrt
 
 from fem_inverse.fem.fields import Field
+from fem_inverse.fem.files.meshes import tag_groups
 from fem_inverse.fem.forms.interpolation import as_expression
 from fem_inverse.fem.model import Steady, Transient
 from fem_inverse.fem.series import time_series
 from fem_inverse.problem.unknowns import Scalar
-from fem_inverse.stepping.schemes import time_grid
 
 GRAVITY = 9.81
-# Absolute values are rounded off below these Froude numbers, so that second derivatives exist.
 SLACK_FRICTION, SLACK_WAVES = 1e-3, 0.05
+"""The speed of the water is rounded off below these Froude numbers, so that it has second
+derivatives at rest. In the friction that changes the physics, so the number is small. In the speed
+of waves it only adds numerical diffusion."""
 DRY = (
     "The water dries out (see shallowest=), which this model cannot follow. Raise the level, "
     "lower the bed or weaken the forcing; next to a bore, use degree=0."
@@ -198,7 +200,7 @@ def shallow_water(
         steady = lambda u, v, p: balance(u, v, p)
         return Steady(steady, V, parameters, guess=start, requires=requires, **options)
     if scheme == "ssprk2":
-        grid, width = time_grid(times), _widths(mesh) / (2 * degree + 1)
+        grid, width = np.asarray(times, dtype=float), _widths(mesh) / (2 * degree + 1)
         step = time_series(mesh, grid, np.diff(grid, append=grid[-1]))
 
         def stable(u: Any, p: Any) -> Any:
@@ -215,7 +217,7 @@ def shallow_water(
 
 
 def _speed(squared_velocity: Any, h: Any) -> Any:
-    """That of the fastest wave."""
+    """The speed of the fastest wave."""
     return sqrt(squared_velocity + SLACK_WAVES**2 * GRAVITY * h) + sqrt(GRAVITY * h)
 
 
@@ -264,12 +266,13 @@ def _by_cell(mesh: meshes.Mesh, values: np.ndarray) -> fem.Function:
 
 def _masks(mesh: meshes.Mesh, zones: Any) -> fem.Function:
     """One entry for each zone, which is 1 within it."""
-    tags = sorted(set().union(*mesh.comm.allgather(zones.values.tolist())))
-    masks = np.zeros((len(mesh.geometry.dofmaps[0]), len(tags)))
-    masks[zones.indices] = zones.values[:, None] == tags
+    cells = np.arange(len(mesh.geometry.dofmaps[0]))
+    masks = 1.0 * np.column_stack([np.isin(cells, group) for group in tag_groups(zones).values()])
     owned = mesh.topology.index_map(mesh.topology.dim).size_local
-    if zones.dim != mesh.topology.dim or mesh.comm.allreduce(not masks[:owned].any(axis=1).all()):
-        raise ValueError("Some cells are in no zone. Give zones= a tag for every cell.")
+    if zones.dim != mesh.topology.dim or mesh.comm.allreduce(
+        (masks[:owned].sum(axis=1) != 1).any()
+    ):
+        raise ValueError("Some cells are in no zone, or in two. Give zones= one tag for each cell.")
     return _by_cell(mesh, masks)
 
 
@@ -285,7 +288,7 @@ def _widths(mesh: meshes.Mesh) -> fem.Function:
     return _by_cell(mesh, twice_area / lengths.sum(axis=1))
 
 
-def tidal_channel(comm: MPI.Comm, *, cells: int = 25, duration: float = 60.0) -> Transient:
+def tidal_channel(comm: MPI.Comm, *, cells: int = 25, duration: float = 60.0) -> Steady | Transient:
     """The channel of Trappler et al., "Parameter control in the presence of uncertainties".
 
     It is 100 m long, with a rough rising bed and a wall at its end. At its mouth the level is
@@ -298,7 +301,7 @@ def tidal_channel(comm: MPI.Comm, *, cells: int = 25, duration: float = 60.0) ->
     bed.interpolate(lambda y: y[0] / 10 + np.cos(y[0] / 3) / 2 + 3 / (1 + np.exp(150 - 3 * y[0])))
     ripples = fem.Function(bed.function_space)
     ripples.interpolate(lambda y: np.sin(np.pi * y[0] / 50))
-    model = shallow_water(
+    return shallow_water(
         channel,
         {"K": Scalar(0.2, bounds=(0, 1)), "P": Scalar(15.0), "ripple": Scalar(0.0)},
         level=20.0,
@@ -308,5 +311,3 @@ def tidal_channel(comm: MPI.Comm, *, cells: int = 25, duration: float = 60.0) ->
         times=np.linspace(0, duration, 1 + int(np.ceil(cells * duration / 4))),
         degree=0,
     )
-    assert isinstance(model, Transient)
-    return model

@@ -10,8 +10,8 @@ from mpi4py import MPI
 from numpy.typing import ArrayLike
 
 from fem_inverse.fem.direct import Direct
-from fem_inverse.fem.fields import Field, mass_matrix
-from fem_inverse.fem.priors.penalties import H2
+from fem_inverse.fem.fields import Field
+from fem_inverse.fem.priors.penalties import H2, L2
 from fem_inverse.problem.measurements import Measurements
 from fem_inverse.problem.observations import Points
 from fem_inverse.problem.problem import Problem
@@ -24,7 +24,7 @@ CELLS = {1: 1000, 2: 256**2, 3: 16**3}
 
 def _points(data: Measurements) -> Array:
     """The points that have a value, provided that they fix the affine part of the surface."""
-    if not isinstance(points := getattr(data, "observation", None), Points):
+    if not isinstance(data, Measurements) or not isinstance(points := data.observation, Points):
         raise TypeError("A thin plate takes readings at points: Measurements(points, values).")
     if len(points.x) != len(data.values) or points.x.shape[1] > 3:
         raise ValueError(
@@ -65,7 +65,7 @@ def thin_plate(
     start = level.initial
     start = start if lower is None else np.maximum(start, level.flatten(lower))
     start = start if upper is None else np.minimum(start, level.flatten(upper))
-    volume = domain.comm.allreduce(mass_matrix(V).data.sum())
+    volume = domain.comm.allreduce(L2(V, 1.0).precision(np.ones((1, level.block.size))).sum())
     # The seminorm ignores a constant mean, which keeps the digits of data with a large offset.
     bending = H2(V, volume ** (4 / d - 1), mean=level.initial)
     return Problem(Direct(Field(V, start, bounds=bounds)), data, prior={"u": bending})

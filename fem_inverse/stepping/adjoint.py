@@ -38,7 +38,15 @@ def _accumulate(total: Duals, duals: Duals) -> None:
 
 @dataclass(frozen=True, eq=False)
 class Multipliers:
-    """The multipliers of every operator in one window, which weigh their curvatures."""
+    """The Lagrange multipliers in one window, by which second derivatives are weighted.
+
+    Attributes:
+        z: The adjoint state of each step: the multiplier of its residual.
+        reaction: The multiplier of the boundary values, if they depend on an unknown.
+        probes: For each probe with an operator: its sample, its evaluation, its multiplier, and
+            whether it is a cost.
+        stateless: Whether the readings are free of the state, so that no step contributes.
+    """
 
     piece: Piece
     z: Array
@@ -76,7 +84,10 @@ class Multipliers:
 
 
 class _Directions(Mapping):
-    """The directions of parameters and slots. Most forms never ask for that of `u_t`."""
+    """The directions of the parameters and of the slots.
+
+    Those of a slot are computed on first use, since most forms have no second derivative in `u_t`.
+    """
 
     def __init__(self, dp: Duals, window: Window, tangents: Array) -> None:
         self.known, self.window, self.tangents = dict(dp), window, tangents
@@ -95,7 +106,14 @@ class _Directions(Mapping):
 
 
 class AdjointSweep:
-    """A pass from the last window to the first that gathers the derivatives of `w · readings`."""
+    """A pass from the last window to the first that gathers the derivatives of `w · readings`.
+
+    Args:
+        names: The parameters for which derivatives are wanted. They are summed in `duals`.
+        kind: The name of the sweep in error messages.
+        loads: Further derivatives of the cost in the states, for all-at-once methods.
+        stateless: Whether the readings are free of the state, so that nothing is to be solved.
+    """
 
     def __init__(
         self,
@@ -112,6 +130,7 @@ class AdjointSweep:
         self.once, self.stateless = False, stateless
 
     def visit(self, piece: Piece, sources: tuple[Array, Duals] | None = None) -> Multipliers:
+        """Go back through one window. `sources` are the loads and duals to start from."""
         segment, window, readout = piece.segment, piece.segment.window, self.readout
         shape = (len(segment.states), *self.carried.shape[1:])
         loads, duals = sources or (np.zeros(shape), Duals())

@@ -42,7 +42,9 @@ def reverse(
 ) -> Iterator[Record]:
     """The records of `count` advances from last to first, keeping at most `slots` fronts.
 
-    Follows the binomial schedule of Griewank and Walther, which recomputes least.
+    `advance(index, front)` gives the next front and the record. The binomial schedule recomputes
+    least: A. Griewank and A. Walther, "Algorithm 799: Revolve", ACM Transactions on Mathematical
+    Software 26 (2000), 19-45.
     """
     import checkpoint_schedules as schedules
 

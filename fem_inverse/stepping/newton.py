@@ -15,7 +15,7 @@ import numpy as np
 from fem_inverse.errors import SolveError
 from fem_inverse.spaces import Array, Indices, allsum
 
-from .steps import Factorization, Layout, component_norms
+from .steps import DofLayout, Factorization, component_norms
 
 TOLERANCE = 1e-12
 """The error that may remain, relative to the state. Derivatives assume that the step is solved, and
@@ -49,7 +49,7 @@ class NonlinearSystem:
     residual: Callable[[Array], Array]
     factorize: Callable[[Array], Factorization]
     derivative: Callable[[Array, Array], Array]
-    layout: Layout
+    layout: DofLayout
     fixed: Indices
     prescribed: Array
 

@@ -12,17 +12,31 @@ from scipy.sparse import csr_array
 from fem_inverse.spaces import Array, Indices, Space, allsum
 
 from .memory import Budget
-from .steps import SLOTS, Equation, Layout, Probe, Step, Weights
+from .steps import SLOTS, DofLayout, Equation, Probe, Step, Weights
 
 Stage = tuple[Equation, Sequence[Step]]
+"""An equation, and the consecutive steps that solve it."""
 Terms = list[tuple[int, float]]
+"""A weighted sum of states, as pairs of a row in an array of states and its weight."""
+WINDOW_ENTRIES = 2**21
+"""The states of a window should take about 16 MB, since several such arrays are in use at once."""
+SHORTEST_WINDOW, LONGEST_WINDOW = 12, 512
+"""Derivatives are summed over a window before they are assembled, which gains little with fewer
+steps than the first number, and nothing more beyond the second."""
 
 
 class Window:
-    """Consecutive steps of one equation.
+    """Consecutive steps of one equation, whose assemblies are done together.
 
-    Its arrays of states start with the `depth` states before it, its front; step i is then in row
-    `depth + i`.
+    An array of a window's states starts with its front: the `depth` states before the window, which
+    its steps may read. The state of step i is therefore in row `depth + i`.
+
+    Attributes:
+        first: The position of the first step among all steps of the model.
+        lone: Whether the stage has only this one step, as a steady one does.
+        times, reached: For each step, the value of t in the equation and the time of the new state.
+        new: For each step, the weights of the new state in the two slots.
+        implicit: The slots that hold the new state.
     """
 
     def __init__(
@@ -42,13 +56,14 @@ class Window:
 
     @cached_property
     def earlier(self) -> list[tuple[Terms, Terms]]:
-        """For each level and slot, the part that earlier states make up."""
+        """For each level and slot, the sum of earlier states that the slot holds."""
         return [
             (self._terms(level, step.state[1:]), self._terms(level, step.rate[1:]))
             for level, step in enumerate(self.steps)
         ]
 
     def predictor(self, level: int) -> Terms:
+        """The sum of earlier states from which Newton's method starts."""
         return self._terms(level, self.steps[level].predictor)
 
     @cached_property
@@ -88,7 +103,12 @@ class Window:
 
 @dataclass(frozen=True, eq=False)
 class Sample:
-    """What one probe reads in one window: `readings[rows] += matrix @ outputs.ravel()`."""
+    """What one probe reads in one window: `readings[rows] += matrix @ outputs.ravel()`.
+
+    Attributes:
+        probe: The position of the probe in the readout.
+        levels: The steps of the window at which the probe's operator gives the outputs.
+    """
 
     probe: int
     levels: Indices
@@ -96,6 +116,7 @@ class Sample:
     matrix: csr_array
 
     def read(self, outputs: Array, count: int) -> Array:
+        """This window's part of the readings in `rows`, for each of `count` directions."""
         outputs = np.broadcast_to(outputs, (len(self.levels), count, outputs.shape[-1]))
         return (self.matrix @ outputs.transpose(0, 2, 1).reshape(-1, count)).T
 
@@ -111,9 +132,17 @@ class Sample:
 
 
 class Plan:
-    """The windows of a model, and how many states it may keep. Collective."""
+    """The windows of a model, and how many states it may keep. Collective.
 
-    def __init__(self, stages: Sequence[Stage], layout: Layout, budget: Budget) -> None:
+    Attributes:
+        count: The number of steps.
+        times: The time of the state after each step.
+        depth: How many earlier states a step reads at most.
+        capacity: How many states fit in the budget.
+        stores: Whether all states are kept. Otherwise they are recomputed from checkpoints.
+    """
+
+    def __init__(self, stages: Sequence[Stage], layout: DofLayout, budget: Budget) -> None:
         self.layout = layout
         steps = [step for _, run in stages for step in run]
         self.count = len(steps)
@@ -124,9 +153,8 @@ class Plan:
         self.capacity = int(min(budget.half(layout.comm) / (8 * size), budget.states or np.inf))
         # A Hessian action keeps a state, an adjoint and a tangent for each step.
         self.stores = 3 * self.count <= self.capacity or self.count == 1
-        # Work is summed over a window before it is assembled, but a window must be cheap to hold.
-        length = int(np.clip(2**21 // size, 12, 512))
-        if not self.stores:
+        length = int(np.clip(WINDOW_ENTRIES // size, SHORTEST_WINDOW, LONGEST_WINDOW))
+        if not self.stores:  # the sweeps hold about five arrays of the size of a window
             length = int(np.clip(self.capacity // 5, 1, length))
         self.windows: list[Window] = []
         self.explicit: dict[int, int] = {}
@@ -169,6 +197,7 @@ class Readout:
 
 
 def _sample(number: int, probe: Probe, entries: Indices, start: int) -> Sample:
+    """The sample for those entries of a probe that lie in the window from step `start` on."""
     levels, level_of = np.unique(probe.levels[entries] - start, return_inverse=True)
     rows, row_of = np.unique(probe.rows[entries], return_inverse=True)
     read = probe.matrix[probe.sensors[entries]].tocoo()

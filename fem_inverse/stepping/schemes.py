@@ -20,7 +20,11 @@ def backward_euler(start: float, end: float, length: float) -> Iterator[Step]:
 
 
 def sdirk2(start: float, end: float, length: float) -> Iterator[Step]:
-    """Alexander's two-stage scheme: second order and L-stable, with one operator for both."""
+    """Second order and L-stable, with one operator for both stages.
+
+    It is from R. Alexander, "Diagonally implicit Runge-Kutta methods for stiff O.D.E.'s", SIAM
+    Journal on Numerical Analysis 14 (1977), 1006-1021.
+    """
     gamma = 1 - np.sqrt(0.5)
     rate, carried = 1 / (gamma * length), (1 - gamma) / gamma
     inner = start + gamma * length
@@ -35,7 +39,8 @@ def ssprk2(start: float, end: float, length: float) -> Iterator[Step]:
     yield Step(end, state=(0.0, 1.0), rate=(2 * rate, -rate, -rate), reached=end)
 
 
-# Inner stages are only first-order accurate, so a longer history would not predict better.
+# Each scheme comes with the number of earlier states from which Newton's start is extrapolated.
+# Inner stages are only first-order accurate, so more of them would not predict better.
 SCHEMES: dict[str, tuple[Scheme, int]] = {
     "backward_euler": (backward_euler, 3),
     "sdirk2": (sdirk2, 2),
@@ -44,7 +49,7 @@ SCHEMES: dict[str, tuple[Scheme, int]] = {
 
 
 def time_grid(times: ArrayLike) -> Array:
-    """Check the user's grid."""
+    """The times as an array, provided that they are finite and increase."""
     grid = np.array(times, dtype=float)
     if grid.ndim != 1 or len(grid) < 2 or not np.isfinite(grid).all() or (np.diff(grid) <= 0).any():
         raise ValueError(
@@ -83,7 +88,10 @@ def _lengths(grid: Array) -> Array:
 
 
 def _extrapolation(past: list[float], time: float) -> tuple[float, ...]:
-    """Lagrange weights through as many past times as give a tame extrapolation."""
+    """The weights of polynomial extrapolation from past times, of which the latest comes first.
+
+    The oldest times are left out until all weights are below 10, so errors are not magnified more.
+    """
     weights = [1.0] * len(past)
     for i, known in enumerate(past):
         for other in past[:i] + past[i + 1 :]:

@@ -11,7 +11,7 @@ from fem_inverse.spaces import Array, allsum
 
 from .newton import NonlinearSystem, solve_nonlinear
 from .plan import Terms, Window
-from .steps import SLOTS, Equation, Evaluation, Factorization, Layout, Variable, Weights
+from .steps import SLOTS, DofLayout, Equation, Evaluation, Factorization, Variable, Weights
 
 
 class BoundEquation:
@@ -26,6 +26,7 @@ class BoundEquation:
         self.shared: dict[Weights, Factorization] = {}
 
     def factorize(self, at: Evaluation, level: int, weights: Weights) -> Factorization:
+        """The Jacobian of a step. One that is the same for all such steps goes into `shared`."""
         key, assemble = at.jacobian(level, weights)
         factorization = self.solver.factorize(key, assemble)
         if key is not None:
@@ -35,10 +36,7 @@ class BoundEquation:
 
 def combine(terms: Terms, states: Array) -> Array | None:
     """A weighted sum of states; None for an empty one."""
-    total = None
-    for row, weight in terms:
-        total = weight * states[row] if total is None else total + weight * states[row]
-    return total
+    return add(*[weight * states[row] for row, weight in terms])
 
 
 def add(*terms: Array | None) -> Array | None:
@@ -48,9 +46,14 @@ def add(*terms: Array | None) -> Array | None:
 
 
 class Segment:
-    """A window linearised at `states`, which need not solve its equations."""
+    """One window of steps, linearised at its `states`, which need not solve the equations.
 
-    def __init__(self, window: Window, bound: BoundEquation, layout: Layout, states: Array) -> None:
+    The equation is `F = 0` on the free entries and `u = g` on the fixed ones; see `Equation`.
+    """
+
+    def __init__(
+        self, window: Window, bound: BoundEquation, layout: DofLayout, states: Array
+    ) -> None:
         self.window, self.bound, self.layout, self.states = window, bound, layout, states
         self.fixed = window.equation.fixed
         slots = cache(partial(window.gather, states=states))
@@ -59,13 +62,17 @@ class Segment:
         self.factorizations: dict[int, Factorization] = {}
 
     def failure(self, kind: str, level: int, cause: object) -> SolveError:
+        """The error for a step of this window. `kind` names the sweep, such as "adjoint"."""
         step = self.window.steps[level]
         time = "" if step.reached is None else f" (t = {step.reached:g})"
         number = self.window.first + level
         return SolveError(f"The {kind} solve of step {number}{time} failed. {cause}")
 
     def _check(self, kind: str, values: Array, pick: Callable = min) -> None:
-        """Explicit steps and direct solves let an overflow pass, so look once a window."""
+        """Refuse values that are not finite, which explicit steps and direct solvers let pass.
+
+        `pick` chooses the step to blame: the first in a forward sweep, the last in a backward one.
+        """
         totals = allsum(self.layout.comm, values.sum(axis=(1, 2)))
         if not np.isfinite(totals).all():
             cause = (
@@ -82,7 +89,7 @@ class Segment:
         times = np.array([step.time if step.reached is None else step.reached for step in steps])
         found = self.bound.requires.on(times, lambda slot: states, False).value()
         assert found is not None
-        # Times zero, the sum leaves out the states that are not finite, which have their own error.
+        # A state that is not finite gets an error of its own. The NaN from `0 * state` skips it.
         with np.errstate(all="ignore"):
             broken = allsum(self.layout.comm, found + 0 * states.sum(axis=2, keepdims=True)) > 0
         for level, _, number in np.argwhere(broken)[:1]:
@@ -90,11 +97,12 @@ class Segment:
         return None
 
     def require(self, count: int) -> None:
-        """Refuse the first new states if one breaks a requirement. Once a window is cheapest."""
+        """Raise a SolveError if one of the first `count` new states breaks a requirement."""
         if breach := self._breach(0, self.states[self.window.depth :][:count]):
             raise self.failure("forward", *breach) from None
 
     def _consistent(self, dual: Array) -> Array:
+        """Sum the ranks' contributions, and give the sums in the ghost entries too."""
         return self.layout.spread(self.layout.collect(dual))
 
     def _prescribe(self, parts: Sequence[Array | None], states: Array) -> bool:
@@ -106,6 +114,7 @@ class Segment:
         return True
 
     def solve(self, kind: str, level: int, rhs: Array, transpose: bool = False) -> Array:
+        """Solve with the exact Jacobian of a step, which is factorised on first use."""
         weights = self.window.new[level]
         try:
             factorization = self.bound.shared.get(weights) or self.factorizations.get(level)
@@ -117,9 +126,11 @@ class Segment:
             raise self.failure(kind, level, error) from None
 
     def forward(self, jacobian: Factorization | None, solve: bool = True) -> Factorization | None:
-        """Fill in the new states, which are zero. Takes and gives a Jacobian to start Newton.
+        """Solve the steps, and write their states into `states`, which must hold zeros there.
 
-        Without `solve`, nonlinear steps stay where Newton's method would start.
+        Args:
+            jacobian: One that Newton's method may start with. Its last one is returned.
+            solve: False leaves each nonlinear step where Newton's method would start.
         """
         window, states = self.window, self.states
         linear = window.equation.residual.is_linear(window.implicit)
@@ -219,11 +230,21 @@ class Segment:
         return tangents
 
     def _terms(self, level: int, slot: int, own: bool) -> Terms:
+        """The earlier states in a slot, and with `own` the new one too, for its fixed entries."""
         terms, weight = self.window.earlier[level][slot], self.window.new[level][slot]
         return [*terms, (self.window.depth + level, weight)] if own and weight else terms
 
     def adjoint(self, kind: str, loads: Array, lifted: bool) -> tuple[Array, Array | None]:
-        """The multipliers of F and, if `lifted`, of g. Passes `loads` on to the front."""
+        """Solve the adjoint equations from the last step to the first.
+
+        Args:
+            loads: The derivatives of the cost in each state. What later steps contribute through
+                the equations is added in place, also to the rows of the front.
+            lifted: Whether the boundary values g depend on an unknown.
+
+        Returns:
+            The Lagrange multipliers of F, and those of g if `lifted`.
+        """
         window = self.window
         z = np.empty_like(loads[window.depth :])
         partials = [self.residual.partial(slot, transpose=True) for slot in SLOTS]
@@ -236,5 +257,5 @@ class Segment:
                     for row, weight in terms:
                         loads[row] += weight * dual
         self._check(kind, z, max)
-        # What the solves leave of the loads on the fixed entries is the reaction there.
+        # The multipliers of g are the reactions: the loads that remain on the fixed entries.
         return z, self._consistent(loads[window.depth :]) if lifted else None

@@ -3,9 +3,12 @@
 Step n solves `F(u, u_t, p, t) = 0` for the state `u_n`, where `u` and `u_t` are weighted sums of
 `u_n` and earlier states. The weights are the time scheme, so a new scheme compiles nothing.
 
+The arguments `u` and `u_t` are called the slots of F, and the position of a step in a run of steps
+is called its level.
+
 Arrays of states have the axes (level, direction, entry); the first two broadcast. They are local:
 a primal vector holds current values in its ghost entries, and a dual vector holds this rank's
-contributions, not yet summed. So only solvers and `Layout` communicate.
+contributions, not yet summed. So only solvers and `DofLayout` communicate.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
@@ -27,7 +30,7 @@ Weights = tuple[float, float]
 Curvature = Callable[[Mapping[Variable, Array], Iterable[Variable]], dict[Variable, Array]]
 
 
-class Layout(Protocol):
+class DofLayout(Protocol):
     """How the entries of a vector are shared between ranks."""
 
     comm: MPI.Comm
@@ -43,23 +46,26 @@ class Layout(Protocol):
         """The owned entries of dual vectors, summed over the ranks. Collective."""
 
 
-def component_norms(layout: Layout, vectors: Array) -> Array:
+def component_norms(layout: DofLayout, vectors: Array) -> Array:
     """The Euclidean norm of each component of each vector, along the last axis. Collective."""
     squares = [np.sum(vectors[..., entries] ** 2, axis=-1) for entries in layout.components]
     return np.sqrt(allsum(layout.comm, np.stack(squares, axis=-1)))
 
 
 class Evaluation(Protocol):
-    """An operator and its derivatives at a run of levels. None stands for zero."""
+    """An operator and its derivatives at a run of levels. A result of None stands for zero."""
 
-    def value(self) -> Array | None: ...
+    def value(self) -> Array | None:
+        """The operator's value at each level."""
 
-    def tangent(self, directions: Mapping[Variable, Array]) -> Array | None: ...
+    def tangent(self, directions: Mapping[Variable, Array]) -> Array | None:
+        """The sum of the partial derivatives, each applied to its variable's directions."""
 
     def adjoint(self, z: Array, variables: Iterable[Variable], once: bool) -> dict[Variable, Array]:
         """The transposed partial derivatives. Those for parameters are summed over the levels.
 
-        `once` says that this is a gradient, for which no matrix is worth making.
+        `once` says that there will be no second call at this point, as for a gradient, so that it
+        does not pay to assemble and keep a matrix.
         """
 
     def curvature(self, z: Array) -> Curvature:
@@ -79,7 +85,12 @@ class BoundOperator(Protocol):
     """An operator at given parameters."""
 
     def on(self, times: Array, slots: Callable[[int], Array], lone: bool) -> Evaluation:
-        """Evaluate at levels; `lone` says that the one level is the stage's only one."""
+        """Evaluate at a run of levels.
+
+        Args:
+            slots: Gives the contents of a slot at each level.
+            lone: Whether the stage has only this one step, so that its matrices are worth keeping.
+        """
 
 
 class Operator(Protocol):
@@ -95,11 +106,15 @@ class Operator(Protocol):
 
 
 class Factorization(Protocol):
+    """A Jacobian that is ready for solves."""
+
     def solve(self, rhs: Array, transpose: bool = False) -> Array:
         """Solve for each row on the free entries; the fixed ones come out zero. Collective."""
 
 
 class Solver(Protocol):
+    """Solves with the Jacobians of one equation."""
+
     def factorize(self, key: Hashable | None, assemble: Callable) -> Factorization:
         """A factorisation, shared with all who give the same key. Collective."""
 
@@ -113,7 +128,7 @@ class Requirements:
 
     Attributes:
         operator: Has one entry for each requirement, positive where this rank's part breaks it.
-        messages: What to tell the user then.
+        messages: For each requirement, the message of the error that is raised if it is broken.
     """
 
     operator: Operator

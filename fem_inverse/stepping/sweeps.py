@@ -15,9 +15,10 @@ from .memory import reverse
 from .plan import Readout, Sample
 from .segment import BoundEquation, Segment
 from .stability import StabilityWatch
-from .steps import SLOTS, STATE, Evaluation, Factorization, Layout
+from .steps import SLOTS, STATE, DofLayout, Evaluation, Factorization
 
 Front = tuple[Array, Factorization | None]
+"""What a window starts from: the states before it, and the last Jacobian of Newton's method."""
 
 
 class SteppedMap(Map):
@@ -27,7 +28,7 @@ class SteppedMap(Map):
         self,
         readout: Readout,
         domain: Space,
-        layouts: Mapping[str, Layout],
+        layouts: Mapping[str, DofLayout],
         known: Mapping[str, Array],
     ) -> None:
         self.readout, self.plan, self.layouts, self.known = readout, readout.plan, layouts, known
@@ -47,11 +48,13 @@ class SteppedMap(Map):
         return np.array(list(Trajectory(self, x, None, solve=False).states()))
 
     def spread(self, x: Array) -> dict:
+        """The unknowns by name, with their ghost entries. Collective."""
         return {
             name: self.layouts[name].spread(part) for name, part in self.domain.split(x).items()
         }
 
     def collect(self, sweep: AdjointSweep) -> Array:
+        """The derivatives that a finished sweep has gathered, as dual vectors. Collective."""
         found = [name for name in self.domain.blocks if name in sweep.duals]
         parts = {name: self.layouts[name].collect(sweep.duals[name]) for name in found}
         return self.domain.join(parts, len(sweep.w))
@@ -117,6 +120,7 @@ class Trajectory(Linearization):
 
     @exclusive
     def _advance(self, index: int, front: Front) -> tuple[Front, Piece]:
+        """Solve one window, or look it up if the states are stored."""
         if self.pieces:
             return front, self.pieces[index]
         window, (before, jacobian) = self.plan.windows[index], front
@@ -142,14 +146,15 @@ class Trajectory(Linearization):
             front, piece = self._advance(index, front)
             yield piece
 
-    def _slots(self, vectors: int) -> int:
+    def _checkpoints(self, vectors: int) -> int:
+        """How many checkpoints fit in the budget, if each holds so many vectors for a state."""
         return self.plan.capacity // max(1, vectors * self.plan.depth)
 
     def _backward(self) -> Iterator[Piece]:
         if self.pieces:
             return reversed(self.pieces)
         start: Front = (self._start(), None)
-        return reverse(self._advance, start, len(self.plan.windows), self._slots(1))
+        return reverse(self._advance, start, len(self.plan.windows), self._checkpoints(1))
 
     def _read(self, sample: Sample, outputs: Array | None, readings: Array) -> None:
         if outputs is not None:
@@ -252,6 +257,7 @@ class Trajectory(Linearization):
                     return dx @ self._jacobian, lambda dw: pair(dw, self._jacobian)
                 return self.push(dx, forcing), self.pull
             dx, readings = dx.copy(), np.zeros((len(dx), self.model.codomain.size))
+            # The tangents are kept for the way back if they fit beside the states and adjoints.
             fits = self.plan.count == 1 or (2 + len(dx)) * self.plan.count <= self.plan.capacity
             records = [record for record in self._tangents(dx, forcing, readings) if fits]
 
@@ -288,7 +294,7 @@ class Trajectory(Linearization):
             return (front, self._end(tangents)), (piece, tangents)
 
         start = ((self._start(), None), self._start(count))
-        return reverse(advance, start, len(self.plan.windows), self._slots(1 + count))
+        return reverse(advance, start, len(self.plan.windows), self._checkpoints(1 + count))
 
 
 def _only(states: Array, rows: Indices) -> Callable[[int], Array]:

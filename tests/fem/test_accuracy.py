@@ -85,7 +85,7 @@ def test_heat_and_allen_cahn_match_hippylib_and_dolfinx_adjoint(r, expected):
     assert counts.compilations == 0
 
 
-def test_pitfall_03_data_that_vary_in_time_match_a_loop_written_by_hand():
+def test_data_that_vary_in_time_match_a_loop_written_by_hand():
     from dolfinx.fem.petsc import LinearProblem
 
     V, times = space(2, 4), [0.0, 0.1, 0.15, 0.4, 0.45]
@@ -113,7 +113,7 @@ def test_pitfall_03_data_that_vary_in_time_match_a_loop_written_by_hand():
     assert time == times[-1]
 
 
-def test_pitfall_06_pure_neumann_solutions_have_zero_mean_also_without_symmetry():
+def test_pure_neumann_solutions_have_zero_mean_also_without_symmetry():
     V = space(2, 24, ("P", 2))
     x = ufl.SpatialCoordinate(V.mesh)
     exact = cos(pi * x[0]) * cos(pi * x[1])

@@ -34,7 +34,7 @@ def derivatives(pde, data):
     return np.vstack([point.gradient, point.hessian(problem.space.normal(0, 2))])
 
 
-def test_pitfall_01_the_overridden_condition_has_no_derivative():
+def test_the_overridden_condition_has_no_derivative():
     V = space(2, 4)
     bcs = [
         fi.dirichlet(V, lambda p: p.a**2, on(0, 0)),
@@ -47,7 +47,7 @@ def test_pitfall_01_the_overridden_condition_has_no_derivative():
     check_contract(problem)
 
 
-def test_pitfall_02_a_sensor_beside_a_dirichlet_boundary():
+def test_a_sensor_beside_a_dirichlet_boundary():
     V = space(1, 4)
     pde = fi.models.heat_conduction(V, fi.Scalar(0.0), source=2.0, bcs=[fi.dirichlet(V, 0.0)])
     point = fi.Problem(pde, cost=fi.Points([0.1])).at()
@@ -57,7 +57,7 @@ def test_pitfall_02_a_sensor_beside_a_dirichlet_boundary():
     )
 
 
-def test_pitfall_04_a_point_keeps_the_data_that_it_was_made_with():
+def test_a_point_keeps_the_data_that_it_was_made_with():
     V = space(2, 4)
     source = fem.Constant(V.mesh, 1.0)
     pde = fi.models.heat_conduction(V, fi.Field(V), source=source, bcs=[fi.dirichlet(V, 0.0)])
@@ -71,7 +71,7 @@ def test_pitfall_04_a_point_keeps_the_data_that_it_was_made_with():
     assert close(point.gradient, expected, 1e-13)
 
 
-def test_pitfall_06_derivatives_keep_the_quadrature_of_a_coarse_mesh():
+def test_derivatives_keep_the_quadrature_of_a_coarse_mesh():
     V = space(2, 2)
     m = fi.Field(V, lambda x: 6 * x[0] * x[1])
     pde = fi.models.heat_conduction(V, m, source=1.0, bcs=[fi.dirichlet(V, 0.0, on(0, 0))])
@@ -85,7 +85,7 @@ def test_pitfall_06_derivatives_keep_the_quadrature_of_a_coarse_mesh():
         {"ksp_type": "gmres", "pc_type": "hypre"},
     ],
 )
-def test_pitfall_06_all_sweeps_use_the_users_solver(options):
+def test_all_sweeps_use_the_users_solver(options):
     V = space(2, 6)
     data = noisy(drifting(V), SENSORS)
     with fi.count() as counts:
@@ -137,7 +137,7 @@ def test_an_indefinite_matrix_finds_a_solver_that_can_take_it():
 
 
 @pytest.mark.parametrize("kind", ["forward", "adjoint", "tangent", "second-order adjoint"])
-def test_pitfall_19_a_failed_solve_names_its_sweep_and_step(kind):
+def test_a_failed_solve_names_its_sweep_and_step(kind):
     V = space(2, 6)
     pde = drifting(V, petsc_options={"ksp_type": "gmres", "pc_type": "jacobi", "ksp_rtol": 1e-10})
     problem = fi.Problem(pde, noisy(pde, SENSORS))
@@ -234,7 +234,7 @@ def test_a_trajectory_that_solves_nothing_can_be_linearised():
     assert errors[2] < 1e-11
 
 
-def test_pitfall_07_sensors_in_one_corner_and_a_flux_agree_with_one_rank():
+def test_sensors_in_one_corner_and_a_flux_agree_with_one_rank():
     def evaluate(comm_name):
         V = space(2, 6, ("P", 2), comm_name)
         n = ufl.FacetNormal(V.mesh)
@@ -258,7 +258,7 @@ def test_a_field_takes_a_constant_of_its_shape(element, value):
     assert l2_distance(found, ufl.as_tensor(value)) < 1e-12
 
 
-def test_pitfall_11_times_between_steps_unsorted_repeated_or_missing():
+def test_times_between_steps_unsorted_repeated_or_missing():
     V = space(1, 4)
     x = ufl.SpatialCoordinate(V.mesh)[0]
     form = lambda u, u_t, v, p, t: (u_t - p.rate * x) * v * dx

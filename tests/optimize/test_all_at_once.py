@@ -42,7 +42,7 @@ def problem_of(kind):
 def test_the_fit_is_the_reduced_one_without_a_nonlinear_solve(kind, monkeypatch):
     problem = problem_of(kind)
     reduced = fi.minimize(problem)
-    monkeypatch.delattr("fem_inverse.stepping.segment.newton")
+    monkeypatch.delattr("fem_inverse.stepping.segment.solve_nonlinear")
     descent = descend_all_at_once(problem, problem.initial)
     assert descent.converged, descent.reason
     assert len(descent.history) < 25

@@ -15,15 +15,15 @@ from fem_inverse.spaces import Array
 
 Options = Mapping[str, Any]
 ACCURACY: dict[str, Any] = {"ksp_rtol": 1e-11, "ksp_atol": 0}
-"""For every Krylov solver unless the user says otherwise. PETSc's 1e-5 would spoil derivatives."""
+"""The default tolerances of every Krylov solver. PETSc's own 1e-5 would spoil derivatives."""
 KRYLOV_FROM = {2: 2_000_000, 3: 50_000}
 """By dimension, the size of a scalar problem beyond which multigrid beats a factorisation."""
 REDUNDANT_UP_TO = 5000
 """So small a system is solved faster by every rank for itself than by all together."""
 DIRECT_UP_TO = 400_000
 """Beyond this size a factorisation is no rescue for multigrid that failed: it would not fit."""
-# SuperLU_DIST is missing on purpose: asked for a transposed solve, it does a plain one.
 TRANSPOSING = {"petsc", "cholmod", "umfpack", "klu", "mumps"}
+"""The packages that can solve with the transpose. SuperLU_DIST would do a plain solve instead."""
 STATIC_PIVOTING = {"mat_superlu_dist_replacetinypivot": True, "mat_superlu_dist_iterrefine": True}
 """SuperLU_DIST fixes its pivots in advance. It needs these to solve saddle-point problems."""
 SCIPY: Options = {
@@ -61,9 +61,11 @@ class Traits:
 
 
 def _direct(kind: str, package: str) -> Options:
+    """The options for a factorisation, "lu" or "cholesky", by one package."""
     options = {"ksp_type": "preonly", "pc_type": kind, "pc_factor_mat_solver_type": package}
     if package == "petsc":  # its test for a zero pivot is absolute, and units are the user's
         return options | {"pc_factor_mat_ordering_type": "nd", "pc_factor_zeropivot": 1e-300}
+    # MUMPS gets room for twice its estimate of the fill, which pivoting often exceeds.
     # CHOLMOD would print that a matrix is indefinite, though the next solver takes over.
     extra: dict = {"mumps": {"mat_mumps_icntl_14": 100}, "cholmod": {"mat_cholmod_print": 0}}
     extra["superlu_dist"] = STATIC_PIVOTING
@@ -98,26 +100,26 @@ def _installed(kind: str, *packages: str) -> list[Options]:
     return [c for c in choices if _has_package(kind, c["pc_factor_mat_solver_type"])]
 
 
+def _multigrid(traits: Traits) -> dict[str, Any]:
+    """The options for algebraic multigrid: hypre's for a scalar if there is one, else PETSc's."""
+    if traits.components > 1 or not PETSc.Sys.hasExternalPackage("hypre"):
+        return {"pc_type": "gamg"}
+    amg = {"coarsen_type": "HMIS", "interp_type": "ext+i", "P_max": 4, "no_CF": True}
+    amg |= {"relax_type_down": "l1-Gauss-Seidel", "relax_type_up": "backward-l1-Gauss-Seidel"}
+    # Aggressive coarsening halves the time for linear elements, and doubles it for others.
+    amg |= {"agg_nl": 1} if traits.degree == 1 else {"strong_threshold": 0.5}
+    return {"pc_type": "hypre"} | {f"pc_hypre_boomeramg_{key}": value for key, value in amg.items()}
+
+
 def candidates(traits: Traits, symmetric: bool, positive: bool) -> list[Options]:
-    """Solvers to try in turn, fastest first. `positive` says that the diagonal is."""
+    """Solvers to try in turn, fastest first. `positive` says that the diagonal is positive."""
     definite = symmetric and positive
     kind = "cholesky" if definite else "lu"
     found: list[Options] = []
     if traits.iterative and positive:
         krylov = ACCURACY | {"ksp_type": "cg" if symmetric else "gmres"}
         krylov |= {"ksp_max_it": 500, "ksp_gmres_restart": 60}
-        if traits.components == 1 and PETSc.Sys.hasExternalPackage("hypre"):
-            amg = {"coarsen_type": "HMIS", "interp_type": "ext+i", "P_max": 4, "no_CF": True}
-            amg |= {
-                "relax_type_down": "l1-Gauss-Seidel",
-                "relax_type_up": "backward-l1-Gauss-Seidel",
-            }
-            # Aggressive coarsening halves the time for linear elements, and doubles it for others.
-            amg |= {"agg_nl": 1} if traits.degree == 1 else {"strong_threshold": 0.5}
-            options = {f"pc_hypre_boomeramg_{key}": value for key, value in amg.items()}
-            found.append(krylov | {"pc_type": "hypre"} | options)
-        else:
-            found.append(krylov | {"pc_type": "gamg"})
+        found.append(krylov | _multigrid(traits))
         if traits.size > DIRECT_UP_TO:
             return found
     if traits.ranks > 1:
@@ -139,7 +141,10 @@ def candidates(traits: Traits, symmetric: bool, positive: bool) -> list[Options]
 
 
 class Engine:
-    """A KSP with its matrix. `setup` keeps the symbolic factorisation. Collective."""
+    """A PETSc KSP with its matrix. Collective.
+
+    Call `setup` whenever the entries of the matrix change. The symbolic factorisation is kept.
+    """
 
     def __init__(self, matrix: PETSc.Mat, options: Options) -> None:
         self.matrix, self.options = matrix, options
@@ -223,6 +228,7 @@ class Engine:
             )
 
     def _solve_block(self, rhs: Array) -> Array:
+        """Solve for all rows in one call, which reads the factors only once."""
         assert self.factor is not None
         if self._blocks is None or self._blocks[0] != len(rhs):
             for old in self._blocks[1:] if self._blocks else ():

@@ -1,6 +1,12 @@
-"""A pool of factorisations: shared while they are in use, recycled after, and within a budget."""
+"""A pool of factorised matrices, which keeps their number within a budget.
+
+Each matrix has a key that identifies its values, and all who ask for that key share one
+factorisation. When nobody claims it any more, its PETSc objects are refilled with the next matrix,
+which saves the symbolic factorisation.
+"""
 
 from collections.abc import Callable, Hashable
+from dataclasses import replace
 
 import basix
 import numpy as np
@@ -18,10 +24,11 @@ from .engines import Options, Traits, with_defaults
 from .systems import NullSpace, Structure, System, petsc_comm
 
 PARALLEL_LIMIT = 100
-"""Live parallel factorisations for one space. Each holds communicators, and MPI has few."""
+"""The most parallel factorisations that are kept for one function space. Each holds about five
+communicators, and MPICH has 2,048."""
 
 
-class Factorization:
+class PooledFactorization:
     """A claim on a factorised matrix. If the pool needs the room, it is redone on next use."""
 
     def __init__(self, pool: "Pool", key: Hashable, assemble: Callable[[], Matrix]) -> None:
@@ -48,7 +55,13 @@ class Factorization:
 
 
 class Pool:
-    """Solves systems that have one pattern and the same fixed entries. Collective."""
+    """Solves systems that have one pattern and the same fixed entries. Collective.
+
+    Attributes:
+        systems, keys, claims: For each slot its system, the key of the matrix in it, and how many
+            use it.
+        idle: The slots that nobody claims, the longest idle first.
+    """
 
     def __init__(
         self,
@@ -87,8 +100,10 @@ class Pool:
         key = ("pool", where, facets, repr(options), budget, many_solves)
         return workspace.keep(key, lambda: cls(workspace, fixed, options, budget, many_solves))
 
-    def factorize(self, key: Hashable | None, assemble: Callable[[], Matrix]) -> Factorization:
-        return Factorization(self, object() if key is None else key, assemble)
+    def factorize(
+        self, key: Hashable | None, assemble: Callable[[], Matrix]
+    ) -> PooledFactorization:
+        return PooledFactorization(self, object() if key is None else key, assemble)
 
     def admissible(self, u: Array) -> Array:
         null = self.nullspace
@@ -111,6 +126,7 @@ class Pool:
         return slot
 
     def _vacancy(self, matrix: Matrix) -> int:
+        """A slot for a new matrix: an idle one, a new one, or one that is taken from its user."""
         comm = self.halo.comm
         idle = list(self.idle)
         if comm.size > 1:  # ranks may collect their garbage at different times
@@ -129,6 +145,7 @@ class Pool:
         return len(self.systems) - 1
 
     def _full(self) -> bool:
+        """Whether one more system would exceed the budget, judged by the size of the first."""
         comm, count = self.halo.comm, len(self.systems)
         if self._limit is None and count and (engine := self.systems[0].engine) is not None:
             room = self.budget.half(comm) // engine.memory()
@@ -154,22 +171,17 @@ class Identity:
 
 
 def _traits(V: fem.FunctionSpace, halo: Halo, many_solves: bool) -> Traits:
+    """What the choice of a solver needs to know about a function space. Collective."""
     element, mesh = V.ufl_element(), V.mesh
     lagrange = not element.is_mixed and element.element_family == basix.ElementFamily.P
     components = halo.width if lagrange and not element.discontinuous else 0
-    arguments = (
-        halo.total,
-        mesh.topology.dim,
-        mesh.comm.size,
-        components,
-        element.embedded_superdegree,
-        many_solves,
-    )
-    if Traits(*arguments).iterative and components == mesh.geometry.dim:
+    degree = element.embedded_superdegree
+    traits = Traits(halo.total, mesh.topology.dim, mesh.comm.size, components, degree, many_solves)
+    if traits.iterative and components == mesh.geometry.dim:
         x = V.tabulate_dof_coordinates()[: halo.owned // components, :components]
         centre = allsum(mesh.comm, x.sum(axis=0)) * components / halo.total
         coordinates = PETSc.Vec().createWithArray(
             (x - centre).ravel(), bsize=components, comm=petsc_comm(mesh.comm)
         )
-        return Traits(*arguments, PETSc.NullSpace().createRigidBody(coordinates))
-    return Traits(*arguments)
+        return replace(traits, near_null=PETSc.NullSpace().createRigidBody(coordinates))
+    return traits

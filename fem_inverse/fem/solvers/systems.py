@@ -50,7 +50,8 @@ class NullSpace:
         self.halo, self.basis, self.constraints = halo, basis, constraints
         if np.linalg.matrix_rank(self.pair(basis, constraints)) < len(basis):
             raise ValueError("The vectors in nullspace are zero or dependent. Give a basis.")
-        # Raising the diagonal at these entries makes the matrix regular. Found by elimination.
+        # The matrix becomes regular if its diagonal is raised at one entry for each null vector.
+        # These pins are the pivots of Gaussian elimination on the basis.
         pins, rest = [], basis.copy()
         for row in rest:
             entry = int(np.argmax(np.abs(row))) if len(row) else 0
@@ -93,7 +94,10 @@ class Structure:
 
     @cached_property
     def probe(self) -> Array:
-        """A generic vector on the free entries, with a large constant part."""
+        """A random vector on the free entries, to test symmetry and solvers with.
+
+        Its entries are positive, so that it shows the commonest singularity: a free constant.
+        """
         probe = np.random.default_rng(self.halo.comm.rank).uniform(1, 2, self.halo.owned)
         probe[self.fixed] = 0.0
         return probe
@@ -104,10 +108,9 @@ class Structure:
         return self.work[1].getArray(True).copy()
 
     def largest(self, *vectors: Array) -> Array:
+        """The maximum norm of each vector over all ranks."""
         local = np.array([np.abs(x).max(initial=0.0) for x in vectors])
-        return (
-            local if self.halo.comm.size == 1 else np.max(self.halo.comm.allgather(local), axis=0)
-        )
+        return np.max(self.halo.comm.allgather(local), axis=0)
 
 
 class System:
@@ -132,8 +135,9 @@ class System:
         self.matrix.setValuesCOO(np.concatenate([data, diagonal]))
         there, back = (structure.multiply(self.matrix, structure.probe, t) for t in (False, True))
         diagonal = self.matrix.getDiagonal(structure.work[2]).getArray(True)
-        lopsided = np.abs(there - back) > 1e-12 * (np.abs(there) + np.abs(diagonal))
-        flaws = allsum(structure.halo.comm, [lopsided.any(), (diagonal <= 0).any()])
+        # The matrix counts as symmetric if it and its transpose agree up to rounding.
+        asymmetric = np.abs(there - back) > 1e-12 * (np.abs(there) + np.abs(diagonal))
+        flaws = allsum(structure.halo.comm, [asymmetric.any(), (diagonal <= 0).any()])
         self.symmetric, positive = not flaws[0], not flaws[1]
         choices = (
             [self.options] if self.options else candidates(self.traits, self.symmetric, positive)
@@ -170,7 +174,12 @@ class System:
                 self._choices, self._ready = self._choices[1:], False
 
     def _check(self, b: Array, x: Array, transpose: bool) -> bool:
-        """Direct solvers pass a singular matrix or a bad pivot in silence. False if untested."""
+        """Test a solution by its residual, as direct solvers pass a singular matrix in silence.
+
+        The backward error must be below 1e-10, which leaves six digits for growth in the
+        factorisation. A huge solution of a singular system passes that test, so the residual must
+        also be below 1% of `b`. It gives False if `b` is zero or not finite, and so tests nothing.
+        """
         residual = self.structure.multiply(self.matrix, x, transpose) - b
         error, data, solution = self.structure.largest(residual, b, x)
         if not 0 < data < np.inf:
@@ -192,7 +201,11 @@ class System:
         return structure.halo.spread(solution)
 
     def _solve_constrained(self, rhs: Array, transpose: bool) -> Array:
-        """Solve with the matrix bordered by the constraints, by way of the pinned matrix."""
+        """Solve a singular system, for the solution that is orthogonal to the null space.
+
+        The right-hand side is projected onto the range, the pinned matrix solves for it, and the
+        null vectors are then removed from the result. `_left` spans the left null space.
+        """
         structure, null = self.structure, self.structure.nullspace
         assert null is not None
         if self._left is None:
