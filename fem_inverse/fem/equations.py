@@ -1,6 +1,6 @@
 """The equations that models are made of: a PDE with its conditions, and an initial state."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Callable, Hashable, Mapping, Sequence
 from typing import Any
 
 import basix
@@ -9,11 +9,12 @@ import ufl
 
 from fem_inverse.spaces import Array
 from fem_inverse.stepping.memory import Budget
-from fem_inverse.stepping.steps import Equation, Requirements
+from fem_inverse.stepping.steps import Equation, Factorization, Requirements, Solver
 
 from .boundary import Dirichlet, prescribe
 from .fields import mass_matrix
 from .forms.interpolation import as_expression, interpolation, is_nodal
+from .forms.motion import PerGeometry
 from .forms.operators import FormOperator, Symbols
 from .forms.symbolic import Expr, Form
 from .solvers.engines import Options
@@ -51,6 +52,20 @@ def _null_space(symbols: Symbols, vectors: Sequence[Any]) -> NullSpace:
 
     basis = np.array([entries(vector) for vector in vectors])
     return NullSpace(halo, basis, halo.collect(mass_matrix(V).apply(halo.spread(basis))))
+
+
+class _SolverPerGeometry:
+    """A solver that is made anew when the mesh moves, since its null space depends on the nodes."""
+
+    def __init__(self, mesh: Any, make: Callable[[], Pool]) -> None:
+        self.pool = PerGeometry(mesh, make)
+        self.pool()
+
+    def factorize(self, key: Hashable | None, assemble: Callable) -> Factorization:
+        return self.pool().factorize(key, assemble)
+
+    def admissible(self, u: Array) -> Array:
+        return self.pool().admissible(u)
 
 
 def _requirements(symbols: Symbols, requires: Mapping[str, Any] | None) -> Requirements | None:
@@ -103,7 +118,10 @@ def pde(
     fixed, boundary = prescribe(symbols, bcs)
     many = reuse >= MANY_SOLVES and residual.has_constant_slopes(implicit)
     if len(nullspace):
-        pool = Pool(workspace, fixed, options, budget, many, _null_space(symbols, nullspace))
+        make = lambda: Pool(
+            workspace, fixed, options, budget, many, _null_space(symbols, nullspace)
+        )
+        pool: Solver = _SolverPerGeometry(workspace.mesh, make)
     else:
         pool = Pool.shared(workspace, fixed, residual.facets, options, budget, many)
     start = None if guess is None else _nodal(symbols, symbols.call(guess, "guess", "p"), "guess")

@@ -1,10 +1,8 @@
 """PDE models from weak forms."""
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
-from dataclasses import dataclass, replace
-from functools import cached_property
-from itertools import pairwise
-from pathlib import Path
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
@@ -17,46 +15,37 @@ from fem_inverse.problem.observations import Observation
 from fem_inverse.problem.unknowns import Scalar, merge
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.threads import exclusive
-from fem_inverse.spaces import Array, Indices, Space
+from fem_inverse.spaces import Array, Block, Indices, Space
 from fem_inverse.stepping.memory import Budget
-from fem_inverse.stepping.plan import Plan, Readout, Stage
-from fem_inverse.stepping.schemes import bracket, march, rounding, time_grid
-from fem_inverse.stepping.steps import RATE, STATE, DofLayout, Step
-from fem_inverse.stepping.sweeps import SteppedMap
+from fem_inverse.stepping.plan import Readout
+from fem_inverse.stepping.schemes import march, rounding, time_grid
+from fem_inverse.stepping.steps import RATE, STATE, DofLayout, Equation, Probe
+from fem_inverse.stepping.sweeps import SteppedMap, Trajectory
+from fem_inverse.stepping.timeline import Phase, Timeline
 
 from .boundary import Dirichlet
 from .equations import MANY_SOLVES, assignment, pde
-from .fields import Field, entries_of, function_of
-from .files.output import write_paraview, write_paraview_series
+from .fields import Field, entries_of
+from .files.output import write_paraview
 from .forms.halo import Shared
 from .forms.kinks import kinks_of, on_kink
+from .forms.motion import PerGeometry, geometry_version
 from .forms.operators import Symbols
 from .forms.workspace import Workspace
 from .sensors.probes import build_probe
+from .solution import Solution
 from .solvers.engines import Options
-
-
-@dataclass(frozen=True, eq=False)
-class Phase:
-    """One Steady or Transient in a sequence.
-
-    Attributes:
-        start: The step that sets the initial state.
-        continues: Whether it starts from the state before it, where there is one.
-    """
-
-    stage: Stage
-    grid: Array | None = None
-    start: Stage | None = None
-    continues: bool = False
 
 
 class PDEModel(Model):
     """A PDE model: one stage, or several in sequence. Immutable; its methods are collective.
 
     Attributes:
-        parameters: The unknowns by name, without those that are fixed.
+        V: The function space of the state.
+        timeline: The stages, with their equations and time grids.
     """
+
+    timeline: Timeline
 
     def __init__(self, V: fem.FunctionSpace, parameters: Mapping[str, Any], budget: Budget | None):
         for name, parameter in parameters.items():
@@ -66,16 +55,22 @@ class PDEModel(Model):
                 )
         self.V, self.workspace, self.budget = V, Workspace.of(V), budget or Budget()
         super().__init__(V.mesh.comm, parameters)
-        self.phases: list[Phase] = []
         homes = {n: p.space if isinstance(p, Field) else p.shape for n, p in parameters.items()}
         self.symbols = Symbols(self.workspace, homes)
         self._probes: WeakKeyDictionary = WeakKeyDictionary()
 
-    @exclusive
-    def fix(self, /, **values: Any) -> Self:
-        """The model with known values for some parameters, such as an experiment's conditions."""
-        self._layout  # noqa: B018 (built here so that all copies share it)
-        return super().fix(**values)
+    @property
+    def phases(self) -> list[Phase]:
+        return self.timeline.phases
+
+    def _timeline(self, phases: Sequence[Phase]) -> Timeline:
+        return Timeline(phases, self.workspace.halo(self.V), self.budget)
+
+    def with_equation(self, equation: Equation) -> Self:
+        # Only for a model of one stage, whose kinks are to be replaced.
+        (phase,), model = self.phases, copy.copy(self)
+        model.timeline = self._timeline([replace(phase, equation=equation)])
+        return model
 
     @exclusive
     def then(self, later: "PDEModel") -> "PDEModel":
@@ -95,53 +90,16 @@ class PDEModel(Model):
             same = np.array_equal(self.fixed.get(name, []), later.fixed.get(name, []))
             if self.comm.allreduce(not same):
                 raise ValueError(f"The stages fix {name!r} differently. Fix it on the sequence.")
-        model.phases, model.fixed = self.phases + later.phases, self.fixed | later.fixed
+        model.timeline = model._timeline(self.phases + later.phases)
+        model.fixed = self.fixed | later.fixed
         return model
 
-    @cached_property
-    def _layout(self) -> tuple[Plan, list[Indices]]:
-        """The plan, and for each phase the levels of its time grid."""
-        stages: list[Stage] = []
-        levels = []
-        for phase, following in zip(self.phases, [*self.phases[1:], None], strict=True):
-            if phase.grid is None and following and following.grid is not None:
-                # A steady state that a transient stage starts from holds at its initial time.
-                phase = replace(phase, stage=(phase.stage[0], [Step(float(following.grid[0]))]))
-            if phase.start and not (phase.continues and stages):
-                stages.append(phase.start)
-            first = sum(len(steps) for _, steps in stages)
-            own = [first + i for i, step in enumerate(phase.stage[1]) if step.observable]
-            levels.append(np.array(own if phase.grid is None else [first - 1, *own]))
-            stages.append(phase.stage)
-        return Plan(stages, self.workspace.halo(self.V), self.budget), levels
-
-    def _clock(self, observation: Observation) -> tuple[Indices, Array]:
-        """For each time of an observation, the levels around it and their weights."""
-        clocks = list(zip(self.phases, self._layout[1], strict=True))
-        if observation.stage is not None:
-            if not -len(clocks) <= observation.stage < len(clocks):
-                raise ValueError(f"There is no stage {observation.stage} among {len(clocks)}.")
-            clocks = [clocks[observation.stage]]
-        times = observation.times
-        if times is None:
-            if any(phase.grid is not None for phase, _ in clocks):
-                observation.check_single_reading()
-            return np.full((1, 2), clocks[-1][1][-1]), np.array([[1.0, 0.0]])
-        timed = [(phase.grid, levels) for phase, levels in clocks if phase.grid is not None]
-        if not timed:
-            raise ValueError("The readings have times, but the model is steady. Leave them out.")
-        # At a time where one stage ends and the next begins, the next is read.
-        owner = np.zeros(len(times), int)
-        for number, ((before, _), (after, _)) in enumerate(pairwise(timed), 1):
-            if before[-1] - after[0] > rounding(before, after):
-                raise ValueError("The stages overlap in time. Say which is read with stage=.")
-            owner[times >= after[0] - rounding(before, after)] = number
-        around, weights = np.zeros((len(times), 2), int), np.zeros((len(times), 2))
-        for number, (grid, levels) in enumerate(timed):
-            earlier, later, share = bracket(grid, times[owner == number], "the simulation")
-            around[owner == number] = np.column_stack([levels[earlier], levels[later]])
-            weights[owner == number] = np.column_stack([1 - share, share])
-        return around, weights
+    def _probe(self, observation: Observation) -> tuple[Probe, Block]:
+        """A probe whose levels are positions in the observation's times, and its block."""
+        version = geometry_version(self.V.mesh)
+        if self._probes.get(observation, [None])[0] != version:
+            self._probes[observation] = version, build_probe(observation, self.symbols, _positions)
+        return self._probes[observation][1]
 
     @exclusive
     def observe(
@@ -152,27 +110,37 @@ class PDEModel(Model):
         Args:
             losses: The observations that are costs; Gauss-Newton keeps their curvature.
         """
-        probes, blocks = [], {}
-        for name, observation in observations.items():
-            if observation not in self._probes:
-                self._probes[observation] = build_probe(observation, self.symbols, self._clock)
-            probe, blocks[name] = self._probes[observation]
-            probes.append(replace(probe, loss=name in losses))
+        blocks = {name: self._probe(observation)[1] for name, observation in observations.items()}
+        for observation in (o for o in observations.values() if o.times is None):
+            read = self.timeline.chosen(observation.stage)
+            if any(self.phases[number].grid is not None for number in read):
+                observation.check_single_reading()
+        codomain = Space(self.comm, blocks)
+
+        def read_out() -> Readout:
+            probes = [
+                replace(self.timeline.place(self._probe(o)[0], o.times, o.stage), loss=n in losses)
+                for n, o in observations.items()
+            ]
+            return Readout(self.timeline.plan, probes, codomain)
+
         layouts: dict[str, DofLayout] = {
             name: self.workspace.halo(p.space)
             if isinstance(p, Field)
             else Shared(self.comm, p.block.size)
             for name, p in self.declared.items()
         }
-        readout = Readout(self._layout[0], probes, Space(self.comm, blocks))
-        return SteppedMap(readout, self.domain, layouts, self.fixed)
+        readout = PerGeometry(self.V.mesh, read_out)
+        readout()  # a time outside the simulation is refused at once
+        return SteppedMap(readout, self.domain, codomain, layouts, self.fixed)
 
-    def _evaluate(self, observations: Mapping[str, Observation], values: Mapping[str, Any]) -> Any:
-        return self.fix_all(**values).observe(observations).at(np.zeros(0))
+    def trajectory(self, /, **values: Any) -> Trajectory:
+        # The solved steps, for methods that look at each of them.
+        return self.fix_all(**values).observe({}).at(np.zeros(0))
 
-    def state(self) -> "Solution":
+    def state(self) -> Solution:
         """The states at all times, which is what `solve` gives."""
-        return Solution(self, self._evaluate({}, {}))
+        return Solution(self.V, self.timeline, self.trajectory())
 
     def doubts_at(self, problem: Any, experiment: str, x: Array) -> tuple[Doubt, ...]:
         """A smooth method cannot judge a point at which the state lies on a kink."""
@@ -194,38 +162,10 @@ class PDEModel(Model):
         return np.concatenate([entries_of(self.V, state) for state in states])
 
 
-class Solution:
-    """The states of a model. Its methods are collective, and give new Functions."""
-
-    def __init__(self, model: PDEModel, trajectory: Any) -> None:
-        self._model, self._trajectory = model, trajectory
-
-    @exclusive
-    def at(self, time: float | None = None, stage: int | None = None) -> fem.Function:
-        """The state at a time, or at the end."""
-        (levels,), (weights,) = self._model._clock(Observation(time, stage))
-        parts = zip(levels, weights, strict=True)
-        entries = sum(weight * self._trajectory.state(level) for level, weight in parts if weight)
-        return function_of(self._model.V, np.asarray(entries), "u")
-
-    @property
-    def final(self) -> fem.Function:
-        """The state at the end."""
-        return self.at()
-
-    def __iter__(self) -> Iterator[tuple[float, fem.Function]]:
-        """Each time of the last stage with its state, in one Function that is refilled."""
-        grid, levels = self._model.phases[-1].grid, self._model._layout[1][-1]
-        times = dict(zip(levels, [0.0] if grid is None else grid, strict=True))
-        u, halo = fem.Function(self._model.V, name="u"), self._model.workspace.halo(self._model.V)
-        for level, entries in enumerate(self._trajectory.states()):
-            if level in times:
-                u.x.array[:] = halo.spread(entries)
-                yield float(times[level]), u
-
-    def write(self, path: str | Path) -> None:
-        """Write the states of the last stage for ParaView."""
-        write_paraview_series(path, ((time, {"u": u}) for time, u in self))
+def _positions(observation: Observation) -> tuple[Indices, Array]:
+    """Read each time at a level of its own. `Timeline.place` later finds the steps around it."""
+    count = 1 if observation.times is None else len(observation.times)
+    return np.arange(count)[:, None], np.ones((count, 1))
 
 
 class Steady(PDEModel):
@@ -276,7 +216,7 @@ class Steady(PDEModel):
             options=petsc_options,
             budget=self.budget,
         )
-        self.phases = [Phase((equation, [Step(0.0)]))]
+        self.timeline = self._timeline([Phase(equation)])
 
 
 class Transient(PDEModel):
@@ -323,6 +263,5 @@ class Transient(PDEModel):
             options=petsc_options,
             budget=self.budget,
         )
-        first = Step(float(grid[0]), state=(0.0, 1.0), rate=(1.0,), reached=float(grid[0]))
         start = replace(assignment(self.symbols, initial, self.budget), requires=equation.requires)
-        self.phases = [Phase((equation, steps), grid, (start, [first]), continues=initial is None)]
+        self.timeline = self._timeline([Phase(equation, grid, scheme, start, initial is None)])

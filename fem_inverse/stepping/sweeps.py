@@ -12,7 +12,7 @@ from fem_inverse.spaces import Array, Indices, Space
 
 from .adjoint import AdjointSweep, Duals, Multipliers, Piece
 from .memory import reverse
-from .plan import Readout, Sample
+from .plan import Plan, Readout, Sample
 from .segment import BoundEquation, Segment
 from .stability import StabilityWatch
 from .steps import SLOTS, STATE, DofLayout, Evaluation, Factorization
@@ -22,21 +22,40 @@ Front = tuple[Array, Factorization | None]
 
 
 class SteppedMap(Map):
-    """From parameters to readings. `known` holds the parameters that are not in the domain."""
+    """The Map from the parameters of a stepped model to its readings.
+
+    Args:
+        current_readout: Gives the steps and the probes. These change if the mesh is moved.
+        layouts: How the ranks share each parameter.
+        known: The values of the parameters that are not in the domain.
+    """
 
     def __init__(
         self,
-        readout: Readout,
+        current_readout: Callable[[], Readout],
         domain: Space,
+        codomain: Space,
         layouts: Mapping[str, DofLayout],
         known: Mapping[str, Array],
     ) -> None:
-        self.readout, self.plan, self.layouts, self.known = readout, readout.plan, layouts, known
-        self.domain, self.codomain = domain, readout.codomain
-        # Readings of the parameters alone, such as the mean of a field, need no solve.
-        self.stateless = bool(readout.probes) and all(
+        self.current_readout, self.layouts, self.known = current_readout, layouts, known
+        self.domain, self.codomain = domain, codomain
+
+    @cached_property
+    def readout(self) -> Readout:
+        """The readout as it was at first use. Collective."""
+        return self.current_readout()
+
+    @property
+    def plan(self) -> Plan:
+        return self.readout.plan
+
+    @cached_property
+    def stateless(self) -> bool:
+        """Whether it reads only parameters, such as the mean of a field, and so needs no solve."""
+        return bool(self.readout.probes) and all(
             p.operator is not None and p.operator.variables.isdisjoint(SLOTS)
-            for p in readout.probes
+            for p in self.readout.probes
         )
 
     def at(self, x: Array, states: Array | None = None) -> "Trajectory":
@@ -85,7 +104,8 @@ class Trajectory(Linearization):
     def __init__(
         self, model: SteppedMap, x: Array, states: Array | None, solve: bool = True
     ) -> None:
-        self.model, self.plan, self.readout = model, model.plan, model.readout
+        self.model, self.readout = model, model.current_readout()
+        self.plan = self.readout.plan
         self.layout, self.solve = self.plan.layout, solve
         known = {name: model.layouts[name].spread(value) for name, value in model.known.items()}
         parameters = known | model.spread(np.array(x, dtype=float))
@@ -98,8 +118,9 @@ class Trajectory(Linearization):
         self.pieces: list[Piece] = []
         readings, pieces = np.zeros((1, model.codomain.size)), []
         self._latest: tuple[Front, Piece] | None = None
+        self._recent: dict[int, Array] = {}
         watch = None
-        for piece in self._forward():
+        for piece in self.forward_pieces():
             if steps := self.plan.explicit.get(piece.segment.window.first):
                 watch = StabilityWatch(steps) if solve and states is None else None
             if watch and watch.seen < watch.count:
@@ -140,7 +161,7 @@ class Trajectory(Linearization):
             samples.append((sample, evaluation))
         return (self._end(states), jacobian), Piece(index, segment, samples)
 
-    def _forward(self) -> Iterator[Piece]:
+    def forward_pieces(self) -> Iterator[Piece]:
         front: Front = (self._start(), None)
         for index in range(len(self.plan.windows)):
             front, piece = self._advance(index, front)
@@ -163,11 +184,23 @@ class Trajectory(Linearization):
 
     def states(self) -> Iterator[Array]:
         """The owned entries of the state after each step."""
-        for piece in self._forward():
+        for piece in self.forward_pieces():
             yield from piece.segment.states[self.plan.depth :, 0, : self.layout.owned].copy()
 
     @exclusive
-    def state(self, level: int) -> Array:
+    def combination(self, levels: Indices, weights: Array) -> Array:
+        """The owned entries of a weighted sum of the states after some steps.
+
+        The latest states are kept, so that interpolation at increasing times never has to go back.
+        """
+        terms = {int(n): weight for n, weight in zip(levels, weights, strict=True) if weight}
+        for level in sorted(terms.keys() - self._recent.keys()):
+            self._recent[level] = self._state(level)
+        total = sum(weight * self._recent[level] for level, weight in terms.items())
+        self._recent = dict(list(self._recent.items())[-2 * len(levels) :])
+        return np.asarray(total)
+
+    def _state(self, level: int) -> Array:
         """The owned entries of the state after one step.
 
         If the states are not stored, the solve goes on from the window that was asked for last.
@@ -186,7 +219,7 @@ class Trajectory(Linearization):
     @exclusive
     def defects(self) -> Array:
         """The residual of each step."""
-        return np.concatenate([piece.segment.defects()[:, 0] for piece in self._forward()])
+        return np.concatenate([piece.segment.defects()[:, 0] for piece in self.forward_pieces()])
 
     def _tangent(self, piece: Piece, front: Array, dp: Duals, forcing: Array | None) -> Array:
         if self.model.stateless:
@@ -198,7 +231,7 @@ class Trajectory(Linearization):
     ) -> Iterator[tuple[Piece, Array]]:
         """Sweep forward, and put the changes of the readings into `readings`."""
         dp, front = self.model.spread(dx), self._start(len(dx))
-        for piece in self._forward():
+        for piece in self.forward_pieces():
             tangents = self._tangent(piece, front, dp, forcing)
             for sample, probe in piece.samples:
                 du = tangents[self.plan.depth + sample.levels]

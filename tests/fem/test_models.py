@@ -152,7 +152,7 @@ def test_a_failed_solve_names_its_sweep_and_step(kind):
     if kind == "second-order adjoint":
         dy, back = point.linearization.pullback(np.ones(1)).sweep(d, True)
         calls["second-order adjoint"] = lambda: back(dy)
-    pool = pde.phases[0].stage[0].solver
+    pool = pde.phases[0].equation.solver
     pool.options["ksp_max_it"] = 1
     for system in pool.systems:
         for engine in (system.engine, system.engine._transposed):

@@ -4,7 +4,6 @@ Each max or min is `b ± max(s, 0)`, with a switching function `s`. The stand-in
 about a reference solution, and keep the model's conditions, solvers and observations.
 """
 
-import copy
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import cached_property, reduce
@@ -144,16 +143,12 @@ class Kinks:
             s = _sign(node) * (operands[0] - operands[1])
             return operands[1] + _sign(node) * rectify(node, s, self._at(self.reference, node))
 
-        (phase,) = self.model.phases
         residual = FormOperator(self.symbols, symbolic.rewrite(self.operator.functional, rule))
-        equation = replace(phase.stage[0], residual=residual)
+        equation = replace(self.model.phases[0].equation, residual=residual)
         if is_nodal(self.model.V):
             guess = interpolation(self.symbols, self.reference[STATE], self.model.V)
             equation = replace(equation, guess=guess)
-        model = copy.copy(self.model)
-        vars(model).pop("_layout", None)
-        model.phases, model._probes = [replace(phase, stage=(equation, phase.stage[1]))], {}
-        return model
+        return self.model.with_equation(equation)
 
     def _positive(self, s: Expr) -> Expr:
         return ufl.conditional(s > 0, s, 0.0)
@@ -198,7 +193,7 @@ class Kinks:
 
     def reaction(self, multiplier: Array) -> Array:
         """`multiplier · ∂F/∂u` for the slopes as chosen, scaled so that its 2-norm is in L²."""
-        equation = self.linearized.phases[0].stage[0]
+        equation = self.linearized.phases[0].equation
         local = {n: self._local(place) for n, place in self.reference.items()}
         state = local.pop(STATE)[None, None]
         at = equation.residual.bind(local).on(np.zeros(1), lambda slot: state, True)
@@ -219,22 +214,22 @@ class Kinks:
 
 def kinks_of(model: Any) -> Kinks | None:
     """The kinks of a steady model, if it has any."""
-    if all(not phase.stage[0].residual.kinks for phase in model.phases):
+    if all(not phase.equation.residual.kinks for phase in model.phases):
         return None
     if len(model.phases) > 1 or model.phases[0].grid is not None:
         raise ValueError(
             "The nonsmooth methods need a Steady model. For a transient one, take a smooth "
             "activation such as softplus."
         )
-    return Kinks(model, model.phases[0].stage[0])
+    return Kinks(model, model.phases[0].equation)
 
 
 def on_kink(model: Any, values: Values) -> bool:
     """Whether the solution at these parameters touches a kink, at any step. Collective."""
-    equations = [phase.stage[0] for phase in model.phases]
+    equations = [phase.equation for phase in model.phases]
     kinks = {equation: Kinks(model, equation) for equation in equations if equation.residual.kinks}
     owned = model.workspace.halo(model.V).owned
-    for piece in model._evaluate({}, values)._forward() if kinks else ():
+    for piece in model.trajectory(**values).forward_pieces() if kinks else ():
         window, states = piece.segment.window, piece.segment.states
         if (found := kinks.get(window.equation)) is not None:
             slots = [window.gather(slot, states)[:, 0, :owned] for slot in (STATE, RATE)]
