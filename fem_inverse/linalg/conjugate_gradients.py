@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array, Mask, Space, Vector
 
 Action = Callable[[Array], Array]
@@ -12,7 +13,7 @@ MEMORY = 2**26
 """The most entries that stored directions may have on one rank, on average: 512 MB."""
 
 
-@dataclass(frozen=True, eq=False)
+@record("Conjugates")
 class Conjugates:
     """Directions that are orthonormal in the inner product of an operator, and their images."""
 
@@ -37,6 +38,7 @@ class Krylov:
     Attributes:
         image: The operator applied to `solution`.
         definite: False if it stopped at a direction without positive curvature.
+        last: The last direction, which is that one if there was one.
     """
 
     solution: Array
@@ -45,6 +47,7 @@ class Krylov:
     definite: bool
     iterations: int
     conjugates: Conjugates
+    last: Array
 
 
 def capacity(space: Space) -> int:
@@ -96,4 +99,4 @@ def conjugate_gradients(
         residual = mask * (rhs - image)
         count += 1
     kept = Conjugates(directions[: min(count, room)].copy(), images[: min(count, room)].copy())
-    return Krylov(solution, image, converged, definite, count, kept)
+    return Krylov(solution, image, converged, definite, count, kept, direction)

@@ -1,19 +1,36 @@
-"""The primal-dual active-set method for a quadratic within bounds."""
+"""Bounds on the unknowns, and the primal-dual active-set method for a quadratic within them.
+
+See Hintermüller, Ito and Kunisch, The primal-dual active set strategy as a semismooth Newton
+method, SIAM J. Optim. 13, 2002.
+"""
 
 from collections.abc import Callable, Iterator
 
 import numpy as np
 from mpi4py import MPI
 
+from fem_inverse.problem.objective import Point
 from fem_inverse.spaces import Array, Mask, Space
 
 ROUNDS = 100
+"""The most active sets to try for one step. A few are usual, and the best step so far is kept."""
 HALVINGS = 16
+"""How often a round is halved before it is cut at the first bound that it meets."""
 
 
 def held(space: Space, x: Array, gradient: Array) -> Mask:
     """The entries that the gradient presses against their bounds."""
     return ((x <= space.lower) & (gradient >= 0)) | ((x >= space.upper) & (gradient <= 0))
+
+
+def free_gradient(point: Point) -> Array:
+    """The gradient, with zeros in the entries that it presses against their bounds."""
+    return ~held(point.space, point.x, point.gradient) * point.gradient
+
+
+def violation(space: Space, x: Array) -> float:
+    """The norm of what lies beyond the bounds. Collective."""
+    return space.norm(x - space.clip(x)) if space.bounded else 0.0
 
 
 def advance(space: Space, x: Array, step: Array) -> Array:

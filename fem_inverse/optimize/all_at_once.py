@@ -8,7 +8,7 @@ KKT system is condensed onto `x`, by the same sweeps that give reduced Hessian a
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any
 
 import numpy as np
 from mpi4py import MPI
@@ -19,8 +19,6 @@ from fem_inverse.problem.objective import Point
 from fem_inverse.runtime.memory import check_memory
 from fem_inverse.spaces import Array, allsum
 from fem_inverse.stepping.sweeps import Adjoint, SteppedMap, Trajectory
-
-from .active_set import held
 
 
 class AllAtOnce:
@@ -123,34 +121,22 @@ class _Forced(Explicit):
         return Pullback(adjoint.gradient, lambda dx, exact: adjoint.forced(dx, exact, forcing))
 
 
-class Residuals(NamedTuple):
-    """How far an iterate is from the KKT conditions. The adjoint equation always holds.
-
-    Attributes:
-        state: Newton's correction to the states, relative to their size.
-        gradient: The norm of the Lagrangian's derivative in `x`, where no bound holds it.
-    """
-
-    state: float
-    gradient: float
-
-
 @dataclass(frozen=True, eq=False)
 class Condensed:
     """The quadratic in `dx` that is left of a Newton step once the states are eliminated.
 
-    It serves as a Point for `NewtonCG` and `DenseNewton`, whose `direction` minimises it within
-    the bounds, and its fields are the arguments of `bounded_step`.
+    It stands in for a Point when a Direction proposes a step.
 
     Attributes:
         slope: The derivative of the cost along the correction to the states.
     """
 
     x: Array
+    value: float
     gradient: Array
     hessian: Callable[..., Array]
     gauss_newton: Back
-    slope: float
+    slope: float = 0.0
 
 
 class KKTPoint(Point):
@@ -224,11 +210,6 @@ class KKTPoint(Point):
         size = self.form.norm(self.correction)
         return size and size / max(self.form.norm(self.states), size)
 
-    @property
-    def residuals(self) -> Residuals:
-        free = ~held(self.space, self.x, self.gradient)
-        return Residuals(self.infeasibility, self.space.dual_norm(free * self.gradient))
-
     def condensed(self, exact: bool = True) -> Condensed:
         """The quadratic model, with the Lagrangian's Hessian or with that of Gauss-Newton."""
         gradient, slope = self.gradient, 0.0
@@ -236,7 +217,7 @@ class KKTPoint(Point):
             forced = self.form.through(lambda model, p: _Forced(self._models[model])).at(self.x)
             change, back = forced.pullback(np.ones(1)).sweep(0 * self.x[None], exact)
             gradient, slope = gradient + back(0 * change)[0], float(change[0, 0])
-        return Condensed(self.x, gradient, self.hessian, self.gauss_newton, slope)
+        return Condensed(self.x, self.value, gradient, self.hessian, self.gauss_newton, slope)
 
     def moved(self, x: Array, fraction: float = 1.0) -> "KKTPoint":
         """The iterate at `x` whose states follow, and lose this fraction of their defects."""

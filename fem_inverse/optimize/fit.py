@@ -1,65 +1,70 @@
 """Fitting a problem, and the result."""
 
-import warnings
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass, replace
-from functools import cached_property
+from collections.abc import Mapping
+from dataclasses import field
+from functools import cached_property, partial
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
-from fem_inverse.problem.objective import Point
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import Named
 from fem_inverse.results import plot
-from fem_inverse.results.checkpoint import Checkpoint
-from fem_inverse.runtime.counters import Counts, count
-from fem_inverse.runtime.doubts import ConvergenceWarning
-from fem_inverse.runtime.progress import progress_bar
+from fem_inverse.results.result import Result
+from fem_inverse.results.run import Run
+from fem_inverse.runtime.counters import Counts
+from fem_inverse.runtime.doubts import ConvergenceWarning  # noqa: F401
+from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array, Readings, Vector, allsum
 
-from .descent import Descent, Iterate
-from .merit import descender
-from .primal_dual import primal_dual
+from .descent import Callback, Descent, Iterate, descend
+from .runaways import Runaway, runaways
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Fit:
+@record("Fit")
+class Fit(Result):
     """The result of `minimize`. Printing is not collective; all else is.
 
     Attributes:
         x: Where it ended, as the problem's flat vector.
         cost: The cost there.
-        reason: Why it stopped.
         history: The cost, gradient norm and step fraction of each iterate, from the start.
         predictions: The model's readings, by the name of their measurements.
         chi2: The sum of squared residuals in units of σ.
         counts: The work done.
+        runaways: The scalars that ran towards zero or infinity. Each has a doubt of the kind
+            "runaway".
     """
 
     problem: Problem
     x: Vector
     cost: float
-    converged: bool
-    reason: str
     history: list[Iterate]
     predictions: Readings
     chi2: float
     counts: Counts
     _estimates: list[str]
+    runaways: tuple[Runaway, ...] = field(default=(), kw_only=True)
 
     @classmethod
-    def of(cls, problem: Problem, descent: Descent, counts: Counts) -> "Fit":
-        descent = _vetted(problem, descent)
+    def of(cls, problem: Problem, descent: Descent, counts: Counts, **more: Any) -> Self:
+        """The result of a descent, with the doubts about its end. `more` sets further fields."""
         point, predictions = descent.point, problem.predictions(descent.point)
-        levels = problem.noise_levels(point.x)
-        chi2 = sum(
-            n.sum_of_squares(predictions[k]) / levels[k] ** 2 for k, n in problem.noise.items()
-        )
-        outcome = (point.x, point.value, descent.converged, descent.reason, descent.history)
+        chi2 = sum(noise.chi2(predictions[n]) for n, noise in problem.noise_at(point.x).items())
+        ran, lines = runaways(problem, point), describe(problem, point.x, point.gradient)
+        doubts = (*(r.doubt(problem) for r in ran), *problem.doubts_at(point.x), *descent.doubts)
+        fields = {"cost": point.value, "doubts": doubts, "checked": descent.checked} | more
         return cls(
-            problem, *outcome, predictions, chi2, counts, describe(problem, point.x, point.gradient)
+            problem,
+            point.x,
+            history=descent.history,
+            predictions=predictions,
+            chi2=chi2,
+            counts=counts,
+            _estimates=lines,
+            runaways=ran,
+            **fields,
         )
 
     @property
@@ -76,54 +81,53 @@ class Fit:
 
     def solve(self, experiment: str | None = None) -> Any:
         """The state of the fitted model, as `model.solve` gives it."""
-        model: Any = self.problem.model(experiment)
+        model = self.problem.model(experiment)
         entries = self.problem.entries(self.x)
         return model.solve(**{name: entries[name] for name in model.parameters})
 
-    def __repr__(self) -> str:
-        verdict = "Converged" if self.converged else "NOT CONVERGED"
-        lines = [f"{verdict} after {self.iterations} iterations: {self.reason}"]
-        lines += [f"  cost  {self.cost:.10g}", *self._estimates]
+    def lines(self) -> list[str]:
+        lines = [f"a fit in {self.iterations} iterations", f"cost  {self.cost:.10g}"]
+        lines += [line.strip() for line in self._estimates]
         if noise := self.problem.noise.values():
             readings, missing = sum(n.count for n in noise), sum(n.missing for n in noise)
             ratio = np.sqrt(self.chi2 / max(readings, 1))
-            misfit = f"  misfit  χ² = {self.chi2:.6g} for {readings} readings"
+            misfit = f"misfit  χ² = {self.chi2:.6g} for {readings} readings"
             misfit += f": {ratio:.3g} times the noise"
-            misfit += " (σ is estimated)" if any(n.unknown for n in noise) else ""
+            misfit += " (σ is estimated)" if any(n.level for n in noise) else ""
             lines.append(misfit + (f"; {missing} without a value skipped" if missing else ""))
             if self.chi2 > readings + 5 * np.sqrt(2 * readings):
-                lines.append("  The model misses the data by more than their noise explains.")
-        return "\n".join(lines)
+                lines.append("The model misses the data by more than their noise explains.")
+        return lines
 
-    def plot(self, path: str | Path | None = None) -> Any:
-        """Draw the fields, the fit to the data and the convergence. The Figure is on rank 0."""
-        return plot.fit(self, path)
+    def to_frame(self) -> Any:
+        """A row for each entry of the scalars, with its estimate and whether it is at a bound."""
+        import pandas as pd
+
+        space, rows = self.problem.space, {}
+        bound = space.split((self.x <= space.lower) | (self.x >= space.upper))
+        for name, entries in self.problem.entries(self.x).items():
+            for i, value in enumerate(entries if space.blocks[name].distributed is None else ()):
+                rows[f"{name}[{i}]" if len(entries) > 1 else name] = value, bound[name][i]
+        return pd.DataFrame.from_dict(rows, orient="index", columns=["estimate", "at a bound"])
+
+    def panels(self) -> list[plot.Panel]:
+        """The fields, the fit to the data and the convergence."""
+        panels = plot.field_panels(self.problem, {"{}": self.problem.natural.at(self.x).value})
+        panels += plot.reading_panels(self.problem, self.predictions)
+        if self.iterations or not panels:  # The fit of a chosen weight has no history.
+            norms = [iterate.gradient_norm for iterate in self.history]
+            panels.append(partial(plot.convergence, norms=norms))
+        return panels
 
     def write(self, path: str | Path) -> Path:
         """Write the estimated fields and the final states into one file for ParaView."""
-        fields = {n: v for n, v in self.values.items() if hasattr(v, "function_space")}
+        fields = {n: self[n] for n, block in self.problem.space.blocks.items() if block.distributed}
         for experiment in self.problem.models:
             fields[f"state {experiment}".strip()] = self.solve(experiment).final
-        model: Any = next(iter(self.problem.models.values()))
+        model = next(iter(self.problem.models.values()))
         if not self.converged:
             fields = {f"{name} (not converged)": field for name, field in fields.items()}
         return self.problem.once(lambda: model.write(path, fields))
-
-
-def _vetted(problem: Problem, descent: Descent) -> Descent:
-    """Withdraw the verdict where the cost has no minimum, or no derivative. Collective."""
-    if name := _collapsed(problem, descent.point.x):
-        reason = f"the model meets the data exactly, so {name!r} falls to zero. Fix it or bound it"
-        return replace(descent, converged=False, reason=reason)
-    entries = problem.entries(descent.point.x)
-    models: list[Any] = [m for m in problem.models.values() if hasattr(m, "on_kink")]
-    if not any(m.on_kink({name: entries[name] for name in m.parameters}) for m in models):
-        return descent
-    reason = (
-        "the state lies on a kink of the model (ReLU, max or min), where a smooth method cannot "
-        f"tell whether it is optimal. Use nonsmooth_descent. It stopped as {descent.reason}"
-    )
-    return replace(descent, converged=False, reason=reason)
 
 
 def describe(problem: Problem, x: Array, gradient: Array | None = None) -> list[str]:
@@ -157,17 +161,6 @@ def describe(problem: Problem, x: Array, gradient: Array | None = None) -> list[
     return lines
 
 
-def _collapsed(problem: Problem, x: Array) -> str | None:
-    """An estimated σ that has fallen to rounding. The cost has no minimum then."""
-    for name, sigma in problem.noise_levels(x).items():
-        noise = problem.noise[name]
-        if noise.unknown in problem.parameters and noise.count:
-            free = sigma > problem.parameters[noise.unknown].limits[0][0]
-            if free and noise.count * sigma**2 < 1e-22 * noise.sum_of_squares(0 * noise.values):
-                return noise.unknown
-    return None
-
-
 def minimize(
     problem: Problem,
     start: Mapping[str, Any] | Array | None = None,
@@ -176,7 +169,7 @@ def minimize(
     formulation: str = "reduced",
     tolerance: float = 1e-8,
     max_iterations: int | None = None,
-    callback: Callable[[Point, Iterate], None] | None = None,
+    callback: Callback | None = None,
     progress: bool = True,
     checkpoint: str | Path | None = None,
 ) -> Fit:
@@ -188,34 +181,23 @@ def minimize(
             down; "gauss_newton" never does; "lbfgs" needs gradients only.
         formulation: "reduced" solves the model at every iterate. "all_at_once" keeps the states as
             unknowns too, and so never solves a nonlinear state equation.
-        tolerance: Stop when the gradient has fallen by this factor and the next step promises no
-            change worth making.
+        tolerance: Stop when the Newton decrement has fallen by this factor and the next step
+            promises no change worth making.
         max_iterations: By default 200, or 2000 for "lbfgs".
         callback: Called on every rank with each accepted point and its record.
         progress: Show progress once the fit has taken a few seconds.
         checkpoint: A folder to keep the progress in. The same call then resumes from it.
     """
+    x = first_vector(problem, start)
+    settings = {"the solver": method, "the tolerance": tolerance, "the start": problem.digest(x)}
+    with Run("minimize", problem, settings, checkpoint=checkpoint, progress=progress) as run:
+        options = (method, tolerance, max_iterations, callback, run)
+        descent = descend(problem, x, *options, formulation=formulation)
+        return run.finish(Fit.of(problem, descent, run.counts))
+
+
+def first_vector(problem: Problem, start: Mapping[str, Any] | Array | None) -> Array:
+    """The `x` that a solver starts from."""
     if not problem.parameters:
         raise ValueError("The problem has no unknowns. Declare a Scalar or a Field in the model.")
-    x = problem.vector(start)
-    settings = {"the solver": method, "the tolerance": tolerance, "the start": problem.digest(x)}
-    with (
-        Checkpoint(checkpoint, problem, "minimize", settings) as saved,
-        count() as counts,
-        progress_bar(problem.everyone, "fit", progress) as bar,
-    ):
-
-        def report(point: Point, iterate: Iterate) -> None:
-            bar.set_postfix(cost=iterate.cost, gradient=iterate.gradient_norm, refresh=False)
-            bar.update()
-            if callback is not None:
-                callback(point, iterate)
-
-        solved, advance = primal_dual(problem, report)
-        descent = descender(formulation)(
-            solved, x, method, tolerance, max_iterations, advance, saved
-        )
-    fit = Fit.of(problem, descent, counts)
-    if not fit.converged:
-        warnings.warn(f"The fit did not converge: {fit.reason}", ConvergenceWarning, 2)
-    return fit
+    return problem.vector(start)

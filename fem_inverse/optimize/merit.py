@@ -1,19 +1,30 @@
-"""Fitting all at once: condensed Newton steps, judged by an exact penalty function."""
+"""The search of the all-at-once formulation: condensed Newton steps, judged by an exact penalty.
 
-from collections.abc import Callable
-from typing import Any
+See Nocedal and Wright, Numerical Optimization, 2nd edition, 2006, sections 15.4 to 15.6.
+"""
+
+from contextlib import suppress
 
 import numpy as np
 
 from fem_inverse.errors import SolveError
-from fem_inverse.problem.objective import Objective, Point
-from fem_inverse.results.checkpoint import Checkpoint
+from fem_inverse.problem.objective import Objective
 from fem_inverse.spaces import Array
 
-from .active_set import advance, held
+from .active_set import advance
 from .all_at_once import AllAtOnce, Condensed, KKTPoint
-from .descent import FLAT, Descent, Iterate, descend
-from .newton import Direction, newton_search
+from .directions.direction import Memory, Step
+from .reduced import LineSearch
+from .scaling import NOISE, magnitude
+from .search import SUFFICIENT_DECREASE, Outcome, Trial, backtrack
+from .stopping import Distance
+
+FAR_OFF = 0.5
+"""States with a larger relative error say nothing of the unknowns, so they move alone."""
+NEARLY_SOLVED = 0.01
+"""With a larger error in the states, the multipliers are too poor for the full Hessian."""
+ONE_STEP_LEFT = 1e-5
+"""From this relative error, one more of Newton's corrections leaves about 1e-10."""
 
 
 def is_all_at_once(formulation: str) -> bool:
@@ -22,92 +33,65 @@ def is_all_at_once(formulation: str) -> bool:
     return formulation == "all_at_once"
 
 
-def descender(formulation: str) -> Callable[..., Descent]:
-    """`descend`, or its counterpart for the all-at-once formulation."""
-    return descend_all_at_once if is_all_at_once(formulation) else descend
+class AllAtOnceSearch(LineSearch):
+    """A line search on states and unknowns together, which solves no nonlinear state equation."""
 
+    model: Condensed
 
-def descend_all_at_once(
-    objective: Objective,
-    start: Array | KKTPoint,
-    method: str = "newton",
-    tolerance: float = 1e-8,
-    max_iterations: int | None = None,
-    callback: Callable[[Point, Iterate], None] | None = None,
-    saved: Checkpoint | None = None,
-) -> Descent:
-    """As `descend`, but no nonlinear state equation is ever solved. Collective.
+    def __init__(self, objective: Objective, method: str = "newton") -> None:
+        if method == "lbfgs":
+            raise ValueError('All at once, the method is "newton" or "gauss_newton", not "lbfgs".')
+        super().__init__(objective, method)
+        self.form = AllAtOnce(self.objective.cost, objective.everyone)
 
-    It has converged when the states need a relative correction below `tolerance`, and the next
-    step promises no change worth making.
-    """
-    if method not in ("newton", "gauss_newton"):
-        raise ValueError(f'All at once, the method is "newton" or "gauss_newton", not {method!r}.')
-    if not 0 < tolerance < 1:
-        raise ValueError(f"tolerance must lie between 0 and 1, not {tolerance}.")
-    if saved is not None and saved.folder is not None:
-        raise ValueError("An all-at-once fit keeps no checkpoint. Use the reduced formulation.")
-    space, limit = objective.space, 200 if max_iterations is None else max_iterations
-    search: Any = newton_search(objective, method != "newton")
-    if isinstance(start, KKTPoint):
-        point = start
-    else:
-        form = AllAtOnce(objective.cost, getattr(objective, "everyone", space.comm))
-        point = form.at(space.clip(start), form.start(space.clip(start)))
-    history, fraction, penalty = [], 0.0, 0.0
-    while True:
-        state, norm = point.residuals
-        history.append(Iterate(point.value, norm, fraction))
-        if callback is not None:
-            callback(point, history[-1])
-        fallen = norm and norm / max(iterate.gradient_norm for iterate in history)
-        status = f"the state residual is {state:.0e}, and the gradient fell by {fallen:.0e}"
-        while True:
-            model = point.condensed(search.exact)
-            direction = Direction.along(0 * point.x)
-            # States that are far off say nothing of the parameters, so they move alone.
-            if state < 0.5 and space.any(_free_gradient(point, model) != 0):
-                direction = search.direction(model, min(0.03, max(np.sqrt(fallen), 1e-4)))
-            gain = -space.pair(model.gradient, direction.step) / max(abs(point.value), 1e-300)
-            reach = space.norm(direction.step) / max(space.norm(point.x), 1e-300)
-            if state <= tolerance and (abs(gain) <= tolerance**2 or reach <= tolerance):
-                return Descent(point, True, status, history)
-            if len(history) > limit:
-                reason = f"max_iterations={limit} came first; {status}"
-                return Descent(point, False, reason, history)
-            penalty = max(penalty / 4, least_penalty(point, model))
-            trial, fraction, cause = line_search(point, model, direction, penalty)
-            if trial is not None:
-                break
-            if state <= max(tolerance, FLAT) and min(abs(gain), reach) <= FLAT:
-                return Descent(point, True, status, history)
-            if not search.forget():
-                return Descent(point, False, f"no step lowers the merit. {cause}", history)
-        if reach:
-            search.accept(point, trial, fraction)
-        search.exact &= trial.infeasibility < 0.01
-        point = trial
+    def start(self, x: Array) -> KKTPoint:
+        x = self.space.clip(x)
+        return self.form.at(x, self.form.start(x))
+
+    def resume(self, x: Array, memory: Memory) -> KKTPoint:
+        guessed = super().resume(x, memory)
+        with suppress(SolveError):  # Early iterates need not have states that solve the model.
+            return self.form.at(guessed.x, consistent_states(self.form, guessed.x))
+        return guessed
+
+    def near(self, point: KKTPoint, x: Array) -> KKTPoint:
+        return self.form.at(x, point.states)
+
+    def quadratic(self, point: KKTPoint) -> Condensed:
+        self.memory.exact &= point.infeasibility < NEARLY_SOLVED
+        return point.condensed(self.memory.exact)
+
+    def examine(self, point: KKTPoint) -> Distance:
+        if point.infeasibility < FAR_OFF:
+            return super().examine(point)
+        self.model = self.quadratic(point)
+        return Distance(np.inf, state=point.infeasibility)
+
+    def step(self, point: KKTPoint, accuracy: float) -> Outcome:
+        if point.infeasibility < FAR_OFF:
+            return super().step(point, accuracy)
+        return self.along(point, Step.along(0 * point.x))
+
+    def along(self, point: KKTPoint, step: Step) -> Outcome:
+        self.memory.penalty = max(self.memory.penalty / 4, least_penalty(point, self.model))
+        size = magnitude(self.objective, point.value)
+        return merit_search(point, self.model, step, self.memory.penalty, size)
 
 
 def consistent_states(form: AllAtOnce, x: Array) -> Array:
     """The states at a fixed `x`, by all-at-once steps from the models' guesses. Collective."""
     if not form.places:
         return np.zeros(0)
-    point, cause = form.at(x, form.start(x)), "Give the model a better guess."
+    outcome = Outcome(form.at(x, form.start(x)))
     for _ in range(100):
-        if point.infeasibility <= 1e-5:
+        if (point := outcome.point) is None:
+            break
+        if point.infeasibility <= ONE_STEP_LEFT:
             return point.states + point.correction
         model = point.condensed(False)
-        penalty = max(least_penalty(point, model), FLAT)
-        trial, _, cause = line_search(point, model, Direction.along(0 * x), penalty)
-        if trial is None:
-            break
-        point = trial
+        outcome = merit_search(point, model, Step.along(0 * x), least_penalty(point, model) or 1.0)
+    cause = outcome.error or "Give the model a better guess."
     raise SolveError(f"The all-at-once iteration found no states at these parameters. {cause}")
-
-
-def _free_gradient(point: KKTPoint, model: Condensed) -> Array:
-    return ~held(point.space, point.x, model.gradient) * model.gradient
 
 
 def least_penalty(point: KKTPoint, model: Condensed) -> float:
@@ -116,32 +100,30 @@ def least_penalty(point: KKTPoint, model: Condensed) -> float:
     return size and 2 * max(abs(model.slope), point.corrected_value - point.value) / size
 
 
-def line_search(
-    point: KKTPoint, model: Condensed, direction: Direction, penalty: float
-) -> tuple[KKTPoint | None, float, str]:
-    """Backtrack until the merit falls enough. Gives the point and fraction, or why it cannot."""
-    space, form, fraction = point.space, point.form, 1.0
-    cause = "Is the model smooth here? Try the reduced formulation, or a better start."
+def merit_search(
+    point: KKTPoint, model: Condensed, step: Step, penalty: float, cost: float = 0.0
+) -> Outcome:
+    """Search along a step, with the states following it. `cost` is the size of the cost."""
+    space, form = point.space, point.form
     merit, size = point.merit(point, penalty), form.norm(point.correction)
-    noise, rounding = FLAT * abs(merit), FLAT * form.norm(point.states)
-    for _ in range(20):
-        x = advance(space, point.x, direction.path(fraction))
+    noise, state_noise = NOISE * max(abs(merit), cost), NOISE * form.norm(point.states)
+
+    def attempt(fraction: float) -> Trial:
+        x = advance(space, point.x, step.path(fraction))
         slope = space.pair(model.gradient, x - point.x) + fraction * (model.slope - penalty * size)
-        enough = merit + (noise if fraction == 1 and -slope <= noise else 1e-4 * min(slope, 0))
-        try:
-            trial = point.moved(x, fraction)
-            remainder = point.remainder(trial)
-            error = remainder - (1 - fraction) * point.correction
-            # The linearised equations must hold roughly, whatever the cost gains.
-            if form.norm(error) <= 0.5 * form.norm(trial.states - point.states) + rounding:
-                value = trial.value + penalty * form.norm(remainder)
-                if value > enough:  # a second-order correction, against the Maratos effect
-                    trial = form.at(x, trial.states + error)
-                    value = point.merit(trial, penalty)
-                if value <= enough:
-                    trial.residuals  # noqa: B018 (a Jacobian that fails rejects the step too)
-                    return trial, fraction, ""
-        except SolveError as failure:
-            cause = str(failure)
-        fraction *= 0.4
-    return None, 0.0, cause
+        allowance = noise if fraction == 1 and -slope <= noise else 0.0
+        trial = point.moved(x, fraction)
+        remainder = point.remainder(trial)
+        error = remainder - (1 - fraction) * point.correction
+        # The linearised equations must hold roughly, whatever the cost gains.
+        if not form.norm(error) <= 0.5 * form.norm(trial.states - point.states) + state_noise:
+            return Trial(None)
+        change = trial.value + penalty * form.norm(remainder) - merit - allowance
+        if (
+            change > SUFFICIENT_DECREASE * slope
+        ):  # Correct to second order, against Maratos' effect.
+            trial = form.at(x, trial.states + error)
+            change = point.merit(trial, penalty) - merit - allowance
+        return Trial(trial, change, min(slope, 0.0))
+
+    return backtrack(attempt, tries=20, shrink=0.4)

@@ -1,26 +1,31 @@
 """Fits from many starts, to find the least of several minima."""
 
-import warnings
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from mpi4py import MPI
 
 from fem_inverse.ensemble import Ensemble
 from fem_inverse.errors import SolveError
 from fem_inverse.problem.problem import Problem
-from fem_inverse.results.checkpoint import Checkpoint
-from fem_inverse.runtime.progress import progress_bar
+from fem_inverse.results.plot import Panel
+from fem_inverse.results.result import Result
+from fem_inverse.results.run import Run
+from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array, Seed
 
-from .fit import ConvergenceWarning, Fit, minimize
+from .fit import Fit, minimize
+
+SAME_COST = 1e-6
+"""Fits agree if their costs do to this relative accuracy, which is well above their tolerance."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Multistart:
-    """The result of `multistart`.
+@record("Multistart", lambda old: old | {"doubts": old["fits"][0].doubts})
+class Multistart(Result):
+    """The result of `multistart`. Its doubts are those of the best fit.
 
     Attributes:
         fits: By rising cost, those that converged first.
@@ -34,19 +39,30 @@ class Multistart:
     def best(self) -> Fit:
         return self.fits[0]
 
-    def __repr__(self) -> str:
-        costs = [fit.cost for fit in self.fits if fit.converged]
-        agreeing = np.isclose(costs, self.best.cost, rtol=1e-6, atol=1e-9).sum()
-        starts = len(self.fits) + len(self.failures)
-        head = f"{starts} starts: {len(costs)} converged, {agreeing} of them"
-        head += f" to the least cost; {len(self.failures)} could not be solved."
-        lower = [fit.cost for fit in self.fits if fit.cost < self.best.cost - 1e-6 * abs(fit.cost)]
-        head += (
-            f" A fit that did not converge reached the lower cost {min(lower):.10g}."
-            if lower
-            else ""
+    @property
+    def everyone(self) -> MPI.Comm:
+        return self.best.everyone
+
+    def lines(self) -> list[str]:
+        costs, best = [fit.cost for fit in self.fits if fit.converged], self.best.cost
+        agreeing = np.isclose(costs, best, rtol=SAME_COST, atol=SAME_COST**1.5).sum()
+        head = f"{len(self.fits) + len(self.failures)} starts: {len(costs)} converged, {agreeing} "
+        lines = [f"{head}of them to the least cost; {len(self.failures)} could not be solved"]
+        if (least := min(fit.cost for fit in self.fits)) < best - SAME_COST * abs(least):
+            lines.append(f"A fit that did not converge reached the lower cost {least:.10g}.")
+        return lines + self.best.lines()[1:]
+
+    def to_frame(self) -> Any:
+        """A row for each fit, with its cost, its verdict and its scalars."""
+        import pandas as pd
+
+        rows = (
+            {"cost": f.cost, "converged": f.converged, **f.to_frame().estimate} for f in self.fits
         )
-        return f"{head}\n{self.best}"
+        return pd.DataFrame(rows)
+
+    def panels(self) -> list[Panel]:
+        return self.best.panels()
 
 
 def _draw(problem: Problem, count: int, seed: Seed) -> Array:
@@ -99,29 +115,21 @@ def multistart(
     drawn = _draw(problem, starts, seed) if isinstance(starts, int) else map(problem.vector, starts)
     vectors = list(drawn)
 
-    def run(x: Array) -> Fit | str:
+    def fit_from(x: Array) -> Fit | str:
         try:
             fit = minimize(problem, x, progress=False, **options)
         except SolveError as error:
             return str(error)
-        finally:
-            bar.update(ensemble.groups)
         return replace(fit, problem=None)  # type: ignore[arg-type]  # it must travel as plain data
 
     settings = {"the starts": problem.digest(np.array(vectors))}
     settings |= {name: value for name, value in options.items() if name != "callback"}
-    with (
-        Checkpoint(checkpoint, problem, "multistart", settings) as saved,
-        progress_bar(ensemble.everyone, "starts", progress, len(vectors)) as bar,
-        warnings.catch_warnings(),
-    ):
-        warnings.simplefilter("ignore", ConvergenceWarning)
-        outcomes = saved.map(ensemble, run, vectors)
+    shown = {"progress": progress, "total": len(vectors), "ensemble": ensemble}
+    with Run("multistart", problem, settings, checkpoint=checkpoint, **shown) as run:  # type: ignore[arg-type]
+        outcomes = run.map(fit_from, vectors)
     fits = [replace(fit, problem=problem) for fit in outcomes if isinstance(fit, Fit)]
     failures = {i: outcome for i, outcome in enumerate(outcomes) if isinstance(outcome, str)}
     if not fits:
         raise SolveError(f"The model could not be solved at any start. At the first: {failures[0]}")
     fits.sort(key=lambda fit: (not fit.converged, fit.cost))
-    if not fits[0].converged:
-        warnings.warn(f"No start converged. The best: {fits[0].reason}", ConvergenceWarning, 2)
-    return Multistart(fits, failures)
+    return run.finish(Multistart(fits, failures, doubts=fits[0].doubts))

@@ -1,16 +1,19 @@
 """A cost to minimise, and its derivatives at a point."""
 
+import copy
 from collections.abc import Mapping
 from functools import cached_property
+from typing import Self
 
 import numpy as np
+from mpi4py import MPI
 
 from fem_inverse.errors import SolveError
 from fem_inverse.maps import Linearization, Map, Pullback, on_rows
 from fem_inverse.runtime.counters import TOTAL
 from fem_inverse.spaces import Array, Mask, Space
 
-from .priors.prior import Action, Prior
+from .priors.prior import Action, Penalties, Prior
 
 FEW = 50
 """Up to this many scalars are worth a sweep each, as for a dense Hessian."""
@@ -48,6 +51,16 @@ class Point:
         if not np.isfinite(self.value):
             raise SolveError(f"The cost is {self.value} at these parameters.")
 
+    @property
+    def infeasibility(self) -> float:
+        """The relative error of the states, which is zero where the model has been solved."""
+        return 0.0
+
+    @property
+    def corrected_value(self) -> float:
+        """The cost once that error is removed."""
+        return self.value
+
     @cached_property
     def _pullback(self) -> Pullback:
         pullback = self.linearization.pullback(np.ones(1))
@@ -73,7 +86,18 @@ class Point:
 
 
 class Objective:
-    """A Map to the real line, with the penalties in it, which precondition it."""
+    """A Map to the real line, with the penalties in it, which precondition it.
+
+    Attributes:
+        cost_scale: The size that changes of the cost are compared with. By default that is the cost
+            itself, which will not do if it has an arbitrary additive constant such as `n log σ`.
+        recycles_curvature: Whether SQP may precondition a step by what earlier steps have learned.
+        has_duals: Whether some of its priors carry the dual variables of a descent.
+    """
+
+    cost_scale: float | None = None
+    recycles_curvature = True
+    has_duals = False
 
     def __init__(self, cost: Map, prior: Mapping[str, Prior] | None = None) -> None:
         self.cost, self.prior = cost, dict(prior or {})
@@ -81,6 +105,32 @@ class Objective:
 
     def at(self, x: Array) -> Point:
         return Point(self.cost, x)
+
+    @cached_property
+    def everyone(self) -> MPI.Comm:
+        """All ranks that work on the cost."""
+        return self.space.comm
+
+    def with_duals(self) -> Self:
+        """The objective for one descent, in which each nonsmooth prior keeps a dual variable.
+
+        Near a kink the Hessian holds over a tiny distance only, and Newton's method crawls. The
+        dual variable gives a curvature that holds much further, and that tends to the Hessian. See
+        Chan, Golub and Mulet, A nonlinear primal-dual method for total variation-based image
+        restoration, SIAM J. Sci. Comput. 20, 1999.
+        """
+        twin = copy.copy(self)
+        twin.prior = {name: prior.with_dual() for name, prior in self.prior.items()}
+        if self.has_duals or twin.prior == self.prior:
+            return self
+        twin.has_duals, penalties = True, Penalties(self.space, twin.prior)
+        twin.cost = self.cost.substitute(lambda f: penalties if isinstance(f, Penalties) else f)
+        return twin
+
+    def advance_duals(self, x: Array, fraction: float) -> None:
+        """Bring the dual variables along to the iterate that this fraction of a step led to."""
+        for name, prior in self.prior.items():
+            prior.advance(x[self.space.slices[name]], fraction)
 
     def scalar_curvatures(self, point: Point) -> dict[str, Array]:
         """The Gauss-Newton diagonal for the small blocks, whose scales nothing else tells."""

@@ -221,13 +221,3 @@ def _against_each_other(axes: Any, name: str, pairs: Sequence[tuple[Array, Array
         axes.plot(predicted[shown], measured[shown], ".", markersize=3)
     axes.axline((predicted[0], predicted[0]), slope=1, color="k", linewidth=0.8)
     axes.set(title=plain(name), xlabel="model", ylabel="measured")
-
-
-def fit(result: Any, path: str | Path | None) -> Any:
-    """The fields of a Fit, its readings and its convergence."""
-    problem = result.problem
-    panels = field_panels(problem, {"{}": problem.natural.at(result.x).value})
-    panels += reading_panels(problem, result.predictions)
-    if len(result.history) > 1 or not panels:  # the fit of a chosen weight has no history
-        panels.append(partial(convergence, norms=[step.gradient_norm for step in result.history]))
-    return figure(problem.everyone, panels, path, "" if result.converged else "NOT CONVERGED")

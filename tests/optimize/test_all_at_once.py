@@ -10,7 +10,7 @@ from ufl import dx
 
 import fem_inverse as fi
 from fem_inverse.optimize.all_at_once import AllAtOnce
-from fem_inverse.optimize.merit import descend_all_at_once
+from fem_inverse.optimize.descent import descend
 from fem_inverse.problem.objective import Point
 from fem_inverse.spaces import allsum
 
@@ -43,7 +43,7 @@ def test_the_fit_is_the_reduced_one_without_a_nonlinear_solve(kind, monkeypatch)
     problem = problem_of(kind)
     reduced = fi.minimize(problem)
     monkeypatch.delattr("fem_inverse.stepping.segment.solve_nonlinear")
-    descent = descend_all_at_once(problem, problem.initial)
+    descent = descend(problem, problem.initial, formulation="all_at_once")
     assert descent.converged, descent.reason
     assert len(descent.history) < 25
     assert descent.point.value == pytest.approx(reduced.cost, rel=1e-7)

@@ -203,7 +203,7 @@ def test_multistart_finds_the_deeper_well_with_or_without_an_ensemble():
     shared = fi.multistart(two_wells(ensemble.comm), 5, ensemble=ensemble)
     assert shared.best["c"] == pytest.approx(-1)
     assert [fit.cost for fit in shared.fits] == pytest.approx([fit.cost for fit in alone.fits])
-    assert str(shared).startswith("5 starts: 5 converged")
+    assert str(shared).startswith("Converged: 5 starts: 5 converged")
 
 
 def test_an_ensemble_shares_out_the_experiments_of_a_table(tmp_path):

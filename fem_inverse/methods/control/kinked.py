@@ -9,14 +9,13 @@ from mpi4py import MPI
 
 from fem_inverse.errors import SolveError
 from fem_inverse.maps import Map
-from fem_inverse.optimize.active_set import held
+from fem_inverse.optimize.active_set import free_gradient, held
 from fem_inverse.optimize.all_at_once import AllAtOnce, KKTPoint
 from fem_inverse.problem.objective import Point
 from fem_inverse.problem.observations import WholeField
 from fem_inverse.problem.problem import Problem
+from fem_inverse.runtime.records import stored
 from fem_inverse.spaces import Array, allsum
-
-from .result import free_gradient
 
 ROUNDING = 1e-9
 """A solution this near to a kink, relative to the switching functions, is on it."""
@@ -29,6 +28,7 @@ class Slope(NamedTuple):
     state: Any
 
 
+@stored("Stationarity")
 class Stationarity(NamedTuple):
     """How far a control is from stationarity. The first three are relative, and zero at best.
 
@@ -61,8 +61,7 @@ class Kinked:
     def __init__(self, problem: Problem) -> None:
         if len(problem.models) > 1 or problem.ensemble is not None:
             raise ValueError("The nonsmooth methods take a problem with one model and no ensemble.")
-        model: Any = problem.model()
-        self.kinks: Any = model.kinks() if hasattr(model, "kinks") else None
+        self.kinks = problem.model().kinks()
         if self.kinks is None:
             raise ValueError(
                 "The model has no kinks: no ReLU, max_value or min_value of the state or the "
@@ -150,7 +149,10 @@ class Kinked:
             gain = side * (self.kinks.reaction(clarke.multipliers) - load)
             wrong += float(allsum(comm, np.sum(np.minimum(gain, 0) ** 2)))
         sign = wrong and float(np.sqrt(wrong / max(float(allsum(comm, load @ load)), wrong)))
-        B, C = abs(self.steepest(starts, band)) / scale, free_gradient(clarke) / scale
+        B, C = (
+            abs(self.steepest(starts, band)) / scale,
+            self.space.dual_norm(free_gradient(clarke)) / scale,
+        )
         inside = (self.space.lower < self.x) & (self.x < self.space.upper)
         active = self.space.split(np.where(inside, 0.0, 1.0))
         measures = self.kinks.measure(band), *self.kinks.overlap(band, active)

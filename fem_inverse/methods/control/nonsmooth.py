@@ -1,30 +1,38 @@
 """A descent method for models with kinks, such as those with a ReLU network."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import replace
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fem_inverse.errors import SolveError
 from fem_inverse.optimize.active_set import advance
-from fem_inverse.optimize.descent import Descent, Iterate
-from fem_inverse.optimize.newton import newton_search
+from fem_inverse.optimize.descent import iterate
+from fem_inverse.optimize.directions.direction import Memory
+from fem_inverse.optimize.fit import first_vector
+from fem_inverse.optimize.search import Outcome, Search, Trial, backtrack
+from fem_inverse.optimize.stopping import Distance, Stopping
 from fem_inverse.problem.objective import Point
 from fem_inverse.problem.problem import Problem
-from fem_inverse.runtime.counters import count
-from fem_inverse.runtime.progress import progress_bar
+from fem_inverse.results.run import Run
+from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array
 
-from . import sqp
 from .kinked import Kinked, Stationarity
-from .result import Control, check_settings, free_gradient, gradient_scale
+from .result import Control
+from .sqp import SQPSearch
 
 WIDEST, NARROWEST = 1e-2, 1e-11
-"""The range of the smoothing, relative to the switching functions."""
+"""The range of widths over which kinks are rounded, relative to the switching functions. Below it
+the solves are too inexact to tell the sides of a kink apart."""
+GOOD_GAIN = 1e-3
+"""While full steps gain this part of the cost, only the kinks that the state is on are rounded."""
+AUXILIARY_STEPS = 30
+"""The most steps of SQP for one auxiliary problem. Its solution only has to give a direction."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@record("NonsmoothControl")
 class NonsmoothControl(Control):
     """The result of `nonsmooth_descent`.
 
@@ -34,18 +42,90 @@ class NonsmoothControl(Control):
     """
 
     stationarity: Stationarity
-    knows_kinks = True
 
-    def __repr__(self) -> str:
+    def lines(self) -> list[str]:
         s = self.stationarity
         qualification = "fails" if s.overlap_measure else "holds"
-        return (
-            f"{super().__repr__()}\n"
-            f"  distance from stationarity  B {s.B:.1e}, C {s.C:.1e}, strong {s.strong:.1e}\n"
-            f"  measure of the kink set  {s.kink_measure:.3g} (within {s.band:.1e} of a kink)\n"
-            f"  measure of the active set  {s.active_measure:.3g}, of both "
-            f"{s.overlap_measure:.3g}: the constraint qualification {qualification}"
+        return [
+            *super().lines(),
+            f"distance from stationarity  B {s.B:.1e}, C {s.C:.1e}, strong {s.strong:.1e}",
+            f"measure of the kink set  {s.kink_measure:.3g} (within {s.band:.1e} of a kink)",
+            f"measure of the active set  {s.active_measure:.3g}, of both "
+            f"{s.overlap_measure:.3g}: the constraint qualification {qualification}",
+        ]
+
+
+class NonsmoothSearch(Search):
+    """A line search on the true cost, towards the solution of a problem with rounded kinks.
+
+    Attributes:
+        probe: The state and the unknowns of the last such solution.
+        width: How widely the kinks were rounded for it.
+        narrow_enough: Whether all kinks were rounded then, and by no more than the tolerance.
+    """
+
+    def __init__(self, problem: Problem, tolerance: float) -> None:
+        self.objective, self.kinked = problem.with_duals(), Kinked(problem)
+        self.memory, self.tolerance, self.narrow_enough = Memory(), tolerance, False
+
+    def start(self, x: Array) -> Point:
+        point, kinked, memory = super().start(x), self.kinked, self.memory
+        kinked.center(point.x)
+        self.probe, self.width = (kinked.state, point.x), WIDEST * (kinked.size or 1.0)
+        if not memory.slope_scale:
+            # The gradient vanishes at a good start. The penalty's does not, nor does the cost.
+            space, size = point.space, point.space.norm(point.x)
+            penalty = space.dual_norm(kinked.problem.penalty.at(point.x).adjoint(np.ones(1)))
+            least = penalty or (size and abs(point.value) / size)
+            memory.slope_scale = max(self.gradient_norm(point), least) or 1.0
+        return point
+
+    @property
+    def rounding(self) -> float:
+        """The relative width over which the next auxiliary problem rounds the kinks."""
+        return WIDEST / 10 ** max(self.memory.narrowings - 1, 0)
+
+    def stationarity(self) -> Stationarity:
+        self.measures = self.measures or self.kinked.stationarity(
+            self.probe, self.width, self.memory.slope_scale
         )
+        return self.measures
+
+    measures: Stationarity | None = None
+
+    def examine(self, point: Point) -> Distance:
+        # The measures are relative slopes. The stopping rule compares them with the tolerance.
+        return Distance(max(self.stationarity()[:2]) if self.narrow_enough else np.inf)
+
+    def step(self, point: Point, accuracy: float) -> Outcome:
+        kinked, rounding, everywhere = self.kinked, self.rounding, self.memory.narrowings > 0
+        if rounding < NARROWEST / 2:
+            self.memory.narrowings += 1
+            return Outcome()
+        self.width, self.measures = rounding * (kinked.size or 1.0), None
+        self.narrow_enough = everywhere and rounding <= 1.001 * self.tolerance
+        kinked.kinks.smooth(np.inf if everywhere else self.width, self.width)
+        inner = Stopping(0.01 * max(self.tolerance, rounding * everywhere), AUXILIARY_STEPS)
+        start = self.probe[1] if everywhere else point.x
+        solution = iterate(SQPSearch(kinked.smoothed), start, inner).point
+        self.probe = (kinked.smoothed_states.at(solution.x).value, solution.x)
+        promise = max(point.value - solution.value, 1e-300)
+
+        def attempt(fraction: float) -> Trial:
+            x = advance(point.space, point.x, fraction * (solution.x - point.x))
+            trial = self.objective.at(x)
+            return Trial(trial, trial.value - point.value, -fraction * promise)
+
+        outcome = backtrack(attempt, tries=8, shrink=0.5)
+        if outcome.point is not None:
+            kinked.center(outcome.point.x)
+        # Once kinks that the state has not reached block the steps, all are rounded, ever less.
+        if everywhere or outcome.fraction < 1 or promise <= GOOD_GAIN * abs(point.value):
+            self.memory.narrowings += 1
+        return outcome
+
+    def recover(self) -> bool:
+        return self.rounding > NARROWEST / 20
 
 
 def nonsmooth_descent(
@@ -55,6 +135,7 @@ def nonsmooth_descent(
     tolerance: float = 1e-6,
     max_iterations: int = 100,
     progress: bool = True,
+    checkpoint: str | Path | None = None,
 ) -> NonsmoothControl:
     """Lower the cost of a steady model with kinks until it is B- and C-stationary. Collective.
 
@@ -64,64 +145,19 @@ def nonsmooth_descent(
     Args:
         start: Values by name, or a flat vector; by default those of the declarations.
         tolerance: For the relative distances from stationarity, and for the smoothing.
-        max_iterations: The most auxiliary problems to solve.
+        checkpoint: A folder to keep the progress in. The same call then resumes from it.
     """
-    check_settings(problem, tolerance, max_iterations)
-    kinked, space = Kinked(problem), problem.space
-    with count() as counts, progress_bar(problem.everyone, "descent", progress) as bar:
-        point = problem.at(space.clip(problem.vector(start)))
-        scale = gradient_scale(problem, point)
-        history = [Iterate(point.value, free_gradient(point), 0.0)]
-        kinked.center(point.x)
-        probe, smoothing, everywhere = (kinked.state, point.x), WIDEST, False
-        width, measures = smoothing * (kinked.size or 1.0), None
-        reason = f"max_iterations={max_iterations} came first"
-        for _ in range(max_iterations):
-            width, measures = smoothing * (kinked.size or 1.0), None
-            kinked.kinks.smooth(np.inf if everywhere else width, width)
-            accuracy = max(1e-2 * tolerance, 1e-2 * smoothing) if everywhere else 1e-2 * tolerance
-            solution = _auxiliary(kinked, probe[1] if everywhere else point.x, scale, accuracy)
-            probe = (kinked.smoothed_states.at(solution.x).value, solution.x)
-            promise = point.value - solution.value
-            trial, fraction = _line_search(problem, point, solution.x - point.x, promise)
-            if trial is not None:
-                point = trial
-                history.append(Iterate(point.value, free_gradient(point), fraction))
-                kinked.center(point.x)
-            bar.update()
-            if fraction == 1 and promise > 1e-3 * abs(point.value) and not everywhere:
-                continue
-            if everywhere and smoothing <= 1.001 * tolerance:
-                measures = kinked.stationarity(probe, width, scale)
-                if max(measures.B, measures.C) <= tolerance or smoothing <= NARROWEST:
-                    reason = "no step lowers the cost, however little the kinks are smoothed"
-                    break
-            # Kinks that the state has not reached now block the steps, so all are taken in.
-            smoothing, everywhere = smoothing / (10 if everywhere else 1), True
-        finished = measures is not None
-        measures = measures or kinked.stationarity(probe, width, scale)
-    converged = finished and max(measures.B, measures.C) <= tolerance
-    reason = f"it is B- and C-stationary to {tolerance:.0e}" if converged else reason
-    descent = Descent(point, converged, reason, history)
-    return NonsmoothControl.conclude(problem, descent, counts, stationarity=measures)
-
-
-def _auxiliary(kinked: Kinked, x: Array, scale: float, tolerance: float) -> Point:
-    """Solve the smoothed problem, as far as a few steps of SQP get."""
-    smoothed = kinked.smoothed
-    search = newton_search(smoothed, False)
-    return sqp.iterate(search, smoothed.at(x), scale, tolerance, 30)[0].point
-
-
-def _line_search(
-    problem: Problem, point: Point, step: Array, promise: float
-) -> tuple[Point | None, float]:
-    """Backtrack until the true cost falls by a share of what the auxiliary problem promised."""
-    for fraction in 0.5 ** np.arange(8):
-        try:
-            trial = problem.at(advance(problem.space, point.x, fraction * step))
-        except SolveError:
-            continue
-        if trial.value < point.value - 1e-4 * fraction * max(promise, 0.0):
-            return trial, float(fraction)
-    return None, 0.0
+    x, stopping = first_vector(problem, start), Stopping(tolerance, max_iterations, tolerance)
+    settings = {"the tolerance": tolerance, "the start": problem.digest(x)}
+    with Run(
+        "nonsmooth_descent", problem, settings, checkpoint=checkpoint, progress=progress
+    ) as run:
+        search = NonsmoothSearch(problem, tolerance)
+        descent = iterate(search, x, stopping, run=run)
+        found = {
+            "stationarity": search.stationarity(),
+            "checked": f"it is B- and C-stationary to {tolerance:.0e}",
+        }
+        result = NonsmoothControl.of(problem, descent, run.counts, **found)
+        doubts = tuple(doubt for doubt in result.doubts if doubt.kind != "kink")
+        return run.finish(replace(result, doubts=doubts))

@@ -1,8 +1,15 @@
-"""The semismooth Newton method for the whole KKT system."""
+"""The semismooth Newton method for the whole KKT system.
 
-from collections.abc import Callable, Mapping
+It is the primal-dual active-set method of `optimize/active_set.py`, with a new linearisation of the
+model for each active set.
+"""
+
+import math
+from collections.abc import Mapping
 from contextlib import suppress
+from dataclasses import replace
 from functools import partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -10,27 +17,124 @@ import numpy as np
 from fem_inverse.errors import SolveError
 from fem_inverse.linalg.conjugate_gradients import conjugate_gradients
 from fem_inverse.optimize.active_set import held
-from fem_inverse.optimize.all_at_once import AllAtOnce, KKTPoint
-from fem_inverse.optimize.descent import Descent, Iterate
-from fem_inverse.optimize.newton import newton_search
+from fem_inverse.optimize.all_at_once import KKTPoint
+from fem_inverse.optimize.descent import Descent, iterate
+from fem_inverse.optimize.directions.direction import Memory
+from fem_inverse.optimize.directions.newton_cg import NewtonCG
+from fem_inverse.optimize.fit import first_vector
+from fem_inverse.optimize.merit import AllAtOnceSearch
+from fem_inverse.optimize.scaling import magnitude
+from fem_inverse.optimize.search import Outcome
+from fem_inverse.optimize.stopping import Distance, Stopping
 from fem_inverse.problem.objective import Point
 from fem_inverse.problem.problem import Problem
-from fem_inverse.runtime.counters import count
-from fem_inverse.runtime.progress import progress_bar
+from fem_inverse.results.run import Run
+from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Array
 
-from . import sqp
-from .result import (
-    KKTResidual,
-    OptimalControl,
-    check_settings,
-    gradient_scale,
-    kkt_residual,
-    revised_scale,
-)
+from .result import OptimalControl
+from .sqp import SQPSearch
 
 PATIENCE = 5
 """After so many steps without a new least residual, the iteration is taken to be lost."""
+
+
+class SemismoothSearch(AllAtOnceSearch):
+    """Full Newton steps, with a step of SQP whenever they fail or get lost.
+
+    Attributes:
+        anchor: The unknowns that the last such step led to, or the start.
+        best, least: The unknowns with the least residual since then, and that residual.
+        stale: The number of steps since it was found.
+    """
+
+    loosest, order = SQPSearch.loosest, SQPSearch.order
+
+    def __init__(self, problem: Problem) -> None:
+        super().__init__(problem)
+        self.direction, self.largest_gain = NewtonCG(self.objective, self.memory, False), 1e-300
+
+    def start(self, x: Array) -> KKTPoint:
+        self.anchor = self.best = x = self.space.clip(x)
+        self.least, self.stale = np.inf, 0
+        try:
+            return self.form.at(x, self.form.start(x, solve=True))
+        except SolveError:  # The model need not have a solution for the first control.
+            return super().start(x)
+
+    def resume(self, x: Array, memory: Memory) -> KKTPoint:
+        return self.start(x)  # Its steps take nothing from earlier ones.
+
+    def examine(self, point: KKTPoint) -> Distance:
+        self.model, self.inside = point, self.space.clip(point.x)
+        active = held(self.space, point.x, point.gradient) | (self.inside != point.x)
+        self.free = ~active if self.space.any(active) else None
+        self.direction.refresh(point)
+        self.preconditioner = self.direction.preconditioner(self.inside, self.free)
+        self.left = self.distance(point, -self.preconditioner(point.gradient))
+        return self.left
+
+    def step(self, point: KKTPoint, accuracy: float) -> Outcome:
+        gain, _, state, bounds = self.left
+        self.largest_gain, self.stale = max(self.largest_gain, gain), self.stale + 1
+        if (
+            residual := math.hypot(math.sqrt(abs(gain) / self.largest_gain), state, bounds)
+        ) < self.least:
+            self.least, self.best, self.stale = residual, point.x, 0
+        if self.stale < PATIENCE:
+            with suppress(SolveError):
+                if (trial := self._newton_step(point, accuracy)) is not None:
+                    return Outcome(trial, 1.0)
+        outcome, search = Outcome(), SQPSearch(self.objective)
+        if (solved := self.cheapest(self.anchor, self.best, point.x)) is not None:
+            search.memory.exact = True
+            while outcome.point is None and (outcome.distance is None or search.recover()):
+                search.examine(solved)
+                outcome = search.step(solved, 0.03)
+        if outcome.point is None:
+            return outcome._replace(distance=self.left)
+        return Outcome(self.start(outcome.point.x), outcome.fraction)
+
+    def recover(self) -> bool:
+        return False
+
+    def _newton_step(self, point: KKTPoint, accuracy: float) -> KKTPoint | None:
+        """Put the active entries on their bounds, and solve the linearised system for the rest."""
+        space, inside = self.space, self.inside
+        for exact in (True, False):  # Gauss-Newton takes over where the Hessian is not positive.
+            hessian, gradient = partial(point.hessian, exact=exact), point.condensed(exact).gradient
+            if space.any(inside != point.x):
+                gradient = gradient + hessian(inside - point.x)
+            found = conjugate_gradients(
+                hessian, -gradient, space, self.preconditioner, accuracy, free=self.free
+            )
+            if found.definite:
+                trial = point.moved(inside + found.solution)
+                sizes = [trial.infeasibility, space.dual_norm(trial.gradient)]
+                return trial if np.isfinite(sizes).all() else None
+        return None
+
+    def cheapest(self, *candidates: Array) -> Point | None:
+        """The model solved at that candidate which, within the bounds, has the least cost."""
+        points = []
+        for x in candidates:
+            with suppress(SolveError):
+                points.append(self.objective.at(self.space.clip(x)))
+        return min(points, key=lambda point: point.value, default=None)
+
+    def solved(self, descent: Descent, tolerance: float) -> Descent:
+        """The descent with the model's own solution, which must be the one that was optimised."""
+        point, doubts = descent.point, descent.doubts
+        end = self.cheapest(point.x, *([self.anchor] if doubts else []))
+        gap = abs(point.corrected_value - end.value) if end and not doubts else np.inf
+        allowed = 2 * np.sqrt(tolerance) * magnitude(self.objective, point.value)
+        if not doubts and gap > allowed + tolerance * abs(descent.history[0].cost - point.value):
+            message = (
+                "the optimal state is on a branch that the model's own solve does not find. Give "
+                "the model a guess= nearer to the target, or use sqp"
+            )
+            doubts = (Doubt("branch", message),)
+        return replace(descent, point=end or self.near(point, self.inside), doubts=doubts)
 
 
 def semismooth_newton(
@@ -40,6 +144,7 @@ def semismooth_newton(
     tolerance: float = 1e-8,
     max_iterations: int = 100,
     progress: bool = True,
+    checkpoint: str | Path | None = None,
 ) -> OptimalControl:
     """Solve the KKT system for state, adjoint and control together. Collective.
 
@@ -49,93 +154,14 @@ def semismooth_newton(
     Args:
         start: Values by name, or a flat vector; by default those of the declarations.
         tolerance: For the relative KKT residual.
+        checkpoint: A folder to keep the progress in. The same call then resumes from it.
     """
-    check_settings(problem, tolerance, max_iterations)
-    with count() as counts, progress_bar(problem.everyone, "Newton", progress) as bar:
-        x = problem.space.clip(problem.vector(start))
-        descent, residuals = _iterate(problem, x, tolerance, max_iterations, bar.update)
-    return OptimalControl.conclude(problem, descent, counts, residuals=residuals)
-
-
-def _iterate(
-    problem: Problem, anchor: Array, tolerance: float, limit: int, tick: Callable[[], Any]
-) -> tuple[Descent, list[KKTResidual]]:
-    form, history, residuals = AllAtOnce(problem.cost, problem.everyone), [], []
-    try:
-        point, guessed = form.at(anchor, form.start(anchor, solve=True)), False
-    except SolveError:  # the model need not have a solution for the first control
-        point, guessed = form.at(anchor, form.start(anchor)), True
-    scale, least, best, stale = gradient_scale(problem, point), np.inf, anchor, 0
-    while True:
-        if (revised := revised_scale(point, scale, tolerance)) < scale:
-            scale, least = revised, np.inf
-        residuals.append(residual := kkt_residual(point, scale))
-        history.append(Iterate(point.value, scale * residual.stationarity, 1.0))
-        if reason := sqp.verdict(residual.total, tolerance, len(history) - 1, limit):
-            break
-        stale += 1
-        if residual.total < least:
-            least, best, stale = residual.total, point.x, 0
-        accuracy = sqp.forcing(residual.total, tolerance)
-        trial = _newton_step(problem, point, accuracy) if stale < PATIENCE else None
-        if trial is None:
-            solved = _better(problem, anchor, best, point.x)
-            moved = solved and sqp.step(newton_search(problem, False), solved, 0.03)[0]
-            if moved is None:
-                reason = "neither Newton's step nor a line search makes progress. Start elsewhere."
-                break
-            anchor, least = moved.x, np.inf
-            trial = form.at(anchor, form.start(anchor, solve=True))
-        point = trial
-        if guessed:  # a guess that fits the target has no gradient to measure others by
-            scale, least, guessed = gradient_scale(problem, point), np.inf, False
-        tick()
-    # The result's state is the model's own solution, so that must be the one that was optimised.
-    converged = residual.total <= tolerance
-    solved = _better(problem, point.x, *([] if converged else [anchor]))
-    if converged and not (solved and _same_state(point, solved, tolerance)):
-        converged = False
-        reason = (
-            "the optimal state is on a branch that the model's own solve does not find. Give the "
-            "model a guess= nearer to the target, or use sqp."
-        )
-    end = solved or form.at(problem.space.clip(point.x), point.states)
-    if not converged:
-        residuals[-1] = kkt_residual(end, scale)
-    return Descent(end, converged, reason, history), residuals
-
-
-def _newton_step(problem: Problem, point: KKTPoint, accuracy: float) -> KKTPoint | None:
-    """Put the active entries on their bounds, and solve the linearised system for the rest."""
-    space, inside = point.space, point.space.clip(point.x)
-    active = held(space, point.x, point.gradient) | (inside != point.x)
-    free = ~active if space.any(active) else None
-    try:
-        preconditioner = problem.preconditioner(inside, problem.scalar_curvatures(point), free)
-        for exact in (True, False):  # Gauss-Newton where the Hessian is not positive
-            hessian, gradient = partial(point.hessian, exact=exact), point.condensed(exact).gradient
-            if space.any(inside != point.x):
-                gradient = gradient + hessian(inside - point.x)
-            found = conjugate_gradients(
-                hessian, -gradient, space, preconditioner, accuracy, free=free
-            )
-            if found.definite:
-                trial = point.moved(inside + found.solution)
-                return trial if np.isfinite(trial.residuals).all() else None
-    except SolveError:
-        pass
-    return None
-
-
-def _better(problem: Problem, *candidates: Array) -> Point | None:
-    """The model solved at that candidate which, within the bounds, has the least cost."""
-    points = []
-    for x in candidates:
-        with suppress(SolveError):
-            points.append(problem.at(problem.space.clip(x)))
-    return min(points, key=lambda point: point.value, default=None)
-
-
-def _same_state(point: KKTPoint, solved: Point, tolerance: float) -> bool:
-    size = abs(point.value) + abs(solved.value)
-    return abs(point.corrected_value - solved.value) <= np.sqrt(tolerance) * size + tolerance**2
+    x, stopping = first_vector(problem, start), Stopping(tolerance, max_iterations)
+    settings = {"the tolerance": tolerance, "the start": problem.digest(x)}
+    with Run(
+        "semismooth_newton", problem, settings, checkpoint=checkpoint, progress=progress
+    ) as run:
+        search = SemismoothSearch(problem)
+        descent = search.solved(iterate(search, x, stopping, run=run), tolerance)
+        result = OptimalControl.of(problem, descent, run.counts, residuals=descent.residuals)
+        return run.finish(result)

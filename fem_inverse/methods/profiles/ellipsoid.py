@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 
 from fem_inverse.methods.regularization.ivanov import IvanovFit
-from fem_inverse.optimize.bordered import Bordered
+from fem_inverse.optimize.constrained.program import Node
 from fem_inverse.optimize.fit import Fit
 from fem_inverse.problem.objective import Point
 from fem_inverse.problem.problem import Problem
@@ -89,20 +89,11 @@ class Ellipsoid:
         return pictures.ellipsoid(self, path)
 
 
-def covariance(system: Bordered, rows: Array) -> Array:
+def covariance(node: Node, rows: Array, exact: bool) -> Array:
     """`rows H⁻¹ rowsᵀ`, or NaN if the Hessian is not positive. Collective."""
-    pair, steps, loose = system.space.pair, [], []
-    for row in rows:
-        # For so large a gradient it is the solver's relative accuracy that counts.
-        size = 1e9 / (np.sqrt(pair(row / system.metric, row)) or 1.0)
-        move = system.solve(-size * row)
-        step = move.step / size
-        if not (move.definite and move.solved):
-            return np.full((len(rows), len(rows)), np.nan)
-        steps.append(step)
-        # The variance is unbounded if it is the solver's faint damping that limits it.
-        loose.append(move.damping * system.norm(step) ** 2 > 0.1 * pair(row, step))
-    matrix = pair(rows, np.array(steps))
+    if (found := node.inverse_hessian(rows, exact)) is None:
+        return np.full((len(rows), len(rows)), np.nan)
+    matrix, loose = node.space.pair(rows, found[0]), found[1]
     matrix = np.where(np.logical_or.outer(loose, loose), np.nan, (matrix + matrix.T) / 2)
     matrix[loose, loose] = np.inf
     return matrix
@@ -131,8 +122,7 @@ def ellipsoid(
     # One at a time, as each point of a prediction holds a solution and its factorisation.
     points = (Point(quantity.map, fit.x, counted=False) for quantity in wanted)
     centre, rows = map(np.array, zip(*((p.value, p.gradient) for p in points), strict=True))
-    system = optimum_of(fit, program).system(exact=not fisher)
-    matrix = covariance(system, rows)
+    matrix = covariance(optimum_of(fit, program), rows, exact=not fisher)
     if np.isnan(matrix.diagonal()).any():
         raise ValueError(
             "The Hessian is not positive here, as on a bound or a saddle, or could not be "

@@ -5,8 +5,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fem_inverse.errors import SolveError
-from fem_inverse.optimize.bordered import Move
-from fem_inverse.optimize.constrained import RADIUS, Node, Settled, Target, residual, settle
+from fem_inverse.optimize.constrained.bordered import Move
+from fem_inverse.optimize.constrained.program import RADIUS, HeldValue, Node
+from fem_inverse.optimize.constrained.search import Settled, decrement, settle
 from fem_inverse.problem.objective import small_blocks
 from fem_inverse.spaces import Vector
 
@@ -66,11 +67,11 @@ class Follower:
         pressing = "" if point is self.origin else self._pressing(point)
         rise, corrections = node.value + move.change - self.least, max(len(point.history) - 1, 0)
         slope = 0.0 if point is self.origin and not self._held() else -move.multiplier
-        return _Row(node.quantity, rise, slope, residual(move), corrections, pressing, node.x)
+        return _Row(node.quantity, rise, slope, decrement(move), corrections, pressing, node.x)
 
     def _held(self) -> bool:
         """Whether a constraint binds at the optimum, so that the profile may start with a slope."""
-        return self.space.any(self.origin.move.pressure != 0)
+        return self.space.any(self.origin.move.bound_multipliers != 0)
 
     def _constraints(self, node: Node, move: Move, start: Move | None) -> dict[str, float]:
         """What the rise of the cost would lose if each constraint gave way by its own size.
@@ -78,7 +79,7 @@ class Follower:
         The constraints on a field bind almost always, so they count for less.
         """
         space, program, own = self.space, self.program, self.quantity.entry
-        force = np.abs(move.pressure) - (np.abs(start.pressure) if start else 0.0)
+        force = np.abs(move.bound_multipliers) - (np.abs(start.bound_multipliers) if start else 0.0)
         sizes = space.scales * np.sqrt(space.weights / node.metric)
         force *= np.minimum(sizes, space.upper - space.lower)
         if own is not None:
@@ -190,7 +191,7 @@ class Follower:
             factor = min(4.0, 0.9 * (allowed / max(error, 1e-300)) ** (1 / 3))
             if error > allowed:
                 return None, max(factor, 0.3), ("failure", "the integration step became too short")
-            target = Target(last.value + shift, length / 4)
+            target = HeldValue(last.value + shift, length / 4)
             point = settle(node, target, self.method.exact, CORRECTIONS)
         except SolveError as error:
             return None, 0.4, ("failure", str(error))

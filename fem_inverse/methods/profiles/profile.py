@@ -10,11 +10,12 @@ import numpy as np
 from fem_inverse.ensemble import Ensemble
 from fem_inverse.methods.regularization.ivanov import IvanovFit
 from fem_inverse.optimize.all_at_once import AllAtOnce
-from fem_inverse.optimize.constrained import Node
-from fem_inverse.optimize.fit import ConvergenceWarning, Fit
+from fem_inverse.optimize.constrained.program import Node
+from fem_inverse.optimize.fit import Fit
 from fem_inverse.optimize.merit import consistent_states, is_all_at_once
 from fem_inverse.results.checkpoint import Checkpoint
 from fem_inverse.runtime.counters import Counts, count
+from fem_inverse.runtime.doubts import ConvergenceWarning
 from fem_inverse.runtime.memory import check_memory
 from fem_inverse.runtime.progress import progress_bar
 from fem_inverse.spaces import Array
@@ -83,7 +84,7 @@ def profile(
             origin = Node(own, y, shared.terms[0])
             row, std = origin.terms[1].gradient, np.nan
             if not isinstance(fit, IvanovFit):
-                std = float(np.sqrt(covariance(origin.system(exact=True), row[None])[0, 0]))
+                std = float(np.sqrt(covariance(origin, row[None], exact=True)[0, 0]))
             found = Follower(origin, quantity, sign, METHODS[method], goal).follow(std, max_points)
         bar.update(groups.groups)
         return found, std, counts, setup

@@ -8,9 +8,8 @@ import numpy as np
 from fem_inverse.maps import Linear, Map, real_line
 from fem_inverse.methods.regularization.ivanov import IvanovFit, constraint
 from fem_inverse.optimize.all_at_once import AllAtOnce
-from fem_inverse.optimize.constrained import Node, Program
+from fem_inverse.optimize.constrained.program import Node, Program
 from fem_inverse.optimize.fit import Fit
-from fem_inverse.optimize.primal_dual import primal_dual
 from fem_inverse.problem.objective import small_blocks
 from fem_inverse.problem.observations import Observation
 from fem_inverse.problem.problem import Problem
@@ -114,7 +113,7 @@ def program_of(fit: Fit, tolerance: float, all_at_once: bool = False) -> Program
     problem = fit.problem
     if isinstance(fit, IvanovFit):
         return constraint(problem, fit.radius, fit.pointwise, tolerance, all_at_once)
-    problem = primal_dual(problem)[0]
+    problem = problem.with_duals()
     cost = AllAtOnce(problem.cost, problem.everyone, all_at_once)
     return Program(problem, problem.space, cost, tolerance)
 

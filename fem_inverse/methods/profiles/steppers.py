@@ -10,7 +10,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fem_inverse.optimize.constrained import Node, Settled, residual
+from fem_inverse.optimize.constrained.program import Node
+from fem_inverse.optimize.constrained.search import Settled, decrement
 from fem_inverse.spaces import Array
 
 
@@ -69,7 +70,7 @@ def _size(node: Node, change: Array, exact: bool) -> float:
 
 def _error(node: Node, local: Array, exact: bool) -> float:
     """The error of a step. Fisher's path also lags beside the profile, by less as `γ` grows."""
-    return max(_size(node, local, exact), 0.0 if exact else residual(node.solve()) / 2)
+    return max(_size(node, local, exact), 0.0 if exact else decrement(node.solve()) / 2)
 
 
 def ode(here: Settled, past: Past | None, shift: float, exact: bool) -> tuple[Node, float]:

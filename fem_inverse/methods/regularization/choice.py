@@ -11,10 +11,11 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fem_inverse.optimize.descent import Descent, Iterate
-from fem_inverse.optimize.fit import ConvergenceWarning, Fit
+from fem_inverse.optimize.fit import Fit
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results import plot
 from fem_inverse.runtime.counters import Counts, count
+from fem_inverse.runtime.doubts import ConvergenceWarning, Doubt
 from fem_inverse.runtime.progress import progress_bar
 from fem_inverse.spaces import Array, Vector
 
@@ -60,7 +61,8 @@ class WeightChoice:
         problem = scaled(self.problem, self.on, self.factor)
         point = problem.at(self.x)
         history = [Iterate(point.value, problem.space.dual_norm(point.gradient), 0.0)]
-        return Fit.of(problem, Descent(point, self.converged, self.reason, history), self.counts)
+        doubts = () if self.converged else (Doubt("weight", self.reason),)
+        return Fit.of(problem, Descent(point, history, doubts, self.reason), self.counts)
 
     @cached_property
     def values(self) -> Any:

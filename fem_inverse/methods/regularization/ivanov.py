@@ -1,26 +1,31 @@
 """Ivanov regularisation: the best fit among the unknowns that are not too large."""
 
-import warnings
-from collections.abc import Mapping
-from dataclasses import dataclass, fields, replace
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fem_inverse.optimize.all_at_once import AllAtOnce
-from fem_inverse.optimize.constrained import Node, Program, settle
+from fem_inverse.optimize.constrained.program import Node, Program
+from fem_inverse.optimize.constrained.search import settle
 from fem_inverse.optimize.descent import Descent
-from fem_inverse.optimize.fit import ConvergenceWarning, Fit
-from fem_inverse.problem.priors.prior import Quadratic
+from fem_inverse.optimize.fit import Fit
 from fem_inverse.problem.problem import Problem
-from fem_inverse.results.checkpoint import Checkpoint
-from fem_inverse.runtime.counters import Counts, count
-from fem_inverse.runtime.progress import progress_bar
+from fem_inverse.results.run import Run
+from fem_inverse.runtime.counters import Counts
+from fem_inverse.runtime.doubts import Doubt
+from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array, Space
 
+DISCREPANCY_ACCURACY = 1e-3
+"""The relative error that is allowed in χ². The noise makes χ² itself scatter by far more."""
+SMALLEST_RADIUS = 1e-3
+"""Below this part of the first step's length, a ball holds little but the prior's mean."""
 
-@dataclass(frozen=True, eq=False, repr=False)
+
+@record("IvanovFit")
 class IvanovFit(Fit):
     """The result of `ivanov`. Its `cost` is the negative log-likelihood alone.
 
@@ -41,10 +46,10 @@ class IvanovFit(Fit):
     active: bool
     chosen: bool = False
 
-    def __repr__(self) -> str:
+    def lines(self) -> list[str]:
         kind = "pointwise bound" if self.pointwise else "ball of radius"
         state = "active" if self.active else "inactive, so it does not regularise this fit"
-        return f"{super().__repr__()}\n  Ivanov  {kind} {self.radius:.6g}: {state}"
+        return [*super().lines(), f"Ivanov  {kind} {self.radius:.6g}: {state}"]
 
 
 def _centre(problem: Problem) -> Array:
@@ -72,27 +77,37 @@ def constraint(
 
 
 def _fit(
-    problem: Problem, radius: float, pointwise: bool, x: Array, factor: float, options: Any
+    problem: Problem,
+    radius: float,
+    pointwise: bool,
+    x: Array,
+    factor: float,
+    tolerance: float,
+    **options: Any,
 ) -> IvanovFit:
-    tolerance, max_iterations = options
+    """The fit at one radius, from `x` and a guess of the ball's multiplier."""
     program, centre = constraint(problem, radius, pointwise, tolerance), _centre(problem)
     space, constrained = program.space, problem.space.join(dict.fromkeys(problem.prior, 1.0))
     size = np.sqrt(2 * problem.penalty.at(x).value[0])
     if not pointwise and size > radius:
         x = x - constrained * (1 - radius / size) * (x - centre)
     node, move, failure, history, _ = settle(
-        Node(program, program.pack(space.clip(x), factor)), max_iterations=max_iterations
+        Node(program, program.pack(space.clip(x), factor)), **options
     )
     slope = -move.weight * radius
     if pointwise:
         at_radius = np.isclose(np.abs(node.x + move.step - centre), radius, rtol=1e-9, atol=0)
-        slope = -space.pair(np.abs(move.pressure), constrained * at_radius)
-    reason = failure or f"the cost is least to within {tolerance:.0e}"
-    fit = Fit.of(problem, Descent(problem.at(node.x), not failure, reason, history), Counts())
-    plain: dict[str, Any] = {field.name: getattr(fit, field.name) for field in fields(fit)}
-    plain |= {"cost": node.value, "factor": float(move.weight), "slope": float(slope)}
-    active = bool(-slope * radius > tolerance)
-    return IvanovFit(**plain, radius=float(radius), pointwise=pointwise, active=active)
+        slope = -space.pair(np.abs(move.bound_multipliers), constrained * at_radius)
+    doubts = (Doubt("stalled", failure),) if failure else ()
+    checked = f"the cost is least to within {tolerance:.0e}"
+    found = {"cost": node.value, "factor": float(move.weight), "slope": float(slope)}
+    ball = {
+        "radius": float(radius),
+        "pointwise": pointwise,
+        "active": bool(-slope * radius > tolerance),
+    }
+    descent = Descent(problem.at(node.x), history, doubts, checked)
+    return IvanovFit.of(problem, descent, Counts(), **found, **ball)
 
 
 def _first_radius(problem: Problem, x: Array, pointwise: bool) -> float:
@@ -106,20 +121,22 @@ def _first_radius(problem: Problem, x: Array, pointwise: bool) -> float:
     return (space.norm(step) if pointwise else np.sqrt(fall)) * fall / curvature
 
 
-def _discrepancy(solve: Any, radius: float, target: float, tolerance: float) -> IvanovFit:
+def _discrepancy(
+    solve: Callable[[float], IvanovFit], radius: float, target: float, tolerance: float
+) -> IvanovFit:
     """Newton's method for `χ = √target` in the radius, kept within a bracket."""
     low, high, first = 0.0, np.inf, radius
     for _ in range(60):
         fit = solve(radius)
         if not fit.converged:
             return fit
-        if abs(fit.chi2 - target) <= max(1e-3 * target, 4 * tolerance):
-            return replace(fit, reason=f"χ² meets the discrepancy target {target:.6g}")
+        if abs(fit.chi2 - target) <= max(DISCREPANCY_ACCURACY * target, 4 * tolerance):
+            return replace(fit, checked=f"χ² meets the discrepancy target {target:.6g}")
         low, high = (radius, high) if fit.chi2 > target else (low, radius)
         if fit.chi2 > target and not fit.active:
             cause = "no radius fits that well. Is the noise larger than stated?"
             break
-        if high < 1e-3 * first:
+        if high < SMALLEST_RADIUS * first:
             cause = "the prior's mean already fits better. Is the noise smaller than stated?"
             break
         chi = np.sqrt(fit.chi2)
@@ -128,7 +145,9 @@ def _discrepancy(solve: Any, radius: float, target: float, tolerance: float) -> 
             radius = 4 * low if high == np.inf else (low + high) / 2 if low else high / 10
     else:
         cause = "χ² jumps with the radius, as it can where there are several optima."
-    return replace(fit, converged=False, reason=f"χ² = {target:.6g} is not reached: {cause}")
+    return replace(
+        fit, doubts=(Doubt("discrepancy", f"χ² = {target:.6g} is not reached: {cause}"),)
+    )
 
 
 def ivanov(
@@ -154,9 +173,9 @@ def ivanov(
         pointwise: Bound `|x - mean|` at each entry of the unknowns that have a prior instead. The
             priors then give nothing but their means.
         tolerance: The error that is allowed in the least cost, which is `χ²/2`.
-        checkpoint: A folder in which the discrepancy principle keeps its finished fits.
+        checkpoint: A folder to keep the progress in. The same call then resumes from it.
     """
-    if not problem.prior or not all(isinstance(p, Quadratic) for p in problem.prior.values()):
+    if not problem.prior or not all(p.quadratic for p in problem.prior.values()):
         raise ValueError(
             "Ivanov regularisation takes its norm from quadratic priors. Give one, such as "
             'prior={"m": L2(M, 1.0)}.'
@@ -165,24 +184,21 @@ def ivanov(
         if value is not None and not 0 < value < np.inf:
             raise ValueError(f"{name} must be a positive number, not {value}.")
     noise, x = problem.noise.values(), problem.vector(start)
-    if radius is None and (not noise or any(n.unknown for n in noise)):
+    if radius is None and (not noise or problem.noise_unknowns):
         raise ValueError("The discrepancy principle needs known noise. Give sigma, or a radius.")
     settings = {"pointwise": pointwise, "tolerance": tolerance, "start": problem.digest(x)}
     fits: list[IvanovFit] = []
-    with (
-        Checkpoint(checkpoint, problem, "ivanov", settings | {"safety": safety}) as saved,
-        count() as counts,
-        progress_bar(problem.everyone, "Ivanov fits", progress) as bar,
-    ):
+    settings["safety"] = safety
+    with Run("ivanov", problem, settings, checkpoint=checkpoint, progress=progress) as run:
 
         def solve(radius: float) -> IvanovFit:
             key, near = f"radius {radius:.9e}", (fits[-1].x, fits[-1].factor) if fits else (x, 0.0)
-            if (fit := saved.load(key)) is None:
-                fit = _fit(problem, radius, pointwise, *near, (tolerance, max_iterations))
+            if (fit := run.load(key)) is None:
+                options = {"max_iterations": max_iterations, "run": run, "key": f"descent at {key}"}
+                fit = _fit(problem, radius, pointwise, *near, tolerance, **options)
                 if fit.converged:
-                    saved.save(key, fit, force=True)
+                    run.save(key, fit, force=True)
             fits.append(fit)
-            bar.update()
             return fit
 
         if radius is None:
@@ -190,6 +206,4 @@ def ivanov(
             fit = _discrepancy(solve, _first_radius(problem, x, pointwise), target, tolerance)
         else:
             fit = solve(radius)
-    if not fit.converged:
-        warnings.warn(f"The Ivanov fit did not converge: {fit.reason}", ConvergenceWarning, 2)
-    return replace(fit, counts=counts, chosen=radius is None)
+        return run.finish(replace(fit, counts=run.counts, chosen=radius is None))

@@ -16,7 +16,6 @@ from fem_inverse.errors import SolveError
 from fem_inverse.maps import Linear, Linearization
 from fem_inverse.optimize.active_set import held
 from fem_inverse.optimize.descent import descend
-from fem_inverse.optimize.primal_dual import primal_dual
 from fem_inverse.problem.objective import Objective
 from fem_inverse.problem.priors.prior import Action, Penalties, Quadratic
 from fem_inverse.problem.problem import Problem
@@ -165,9 +164,9 @@ class Tikhonov:
     def _solve(self, weight: float, rough: bool) -> Solution:
         known = [solution for solution in self.solutions.values() if solution.converged]
         nearest = min(known, key=lambda s: abs(np.log(s.weight / weight)), default=None)
-        problem, advance = primal_dual(self.weighted(weight))
+        problem = self.weighted(weight)
         start = problem.initial if nearest is None else nearest.vector()
-        descent = descend(problem, start, tolerance=1e-7, callback=advance)
+        descent = descend(problem, start, tolerance=1e-7)
         x, norm = descent.point.x, self.norm(descent.point.x)
         misfit = self.whitening * (
             self.readings.join(problem.predictions(descent.point)) - self.values

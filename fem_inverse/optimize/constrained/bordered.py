@@ -19,8 +19,10 @@ from fem_inverse.problem.objective import FEW, is_few, small_blocks, unit_vector
 from fem_inverse.spaces import Array, Mask, Space
 
 ROUNDS = 60
+"""The most active sets to try for one step; a few are usual."""
 FAINT = 1e-9
-"""The curvature that is given to directions which nothing determines, so that steps are finite."""
+"""The curvature that is added in the metric of typical changes, so that steps are finite in the
+directions that nothing determines. It stands for a standard deviation of 30,000 such changes."""
 
 
 class Ball(NamedTuple):
@@ -45,7 +47,7 @@ class Move:
 
     Attributes:
         multiplier, weight: The multipliers of the equation and of the ball.
-        pressure: Those of the bounds.
+        bound_multipliers: The Lagrange multiplier of each bound, zero where it is inactive.
         change: `g·s + s·Hs/2`.
         gap: How much the Lagrangian falls, which measures how far from optimal `s = 0` is.
         damping: The multiple of the metric that was added to the Hessian.
@@ -57,7 +59,7 @@ class Move:
     step: Array
     multiplier: float
     weight: float
-    pressure: Array
+    bound_multipliers: Array
     change: float
     gap: float
     damping: float
@@ -66,7 +68,7 @@ class Move:
     solved: bool
 
 
-class Subspace(Projection):
+class FaceBasis(Projection):
     """The Hessian, and the ball's precision, on a basis of the free entries."""
 
     def __init__(self, system: "Bordered", free: Mask) -> None:
@@ -108,7 +110,7 @@ class Bordered:
     ) -> None:
         self.space, self.hessian, self.metric, self.ball = space, hessian, metric, ball
         self.preconditioner, self.convexity, self.accuracy = preconditioner, convexity, accuracy
-        self._subspace: Subspace | None = None
+        self._subspace: FaceBasis | None = None
 
     def norm(self, step: Array) -> float:
         return float(np.sqrt(self.space.pair(self.metric * step, step)))
@@ -130,9 +132,11 @@ class Bordered:
             fixed = np.where(low, lower, np.where(high, upper, 0.0))
             move = self._on_face(gradient, row, shift, ~(low | high), fixed, radius, damping)
             below, above = move.step < lower, move.step > upper
-            pulled = (lower < upper) & ((low & (move.pressure < 0)) | (high & (move.pressure > 0)))
+            pulled = (lower < upper) & (
+                (low & (move.bound_multipliers < 0)) | (high & (move.bound_multipliers > 0))
+            )
             # Entries whose release would gain nothing may stay, or rounding would toggle them.
-            gain = np.abs(move.pressure) * np.minimum(upper - lower, self.metric**-0.5)
+            gain = np.abs(move.bound_multipliers) * np.minimum(upper - lower, self.metric**-0.5)
             if space.pair(np.where(pulled, gain, 0.0), ones) <= self.accuracy:
                 pulled &= False
             wrong = space.pair((below | above | pulled).astype(float), ones)
@@ -142,17 +146,21 @@ class Bordered:
                 return replace(move, gap=move.gap + hidden)
             fewest, patience = (wrong, 3) if wrong < fewest else (fewest, patience - 1)
             if patience < 0:  # the primal-dual active set may cycle unless the diagonal is strong
-                pull = np.sqrt(space.pair(pulled * move.pressure / self.metric, move.pressure))
+                pull = np.sqrt(
+                    space.pair(
+                        pulled * move.bound_multipliers / self.metric, move.bound_multipliers
+                    )
+                )
                 damping = max(10 * move.damping, 0.1 * pull)
                 fewest, patience = np.inf, 3
             low, high = (low & ~pulled) | below, (high & ~pulled) | above
         return replace(move, step=np.clip(move.step, lower, upper), solved=False)
 
-    def subspace(self, free: Mask) -> Subspace:
+    def subspace(self, free: Mask) -> FaceBasis:
         """The subspace on these entries, with all that earlier solves on them have added."""
         space = self.space
         if self._subspace is None or space.any(self._subspace.free != free):
-            self._subspace = Subspace(self, free)
+            self._subspace = FaceBasis(self, free)
             self._subspace.extend(unit_vectors(space, small_blocks(space)))
         return self._subspace
 

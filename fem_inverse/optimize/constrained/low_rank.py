@@ -50,8 +50,10 @@ class LowRankBordered(Bordered):
                 if not subspace.extend(subspace.rows[1, -1:] / self.metric):
                     break
         held = (step <= bounds[0]) | (step >= bounds[1])
-        pressure = held * (gradient + z @ dual.rows + damping * self.metric * step)
-        return Move(step, z[-1] / size, 0.0, pressure, change, -change, damping, True, True, solved)
+        bound_multipliers = held * (gradient + z @ dual.rows + damping * self.metric * step)
+        return Move(
+            step, z[-1] / size, 0.0, bound_multipliers, change, -change, damping, True, True, solved
+        )
 
 
 class _Dual:

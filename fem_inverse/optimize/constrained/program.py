@@ -1,4 +1,4 @@
-"""Sequential quadratic programming within bounds and a ball, with one quantity held fixed."""
+"""A cost with its constraints, and its quadratic models at an iterate."""
 
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -6,23 +6,24 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fem_inverse.errors import SolveError
-from fem_inverse.problem.objective import Point, is_few, small_blocks
+from fem_inverse.optimize.active_set import advance
+from fem_inverse.optimize.all_at_once import AllAtOnce, KKTPoint
+from fem_inverse.optimize.merit import consistent_states
+from fem_inverse.optimize.scaling import field_scale, magnitude, scalar_metric
+from fem_inverse.problem.objective import Point, is_few, small_blocks, unit_vectors
 from fem_inverse.problem.problem import Problem
-from fem_inverse.spaces import Array, Space
+from fem_inverse.spaces import Array, Mask, Space
 
-from .active_set import advance
-from .all_at_once import AllAtOnce, KKTPoint
 from .bordered import Ball, Bordered, Move
-from .descent import FLAT, Iterate
 from .low_rank import LowRankBordered
-from .merit import consistent_states
 
 RADIUS = 2.0
 """The longest step that a quadratic is trusted for, in units of typical changes."""
+BARE_CONVEXITY = 1e-6
+"""The least curvature that is assumed, in the metric, for a field that has no prior."""
 
 
-@dataclass(frozen=True, eq=False)
+@dataclass(eq=False)
 class Program:
     """Minimise `cost` within the bounds of `space`, with `quantity` held at some value.
 
@@ -33,6 +34,7 @@ class Program:
         tolerance: The error that is allowed in the least cost.
         limit: If given, the problem's penalty is no part of the cost, but is at most this.
         least: The weight that the penalty keeps when it is below its limit.
+        weights: The metric of typical changes, which is found at the first iterate that needs it.
     """
 
     problem: Problem
@@ -42,6 +44,7 @@ class Program:
     limit: float | None = None
     least: float = 0.0
     quantity: AllAtOnce | None = None
+    weights: Array | None = None
 
     @property
     def unregularised(self) -> bool:
@@ -78,14 +81,14 @@ class Term:
         return block @ self._matrices[exact]
 
 
-class Target(NamedTuple):
+class HeldValue(NamedTuple):
     """The value that the quantity should have, and by how much it may miss it."""
 
     value: float
     slack: float
 
 
-ANYWHERE = Target(0.0, np.inf)
+ANYWHERE = HeldValue(0.0, np.inf)
 
 
 class Node:
@@ -111,16 +114,37 @@ class Node:
             self.penalty = Point(program.problem.penalty, self.x, counted=False)
         self._systems: dict[bool, Bordered] = {}
 
+    @property
+    def gradient(self) -> Array:
+        """That of the cost."""
+        return self.terms[0].gradient
+
+    @cached_property
+    def weights(self) -> Array:
+        """The metric of the space, with the problem's own scales where those are mere defaults."""
+        space, term, program = self.space, self.terms[0], self.program
+        if program.weights is None:
+            units = unit_vectors(space, small := small_blocks(space))
+            diagonal = (units * term.hessian(units, False)).sum(axis=0) if small else 0 * self.x
+            cost = max(magnitude(program.problem, self.value), 1.0)  # A likelihood has no units.
+            program.weights = scalar_metric(space, self.x, diagonal, cost)
+            for name, part in space.slices.items():
+                if space.blocks[name].distributed and not program.problem.parameters[name].log:
+                    program.weights[part] /= field_scale(term.point, name, cost) ** 2
+        return program.weights
+
     @cached_property
     def metric(self) -> Array:
-        """That of the space, but relative for an unknown that has outgrown its scale."""
-        space, sizes = self.space, {}
+        """The norm of the trust region: `weights`, but relative where an unknown is larger."""
+        space, metric = self.space, self.weights.copy()
         for name, part in space.slices.items():
             own = space.join({name: self.x[part]})
-            field = space.blocks[name].distributed is not None
-            size = space.norm(own) if field else np.abs(own / space.scales)[part]
-            sizes[name] = 1.0 if self.program.problem.parameters[name].log else np.maximum(size, 1)
-        return space.weights / space.join(sizes) ** 2
+            squares = self.weights * own**2
+            if not self.program.problem.parameters[name].log:
+                field = space.blocks[name].distributed is not None
+                size = space.pair(self.weights * own, own) if field else squares[part]
+                metric[part] /= np.maximum(size, 1)
+        return metric
 
     @property
     def infeasibility(self) -> float:
@@ -145,12 +169,13 @@ class Node:
         if self.penalty is not None and program.limit is not None:
             penalty = (self.penalty.value, self.penalty.gradient, self.penalty.hessian)
             ball = Ball(*penalty, program.limit, program.least, self.weight)
-        convexity = 0.0 if ball else 1e-6 if program.unregularised else 1.0
+        convexity = 0.0 if ball else BARE_CONVEXITY if program.unregularised else 1.0
+        bare = {n: w for n, w in self.space.split(self.weights).items() if n not in problem.prior}
         self._systems[exact] = (LowRankBordered if program.boxed and not exact else Bordered)(
             self.space,
             hessian,
             self.metric,
-            lambda free: problem.preconditioner(x, {}, free),
+            lambda free: problem.preconditioner(x, bare, free),
             convexity,
             program.tolerance / 20,
             ball,
@@ -165,6 +190,37 @@ class Node:
         move = self.system(exact).solve(self.terms[0].gradient, row, shift, bounds, radius)
         return self.solve(shift, False, radius) if exact and not move.definite else move
 
+    def inverse_hessian(self, rows: Array, exact: bool) -> tuple[Array, Mask] | None:
+        """Apply the inverse of the full Hessian, or of the Fisher matrix, to rows of dual vectors.
+
+        The penalty of a ball counts with its multiplier. Bounds and the quantity are ignored. Later
+        calls reuse the Hessian actions of earlier ones.
+
+        Returns:
+            The solutions, and which of them are unbounded since the matrix is singular. None if the
+            matrix is not positive, or could not be inverted.
+        """
+        system = self.system(exact) if self.penalty is None else self._penalised(exact)
+        pair, solutions, unbounded = self.space.pair, [], []
+        for row in rows:
+            # For so large a gradient it is the solver's relative accuracy that counts.
+            size = 1e9 / (np.sqrt(pair(row / self.metric, row)) or 1.0)
+            move = system.solve(-size * row)
+            if not (move.definite and move.solved):
+                return None
+            solutions.append(step := move.step / size)
+            unbounded.append(move.damping * system.norm(step) ** 2 > 0.1 * pair(row, step))
+        return np.array(solutions), np.array(unbounded)
+
+    def _penalised(self, exact: bool) -> Bordered:
+        """The system in which the ball is a term of the cost."""
+        plain, penalty = self.system(exact), self.penalty
+        assert penalty is not None
+        hessian = lambda block: plain.hessian(block) + self.weight * penalty.hessian(block)
+        return Bordered(
+            self.space, hessian, self.metric, plain.preconditioner, self.weight, plain.accuracy
+        )
+
     def after(self, move: Move, fraction: float = 1.0) -> Array:
         """The iterate that a move leads to."""
         x = advance(self.space, self.x, fraction * move.step)
@@ -172,7 +228,7 @@ class Node:
         states = [p.states + p.state_step(x - self.x, fraction * p.defects) for p in points]
         return np.concatenate([x, [move.multiplier, move.weight], *states])
 
-    def merit(self, move: Move, target: Target) -> float:
+    def merit(self, move: Move, target: HeldValue) -> float:
         """The augmented Lagrangian of the quantity, plus an exact penalty for leaving the ball."""
         merit, program = self.value + move.multiplier * self.quantity, self.program
         merit += ((self.quantity - target.value) / target.slack) ** 2 / 8
@@ -180,99 +236,3 @@ class Node:
             excess = max(self.penalty.value - program.limit, 0.0)
             merit += program.least * self.penalty.value + 2 * move.weight * excess
         return merit
-
-
-class Settled(NamedTuple):
-    """Where `settle` ended.
-
-    Attributes:
-        move: The Newton step that is left there.
-        failure: Why that is not an optimum; empty if it is one.
-        exact: Whether the full Hessian was in use at the end.
-    """
-
-    node: Node
-    move: Move
-    failure: str
-    history: list[Iterate]
-    exact: bool
-
-
-def settle(
-    node: Node, target: Target = ANYWHERE, exact: bool = False, max_iterations: int = 200
-) -> Settled:
-    """Take Newton steps in a trust region until the cost is least to the tolerance. Collective.
-
-    Args:
-        exact: Start with the full Hessian. Otherwise it takes over once Fisher's slows down.
-    """
-    program, radius, fraction, before = node.program, RADIUS, 0.0, np.inf
-    history: list[Iterate] = []
-    # A dual variable overstates the curvature until it has settled, and so understates the gap.
-    strictness = 0.01 if any(p.with_dual() is not p for p in program.problem.prior.values()) else 1
-    while True:
-        move = node.solve(exact=exact)
-        history.append(Iterate(node.value, residual(move), fraction))
-        failure = "" if move.solved else "the bordered system was not solved"
-        failure = failure if move.feasible else "the constraints cannot be met"
-        tolerance = max(program.tolerance * strictness, 1e-13 * abs(node.value))
-        # A profile adds the change that is left to its cost; a fit reports the cost as it is.
-        error = move.gap if program.quantity else max(move.gap, abs(move.change))
-        close = error <= tolerance and node.infeasibility <= max(0.1 * tolerance, 1e-10)
-        if (close and abs(node.quantity - target.value) <= target.slack) or not move.feasible:
-            return Settled(node, move, failure, history, exact)
-        if len(history) > max_iterations:
-            return Settled(
-                node, move, f"{max_iterations} iterations were not enough", history, exact
-            )
-        trial, radius, fraction, cause = _improve(node, move, target, exact, radius)
-        if trial is None:
-            rounding = move.gap <= FLAT * abs(node.value) and node.infeasibility <= FLAT
-            failure = failure if rounding else f"no step lowers the cost. {cause}"
-            return Settled(node, move, failure, history, exact)
-        for name, penalty in program.problem.prior.items():
-            penalty.advance(
-                trial.x[program.space.slices[name]], 1.0 if fraction > 0.9 else fraction
-            )
-        exact |= 0.1 * before < move.gap < 1
-        node, before = trial, move.gap
-
-
-def residual(move: Move) -> float:
-    """The distance from the optimum in standard deviations: Newton's decrement."""
-    return float(np.sqrt(2 * max(move.gap, 0.0)))
-
-
-def _improve(
-    node: Node, move: Move, target: Target, exact: bool, radius: float
-) -> tuple[Node | None, float, float, str]:
-    """A better node, the next radius, and the fraction of the full step; or why there is none."""
-    norm, cause = node.system(False).norm, "Is the model smooth here?"
-    full, shift = norm(move.step), 0.0
-    if (
-        target is not ANYWHERE
-        and (aimed := node.solve(target.value - node.quantity, exact)).feasible
-    ):
-        move, shift = aimed, target.value - node.quantity
-    # Until the states are right, the cost is only known to within what they still change.
-    doubt = abs(node.value - node.terms[0].point.value)
-    doubt += FLAT * abs(node.value) * (move.gap <= FLAT * abs(node.value))
-    for _ in range(12):
-        if norm(move.step) > radius:
-            move = node.solve(shift, exact, radius)
-        fraction = min(1.0, 1.5 * radius / max(norm(move.step), 1e-300))
-        length = fraction * norm(move.step)
-        try:
-            trial = Node(node.program, node.after(move, fraction))
-            gain = node.merit(move, target) - trial.merit(move, target) + doubt
-            promised = fraction * (move.gap - move.multiplier * shift)
-            if gain >= 1e-4 * promised:
-                trial.terms[0].gradient  # noqa: B018 (an adjoint that fails rejects the step too)
-                good = gain >= 0.4 * promised
-                radius = min(RADIUS, max(radius, 3 * length)) if good else 0.6 * length or radius
-                return trial, radius, length / (full or 1.0), ""
-        except SolveError as error:
-            cause = str(error)
-        if not (radius := length / 4):
-            break
-    return None, radius, 0.0, cause

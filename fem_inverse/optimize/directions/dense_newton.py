@@ -1,0 +1,97 @@
+"""Newton steps in a trust region, by dense algebra, for problems with a few scalars.
+
+Steps are shortened along the curve of Levenberg and Marquardt. See Moré, The Levenberg-Marquardt
+algorithm: implementation and theory, Lecture Notes in Mathematics 630, 1978.
+"""
+
+import numpy as np
+
+from fem_inverse.optimize.active_set import bounded_step, held
+from fem_inverse.optimize.scaling import SINGULAR, digits_scale, scalar_metric
+from fem_inverse.problem.objective import Point
+from fem_inverse.spaces import Array, Mask
+
+from .direction import FIRST_RADIUS, Direction, Proposal, Step
+
+INDEFINITE = -1e-11
+"""An eigenvalue of a Hessian with a unit diagonal is truly negative if it lies below this."""
+
+
+def _solve(matrix: Array, rhs: Array, free: Mask | None) -> Array:
+    """Solve on the free entries. Scaling to a unit diagonal takes the units out of the pivoting."""
+    rows, solution = np.arange(len(rhs)) if free is None else np.flatnonzero(free), 0 * rhs
+    scale = matrix.diagonal()[rows] ** -0.5
+    scaled = scale * matrix[np.ix_(rows, rows)] * scale[:, None]
+    solution[rows] = scale * np.linalg.solve(scaled, scale * rhs[rows])
+    return solution
+
+
+class DenseNewton(Direction):
+    """Newton's step, or that of Gauss-Newton while the full Hessian is off or is not positive."""
+
+    def refresh(self, point: Point) -> bool:
+        return False  # Each proposal is made from the Hessian at its own point.
+
+    def _length(self, step: Array) -> float:
+        return float(np.sqrt(self.memory.metric * step @ step))
+
+    def accept(self, before: Point, after: Point, fraction: float) -> None:
+        super().accept(before, after, fraction)
+        memory, step = self.memory, after.x - before.x
+        length = self._length(step)
+        memory.radius = max(memory.radius, 3 * length) if fraction == 1 else 1.5 * length
+        memory.flattening = bool(before.gradient @ step / 2 < after.gradient @ step <= 0)
+
+    def _positive_hessian(self, point: Point, free: Mask) -> Array:
+        """The Hessian, made positive on the free entries. It also sets the memory's scales."""
+        memory, space = self.memory, self.space
+        for exact in dict.fromkeys([memory.exact, False]):
+            hessian = point.hessian(np.eye(space.size), exact)
+            hessian = np.nan_to_num(hessian + hessian.T, posinf=0, neginf=0) / 2
+            memory.diagonal = np.abs(hessian.diagonal())
+            if memory.metric is None:
+                cost = digits_scale(self.objective, point.value)
+                memory.metric = scalar_metric(space, point.x, memory.diagonal, cost)
+            # An entry without curvature gets a trace of it, so that its step is huge but finite.
+            sizes = np.maximum(memory.diagonal, 1e-16 * np.abs(point.gradient) * memory.metric**0.5)
+            sizes = np.where(sizes > 1e-300, sizes, memory.metric)
+            scaled = hessian / np.sqrt(sizes) / np.sqrt(sizes[:, None])
+            lowest = np.linalg.eigvalsh(scaled[np.ix_(free, free)]).min(initial=0.0)
+            if lowest > INDEFINITE:
+                break
+        # Entries on a bound may be released later, so they need a positive diagonal too.
+        raised = np.maximum(sizes - hessian.diagonal(), 0) * (~free | (hessian.diagonal() == 0))
+        return hessian + np.diag((SINGULAR - 2 * lowest) * sizes + raised)
+
+    def propose(self, point: Point) -> Proposal:
+        from scipy.optimize import brentq
+
+        memory, free = self.memory, ~held(self.space, point.x, point.gradient)
+        hessian = self._positive_hessian(point, free)
+        assert memory.metric is not None
+        metric = np.diag(memory.metric)
+
+        def step(damping: float) -> Array:
+            matrix = hessian + damping * metric
+
+            def on_face(rhs: Array, free: Mask | None) -> tuple[Array, Array]:
+                return (solution := _solve(matrix, rhs, free)), matrix @ solution
+
+            return bounded_step(self.space, point.x, point.gradient, matrix.dot, on_face)
+
+        def length(damping: float) -> float:
+            return self._length(_solve(hessian + damping * metric, point.gradient, free))
+
+        def path(fraction: float) -> Array:
+            if not full.any() or (fraction == 1 and self._length(full) <= memory.radius):
+                return full
+            wanted = fraction * min(memory.radius, self._length(full), 0.999 * length(0))
+            most = 2 * self._length(free * point.gradient / memory.metric) / wanted
+            excess = lambda power: np.log(length(most * np.exp(power)) / wanted)
+            return step(most * np.exp(brentq(excess, -150, 0, xtol=0.01)))
+
+        full = step(0.0)
+        # As the cost levels off towards an asymptote, Gauss-Newton goes on promising the same gain
+        # from ever longer steps. What the step within the trust region gains is then the truth.
+        levelling = memory.flattening and self._length(full) > memory.radius >= FIRST_RADIUS
+        return Proposal(path(1.0) if levelling else full, lambda accuracy: Step(full, path))

@@ -1,0 +1,93 @@
+"""Inexact Newton steps by preconditioned conjugate gradients, for problems with fields.
+
+The directions of each solve precondition the next ones, as in Morales and Nocedal, Automatic
+preconditioning by limited memory quasi-Newton updating, SIAM J. Optim. 10, 2000.
+"""
+
+from collections.abc import Callable
+from functools import partial
+
+import numpy as np
+
+from fem_inverse.linalg.conjugate_gradients import Action, Conjugates, capacity, conjugate_gradients
+from fem_inverse.optimize.active_set import bounded_step, held
+from fem_inverse.problem.objective import Point
+from fem_inverse.spaces import Array, Mask
+
+from .direction import Direction, Proposal, Step
+
+MAX_CURVATURE_GROWTH = 10
+"""Learned directions hinder more than they help once bounds raise their curvature so many times."""
+MAX_LEARNED, MAX_SOLVES = 400, 30
+"""The most directions, and solves, to remember. More cost more to apply than they save."""
+
+
+class _Indefinite(Exception):
+    """The full Hessian has a direction without positive curvature."""
+
+
+class NewtonCG(Direction):
+    """Newton's step, or that of Gauss-Newton while the full Hessian is off or is not positive."""
+
+    def propose(self, point: Point) -> Proposal:
+        if not self.memory.exact or self.memory.diagonal is None:
+            self.refresh(point)
+        active = held(self.space, point.x, point.gradient)
+        free = ~active if self.space.any(active) else None
+        first = self.preconditioner(point.x, free)
+
+        def plain(other: Mask | None) -> Action:
+            same = not self.space.any(active if other is None else other == active)
+            return first if same else self.preconditioner(point.x, other)
+
+        def solve(accuracy: float) -> Step:
+            try:
+                return Step.along(self._solve(point, plain, accuracy, self.memory.exact))
+            except _Indefinite:
+                return Step.along(self._solve(point, plain, accuracy, False))
+
+        return Proposal(-self._improved(first, free)(point.gradient), solve)
+
+    def _improved(self, preconditioner: Action, free: Mask | None) -> Action:
+        for conjugates in self.memory.learned:
+            preconditioner = conjugates.improve(preconditioner, self.space)
+        return preconditioner if free is None else lambda dual: free * preconditioner(free * dual)
+
+    def _solve(self, point: Point, plain: Callable, accuracy: float, exact: bool) -> Array:
+        space, hessian = self.space, partial(point.hessian, exact=exact)
+        sizes: list[float] = []
+
+        def on_face(rhs: Array, free: Mask | None) -> tuple[Array, Array]:
+            if free is not None:
+                self._drop_cut_directions(free, hessian)
+            preconditioner, relative = self._improved(base := plain(free), free), accuracy
+            if space.bounded:  # Later rounds of the active set need only the first one's accuracy.
+                sizes.append(np.sqrt(max(space.pair(rhs, preconditioner(rhs)), 1e-300)))
+                relative = min(0.5, accuracy * sizes[0] / sizes[-1])
+            found = conjugate_gradients(hessian, rhs, space, preconditioner, relative, free=free)
+            if not found.definite and exact:
+                raise _Indefinite
+            if not found.definite and not found.iterations:
+                return base(rhs), np.zeros_like(rhs)
+            self._learn(found.conjugates)
+            return found.solution, found.image
+
+        return bounded_step(space, point.x, point.gradient, hessian, on_face, 2 * accuracy)
+
+    def _drop_cut_directions(self, free: Mask, hessian: Action) -> None:
+        """Forget the directions that the active set cuts, if that gives them much curvature.
+
+        Each has a curvature of one. But a cut leaves a jump, which a smooth prior finds very stiff.
+        """
+        learned = self.memory.learned
+        if cut := [c for c in learned if self.space.any(~free & c.directions.any(axis=0))]:
+            lost = ~free * np.sum([c.directions.sum(axis=0) for c in cut], axis=0)
+            count = sum(len(c.images) for c in cut)
+            if self.space.pair(hessian(lost), lost) > MAX_CURVATURE_GROWTH * count:
+                learned[:] = [c for c in learned if c not in cut]
+
+    def _learn(self, conjugates: Conjugates) -> None:
+        learned, room = self.memory.learned, min(capacity(self.space), MAX_LEARNED)
+        learned.append(conjugates)
+        while sum(len(c.images) for c in learned) > room or len(learned) > MAX_SOLVES:
+            del learned[0]

@@ -1,0 +1,151 @@
+"""The search of the reduced formulation, in which every iterate solves the model."""
+
+from contextlib import suppress
+
+from fem_inverse.errors import SolveError
+from fem_inverse.problem.objective import Objective, Point, is_few
+from fem_inverse.spaces import Array
+
+from .active_set import advance, violation
+from .all_at_once import Condensed
+from .directions.dense_newton import DenseNewton
+from .directions.direction import Direction, Memory, Step
+from .directions.newton_cg import NewtonCG
+from .directions.quasi_newton import QuasiNewton
+from .saddles import escape
+from .scaling import EPSILON, NOISE, digits_scale, magnitude
+from .search import Outcome, Search, Trial, backtrack
+from .stopping import Distance
+
+METHODS = ("newton", "gauss_newton", "lbfgs")
+SHORT = 0.5
+"""A step is short if the line search has taken less than this fraction of it."""
+WATCHDOG_AFTER = (1, 4, 16, 64)
+"""The numbers of short steps in a row that a watchdog step follows. Those that fail grow rare."""
+
+
+def direction_for(objective: Objective, memory: Memory, method: str) -> Direction:
+    """The direction of a method. Newton's takes dense algebra for a few scalars."""
+    if method not in METHODS:
+        raise ValueError(f"There is no method {method!r}. Choose one of {METHODS}.")
+    kind = (
+        QuasiNewton if method == "lbfgs" else DenseNewton if is_few(objective.space) else NewtonCG
+    )
+    return kind(objective, memory, gauss_newton=method != "newton")
+
+
+class LineSearch(Search):
+    """Backtracking along a direction, on the merit `cost + β × violation of the bounds`.
+
+    Only a start can violate the bounds. From any other iterate the merit is the cost.
+    """
+
+    def __init__(self, objective: Objective, method: str = "newton") -> None:
+        self.objective, self.space, self.memory = objective.with_duals(), objective.space, Memory()
+        self.direction = direction_for(self.objective, self.memory, method)
+
+    def resume(self, x: Array, memory: Memory) -> Point:
+        self.direction.memory = memory
+        return super().resume(x, memory)
+
+    def quadratic(self, point: Point) -> Point | Condensed:
+        """The model that the step minimises, expanded about the nearest point within the bounds."""
+        if not violation(self.space, point.x):
+            return point
+        inside = self.space.clip(point.x)
+        gradient = point.gradient + point.hessian(inside - point.x, self.memory.exact)
+        return Condensed(inside, point.value, gradient, point.hessian, point.gauss_newton)
+
+    def examine(self, point: Point) -> Distance:
+        self.model = self.quadratic(point)
+        self.proposal = self.direction.propose(self.model)
+        return self.distance(point, self.proposal.estimate)
+
+    def distance(self, point: Point, step: Array) -> Distance:
+        outside = violation(self.space, point.x)
+        bounds = outside and outside / max(self.space.norm(point.x), outside)
+        found = self.direction.distance(self.model, step)
+        return found._replace(state=point.infeasibility, bounds=bounds)
+
+    def step(self, point: Point, accuracy: float) -> Outcome:
+        step = self.proposal.solve(accuracy)
+        distance, outcome = self.distance(point, step.full), Outcome()
+        if not distance.is_rounding(magnitude(self.objective, point.value)):
+            outcome = self.along(point, step)
+        if outcome.point is not None:
+            self.direction.accept(point, outcome.point, outcome.fraction)
+        return outcome._replace(distance=distance)
+
+    def along(self, point: Point, step: Step) -> Outcome:
+        """Search along a step."""
+        space, inside = self.space, self.space.clip(point.x)
+        outside, length = violation(space, point.x), space.norm(inside + step.full - point.x)
+        # With this weight the step descends, whatever it costs to return to the bounds.
+        beta = outside and 2 * space.dual_norm(point.gradient) * max(1, length / outside) + 1e-300
+        size = digits_scale(self.objective, point.value)
+
+        def attempt(fraction: float) -> Trial | None:
+            x = advance(space, inside, step.path(fraction)) + (1 - fraction) * (point.x - inside)
+            penalty = beta and beta * (violation(space, x) - outside)
+            slope = space.pair(point.gradient, x - point.x) + penalty
+            if fraction < 1 and abs(slope) <= EPSILON * size / 8:
+                return None
+            if not slope < 0:  # Clipping to the bounds can turn a long step uphill.
+                return Trial(None)
+            trial = self.objective.at(x)
+            change = trial.value - point.value + penalty
+            if fraction == 1 and max(-slope, change) <= NOISE * size:
+                # Costs are too inexact to tell, so the trapezoidal rule on the slopes does.
+                change = (slope + space.pair(trial.gradient, x - point.x) + penalty) / 2
+            return Trial(trial, change, slope)
+
+        return backtrack(attempt, tries=40)
+
+    def refresh(self, point: Point) -> bool:
+        return self.direction.refresh(self.model)
+
+    def recover(self) -> bool:
+        return self.direction.forget()
+
+    def near(self, point: Point, x: Array) -> Point:
+        """The iterate at other unknowns."""
+        return self.objective.at(x)
+
+    def escape(self, point: Point, origin: Array) -> Point | None:
+        found = escape(self.direction, point, origin, lambda x: self.near(point, x))
+        if found is not None:
+            self.direction.forget()
+            self.memory.metric = None
+        return found
+
+
+class WatchdogSearch(LineSearch):
+    """The line search, which now and then follows a full step although that leads uphill.
+
+    In a narrow, curved valley, as under a weak prior, only tiny straight steps lower the cost. See
+    Chamberlain, Powell, Lemaréchal and Pedersen, The watchdog technique for forcing convergence in
+    algorithms for constrained optimization, Mathematical Programming Studies 16, 1982.
+    """
+
+    def along(self, point: Point, step: Step) -> Outcome:
+        outcome, memory = super().along(point, step), self.memory
+        if outcome.point is None:
+            return outcome
+        memory.short_steps = memory.short_steps + 1 if outcome.fraction < SHORT else 0
+        if memory.short_steps - 1 in WATCHDOG_AFTER:
+            with suppress(SolveError):
+                return self._watchdog_step(point, step, outcome.point.value) or outcome
+        return outcome
+
+    def _watchdog_step(self, point: Point, step: Step, to_beat: float) -> Outcome | None:
+        """The full step and up to ten of Gauss-Newton, if they lead to a lower cost."""
+        search = LineSearch(self.objective, "gauss_newton")
+        far = self.objective.at(advance(self.space, point.x, step.path(1.0)))
+        for _ in range(10):
+            search.examine(far)
+            if (far := search.along(far, search.proposal.solve(0.01)).point) is None:
+                break
+            if far.value < to_beat:
+                self.memory.short_steps = 0
+                return Outcome(far, 1.0)
+        return None

@@ -1,0 +1,89 @@
+"""Leaving a stationary point that is no minimum: a saddle, a maximum, or a kink without a slope.
+
+A descent ends on one only if its start has a symmetry that all steps keep, as `a b` has at zero, or
+a sum of two exponentials at equal rates. So only the unknowns that show a symmetry are examined.
+"""
+
+from collections.abc import Callable, Iterator
+
+import numpy as np
+
+from fem_inverse.errors import SolveError
+from fem_inverse.linalg.conjugate_gradients import conjugate_gradients
+from fem_inverse.problem.objective import Point, small_blocks
+from fem_inverse.spaces import Array
+
+from .directions.direction import Direction
+from .scaling import NOISE, digits_scale
+
+EQUAL = 1e-6
+"""Scalars that agree to this relative accuracy differ by the solves' errors at most."""
+LANCZOS_STEPS = 8
+"""The Hessian actions that are spent on finding a direction of negative curvature."""
+RUNG, RUNGS = 100.0, 8
+"""Probes grow or shrink by this factor, this many times, which covers units from 1e-16 to 1e16."""
+
+
+def escape(
+    direction: Direction, point: Point, origin: Array, at: Callable[[Array], Point]
+) -> Point | None:
+    """A point with a lower cost near a stationary one, if probes find one. Collective.
+
+    Args:
+        origin: The start of the descent.
+        at: Gives the iterate at other unknowns.
+    """
+    size = digits_scale(direction.objective, point.value)
+    for way in _suspect_ways(direction, point, origin):
+        for sign in (1, -1):
+            if (x := _probe(point, sign * way, at, NOISE * size)) is not None:
+                return at(x)
+    return None
+
+
+def _suspect_ways(direction: Direction, point: Point, origin: Array) -> Iterator[Array]:
+    """A way of negative curvature, and then the unknowns in which the cost has no slope at all."""
+    space, x, small = point.space, point.x, small_blocks(point.space)
+    scalars = space.join(dict.fromkeys(small, 1.0)) > 0
+    blocks = [space.join({name: 1.0}) > 0 for name in space.blocks if name not in small]
+    parts = [np.arange(space.size) == entry for entry in np.flatnonzero(scalars)] + blocks
+    sizes, symmetric = np.abs(x[scalars]), np.zeros(space.size, bool)
+    symmetric[scalars] = np.isclose(sizes, sizes[:, None], EQUAL, 0).sum(axis=1) > 1
+    for part in parts:
+        symmetric |= part & (not space.any(part & (x != origin)))
+    symmetric &= (space.lower < x) & (x < space.upper)
+    if space.any(symmetric):
+        inverse = direction.preconditioner(x, symmetric)
+        diagonal = np.where(scalars, direction.memory.diagonal, 0.0)
+        load = space.normal(0) * np.sqrt(np.where(diagonal > 0, diagonal, space.weights))
+        options = {"free": symmetric, "max_iterations": LANCZOS_STEPS}
+        found = conjugate_gradients(point.hessian, load, space, inverse, NOISE, **options)  # type: ignore[arg-type]
+        if not found.definite and space.pair(point.hessian(found.last), found.last) < 0:
+            yield found.last / space.norm(found.last)
+    level = [part * space.scales for part in parts if not space.any(part & (point.gradient != 0))]
+    yield from [np.sum(level, axis=0), *level] if len(level) > 1 else level
+
+
+def _probe(point: Point, way: Array, at: Callable[[Array], Point], noise: float) -> Array | None:
+    """Look along a way of unknown scale for the shortest step that changes the cost, and on."""
+    space = point.space
+
+    def change(length: float) -> float:
+        x = space.clip(point.x + length * way)
+        try:
+            return at(x).corrected_value - point.corrected_value if space.any(x != point.x) else 0.0
+        except SolveError:
+            return np.inf
+
+    length, found = 1.0, change(1.0)
+    too_short = abs(found) <= noise
+    for _ in range(RUNGS):
+        if found < -noise or too_short != (abs(found) <= noise):
+            break
+        length *= RUNG if too_short else 1 / RUNG
+        found = change(length)
+    if not found < -noise:
+        return None
+    while (further := change(4 * length)) < found - noise:
+        length, found = 4 * length, further
+    return space.clip(point.x + length * way)

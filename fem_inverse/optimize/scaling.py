@@ -1,0 +1,92 @@
+"""Sizes of the unknowns and of the cost, taken from the problem so that no step has units."""
+
+import numpy as np
+
+from fem_inverse.problem.objective import Objective, Point, small_blocks
+from fem_inverse.problem.unknowns import Logarithms
+from fem_inverse.spaces import Array, Space
+
+NOISE = 1e-9
+"""A relative change below this may be the error of the model's solves, and not a real change."""
+EPSILON = float(np.finfo(float).eps)
+SINGULAR = 50 * EPSILON
+"""The rounding error in the eigenvalues of a matrix of up to 50 rows, relative to the largest."""
+PLAUSIBLE = 1e3
+"""The default scale of 1 is kept if the problem suggests one within this factor of it. The trust
+region grows or shrinks by that much within a few steps."""
+
+
+def magnitude(objective: Objective, cost: float) -> float:
+    """The size of a cost, which its changes are compared with. It is never zero."""
+    return objective.cost_scale or max(abs(cost), 1e-300)
+
+
+def digits_scale(objective: Objective, cost: float) -> float:
+    """The size that the errors of a cost are relative to. An additive constant raises it."""
+    return max(magnitude(objective, cost), abs(cost))
+
+
+def field_curvatures(space: Space, point: Point, names: list[str]) -> dict[str, Array]:
+    """For each named block, its metric times the Gauss-Newton curvature along its gradient.
+
+    That Rayleigh quotient gives the metric the units of the Hessian. Collective.
+    """
+    if not names:
+        return {}
+    ways = np.array([space.join({name: 1.0}) * space.riesz(point.gradient) for name in names])
+    found = {}
+    for name, way, image in zip(names, ways, point.gauss_newton(ways), strict=True):
+        curvature = space.pair(image, way)
+        quotient = curvature / space.norm(way) ** 2 if curvature > 0 else 1.0
+        found[name] = quotient * space.weights[space.slices[name]]
+    return found
+
+
+def curvatures(objective: Objective, point: Point) -> Array:
+    """A diagonal for the Hessian. It is zero in the fields that their prior preconditions."""
+    space, found = objective.space, objective.scalar_curvatures(point)
+    bare = [name for name in space.blocks if name not in found and name not in objective.prior]
+    return space.join(found | field_curvatures(space, point, bare))
+
+
+def scalar_metric(space: Space, x: Array, diagonal: Array, cost: float) -> Array:
+    """The weights of the space, with a better scale for scalars whose scale is a mere default.
+
+    A Scalar that starts at zero has the scale 1, whatever its units. The problem suggests another:
+    its value, or the change that would account for the whole cost, given the Hessian's `diagonal`.
+    """
+    linear = [n for n in small_blocks(space) if not isinstance(space.blocks[n], Logarithms)]
+    default = (space.join(dict.fromkeys(linear, 1.0)) * space.weights == 1) & (diagonal > 0)
+    sizes = np.maximum(np.abs(x), np.sqrt(2 * cost / np.where(default, diagonal, np.inf)))
+    return space.weights / _unless_plausible(np.where(default, sizes, 1.0)) ** 2
+
+
+def field_scale(point: Point, name: str, cost: float) -> float:
+    """The same for a field, whose default scale is 1 too. Collective."""
+    space = point.space
+    size = space.norm(space.join({name: 1.0}) * point.x)
+    if not 1 / PLAUSIBLE <= size <= PLAUSIBLE:
+        curvature = space.join(field_curvatures(space, point, [name]))
+        size = max(size, np.sqrt(2 * cost / space.pair(curvature, np.ones(space.size))))
+    return float(_unless_plausible(size))
+
+
+def _unless_plausible(sizes: Array | float) -> Array:
+    plausible = (sizes >= 1 / PLAUSIBLE) & (sizes <= PLAUSIBLE)
+    return np.where(plausible, 1.0, np.clip(sizes, 1e-100, 1e100))
+
+
+def relative_change(space: Space, x: Array, step: Array, diagonal: Array) -> float:
+    """The largest change that a step makes to any scalar or field, relative to its value.
+
+    A scalar whose value is zero counts as having 1e-7 of the effect of all scalars, as measured by
+    the Hessian's `diagonal`. Changing that by the usual tolerance is a matter of rounding.
+    """
+    small = small_blocks(space)
+    scalars = space.join(dict.fromkeys(small, 1.0)) > 0
+    effects = np.sqrt(np.maximum(diagonal[scalars], 1e-300))
+    least = 1e-7 * np.linalg.norm(effects * x[scalars]) / effects
+    pairs = list(zip(np.abs(step[scalars]), np.maximum(np.abs(x[scalars]), least), strict=True))
+    for own in (space.join({name: 1.0}) for name in space.blocks if name not in small):
+        pairs.append((space.norm(own * step), space.norm(own * x)))
+    return max(float(change and change / max(size, change)) for change, size in pairs)
