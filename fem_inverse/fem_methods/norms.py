@@ -44,7 +44,7 @@ def _dual_of_h1(V: fem.FunctionSpace) -> Action:
     laplacian = H1(W, 1.0, length=1.0 if closed else np.inf)
     theirs, ours = laplacian.halo, workspace.halo(V)
     free = ~np.isin(np.arange(theirs.owned), unroll(nodes, W.dofmap.bs))
-    solve = laplacian._inverse(laplacian.matrix, free)
+    solve = laplacian.inverse(laplacian.matrix, free)
     mass = workspace.matrix(ufl.inner(ufl.TrialFunction(V), ufl.TestFunction(W)) * ufl.dx)
 
     def apply(x: Array) -> Array:

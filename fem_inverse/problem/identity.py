@@ -4,6 +4,7 @@ An identity is plain JSON data: strings, integers, floats, None, and lists and d
 them. It is the same on any number of ranks, except that its floats may differ by rounding.
 """
 
+from collections.abc import Callable, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -15,9 +16,8 @@ RELATIVE_TOLERANCE = 1e-7
 """Floats that agree to this count as equal. Readings that were simulated on another number of ranks
 differ by the tolerance of the solvers, which is some digits smaller."""
 
-PROBE_DISTANCES = (0.01, 0.3, 3.0, 30.0)
-"""A function that is known only by its values is evaluated this far from the start, in units of
-each unknown's scale. Two nonlinearities may agree near the start, and yet differ far from it."""
+LISTED_UP_TO = 50
+"""So few scalars are compared one by one; more get a digest, to keep files small."""
 
 
 def digest(values: Any, space: Space | None = None) -> list[Any]:
@@ -37,6 +37,13 @@ def digest(values: Any, space: Space | None = None) -> list[Any]:
     return [space.dimension, *space.pair(rows, space.normal(0)).tolist()]
 
 
+def entrywise(values: Any) -> list[Any]:
+    """The identity of numbers that may differ in units: in a digest the large hide the small."""
+    if np.size(values) > LISTED_UP_TO:
+        return digest(values)
+    return [x if np.isfinite(x) else str(x) for x in np.ravel(values).astype(float).tolist()]
+
+
 def same(one: Any, other: Any) -> bool:
     """Whether two identities are equal, up to rounding in their floats."""
     if isinstance(one, dict) and isinstance(other, dict):
@@ -48,8 +55,30 @@ def same(one: Any, other: Any) -> bool:
     return bool(one == other)
 
 
-def probes(space: Space, start: Array) -> Array:
-    """Fixed points within the bounds, near to a start and far from it, as rows. Collective."""
-    steps = np.abs(space.normal(0, 2 * len(PROBE_DISTANCES))) * space.scales
-    distances = np.outer(PROBE_DISTANCES, [1, -1]).reshape(-1, 1)
-    return space.clip(start + distances * steps)
+def probes(space: Space, start: Array, distances: Sequence[float]) -> Array:
+    """Fixed points within the bounds, at which to sample a function. Collective.
+
+    Args:
+        distances: For each point, the most by which an entry moves, in units of its scale.
+    """
+    steps = (3 + np.tanh(space.normal(0, len(distances)))) / 4 * space.scales
+    return space.clip(start + np.reshape(distances, (-1, 1)) * steps)
+
+
+def check_same_on_all_ranks(comm: MPI.Comm, describe: Callable[[], Mapping[str, Any]]) -> None:
+    """Refuse input that every rank should hold alike, but does not. Collective.
+
+    Ranks that disagree would take different branches, and then wait for each other for ever.
+
+    Args:
+        describe: Gives identities under the words that name them. One rank alone does not call it.
+    """
+    if comm.size == 1:
+        return
+    first, *others = comm.allgather(describe())
+    for what in first:
+        for rank in (r for r, other in enumerate(others, 1) if not same(first[what], other[what])):
+            raise ValueError(
+                f"Rank 0 and rank {rank} differ in {what}. Every rank must be given the same: seed "
+                "random numbers alike on all ranks, or make the input on one and broadcast it."
+            )

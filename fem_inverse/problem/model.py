@@ -13,12 +13,16 @@ from fem_inverse.maps import Explicit, Linearization, Map, select
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Array, Mask, Space
 
-from .identity import digest, probes
+from .identity import check_same_on_all_ranks, digest, entrywise, probes
 from .observations import Observation
 from .unknowns import Parameter, check_names
 
 if TYPE_CHECKING:
     from .problem import Problem
+
+PROBE_DISTANCES = (0.01, -0.01, 0.5, -0.5, 3.0)
+"""Where the default identity evaluates a model, in units of each unknown's scale from its start.
+Two nonlinearities may agree near the start, so some points are far; but none changes a sign."""
 
 
 class Model(ABC):
@@ -68,8 +72,14 @@ class Model(ABC):
     def fix(self, /, **values: Any) -> Self:
         """The model with known values for some parameters, such as an experiment's conditions."""
         check_names(values, self.declared)
+        entries = {name: self.declared[name].flatten(value) for name, value in values.items()}
+        scalars = [name for name in entries if self.declared[name].block.distributed is None]
+        check_same_on_all_ranks(
+            self.comm,
+            lambda: {"the values of parameters": {n: entrywise(entries[n]) for n in scalars}},
+        )
         model = copy.copy(self)
-        model.fixed = self.fixed | {n: self.declared[n].flatten(v) for n, v in values.items()}
+        model.fixed = self.fixed | entries
         return model
 
     def fix_all(self, /, **values: Any) -> Self:
@@ -133,7 +143,7 @@ class Model(ABC):
         """Hook: what the model is and what these observations read, as plain JSON data.
 
         Stored results and checkpoints are refused if it has changed; see `identity.py`. The
-        default knows nothing of the model's inside, so it evaluates the readings at eight points.
+        default knows nothing of the model's inside, so it evaluates the readings at five points.
         A model that is dear to evaluate should describe itself instead.
         """
         readings, unknowns = self.observe(observations), self.parameters.items()
@@ -142,7 +152,7 @@ class Model(ABC):
             {n: np.log(p.initial) if p.log else p.initial for n, p in unknowns}
         )
         with np.errstate(all="ignore"):
-            points = probes(self.domain, start)
+            points = probes(self.domain, start, PROBE_DISTANCES)
             found = readings.values(np.where(logs, np.exp(points), points))
         return [digest(row, readings.codomain) for row in found]
 

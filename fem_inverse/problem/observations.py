@@ -14,6 +14,8 @@ from numpy.typing import ArrayLike
 from fem_inverse.runtime.arguments import real_array
 from fem_inverse.spaces import Array, Indices
 
+from .identity import digest
+
 
 class Observation:
     """The times of some readings; subclasses say what is read."""
@@ -25,6 +27,10 @@ class Observation:
         self.stage = stage
         if self.times is not None and not (len(self.times) and np.isfinite(self.times).all()):
             raise ValueError("times must hold at least one value, and only finite ones.")
+
+    def identity(self) -> Any:
+        """The numbers that describe it; see `identity.py`. A model adds the forms that it reads."""
+        return [self.stage, self.paired, None if self.times is None else digest(self.times)]
 
     def check_single_reading(self) -> None:
         """Refuse what looks like a series in time. Transient models ask this if `times` is None."""
@@ -72,6 +78,10 @@ class Points(Observation):
         self.component: Indices | None = None
         if component is not None:
             self._choose(np.asarray(component))
+
+    def identity(self) -> Any:
+        arrays = self.x, self.component, self.width
+        return [*super().identity(), *(None if a is None else digest(a) for a in arrays)]
 
     def check_single_reading(self) -> None:
         """Refuse points of which most are listed several times, as those of a series in time are.

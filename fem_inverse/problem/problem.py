@@ -1,17 +1,18 @@
 """An inverse problem: models, measurements and priors, kept apart and combined into Maps."""
 
 from collections.abc import Callable, Mapping, Sequence
-from functools import cached_property
 from typing import Any, TypeVar
 
 import numpy as np
 
 from fem_inverse.ensemble import Ensemble
-from fem_inverse.errors import SolveError
 from fem_inverse.maps import Exponential, Map, Stack, Sum, select
+from fem_inverse.runtime.arguments import real_array
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Array, Mask, Space
 
+from . import fingerprint
+from .identity import check_same_on_all_ranks, digest
 from .measurements import Measurements
 from .model import Model
 from .noise.noise import NegativeLogLikelihood, Noise
@@ -60,6 +61,7 @@ class Problem(Objective):
         cost: Costs | None = None,
         ensemble: Ensemble | None = None,
         _fixed: Mapping[str, Array] | None = None,
+        _data_checked: bool = False,
     ) -> None:
         several = isinstance(model, Mapping)
         self.models: dict[str, Model] = dict(model) if isinstance(model, Mapping) else {"": model}
@@ -99,7 +101,13 @@ class Problem(Objective):
         self.initial = self.pack()
         self.prior = self._checked(prior or {})
         self.everyone = self.comm if ensemble is None else self._admit(ensemble).everyone
-        self._assemble({name: d.observation for name, d in self.data.items()} | costs, list(costs))
+        self.observations = {name: d.observation for name, d in self.data.items()} | costs
+        if not _data_checked:
+            check_same_on_all_ranks(self.everyone, lambda: fingerprint.of_declarations(self))
+        self._assemble(list(costs))
+        if not _data_checked:
+            check_same_on_all_ranks(self.everyone, lambda: fingerprint.of_data(self))
+        check_same_on_all_ranks(self.everyone, lambda: fingerprint.of_priors(self))
         self.penalty = Penalties(self.space, self.prior)
         self.recycles_curvature = all(m.recycles_curvature for m in self.models.values())
         # Unless the cost is χ²/2, it has an additive constant that hides its typical size.
@@ -133,7 +141,8 @@ class Problem(Objective):
                 "The problem already shares its experiments out. Give the ensemble either to the "
                 "Problem or to this method."
             )
-        return self._admit(ensemble)
+        check_same_on_all_ranks(self._admit(ensemble).everyone, lambda: self.fingerprint)
+        return ensemble
 
     def once(self, work: Callable[[], T]) -> T:
         """Have one group do what all would otherwise repeat, such as writing a file."""
@@ -143,37 +152,22 @@ class Problem(Objective):
         """A number that tells vectors apart, whatever the number of ranks. Collective."""
         return float(np.sum(self.space.pair(x, self.space.normal(0))))
 
-    @cached_property
+    @property
     def fingerprint(self) -> dict[str, Any]:
-        """What tells this problem from others on any number of ranks. It costs one solve."""
-        space, readings = self.space, self.forward.codomain
-        rng = np.random.default_rng(0)
-        noise = [
-            readings.join({k: getattr(n, part) for k, n in self.noise.items()})
-            for part in ("values", "weights")
-        ]
-        limits = np.nan_to_num([space.lower, space.upper], posinf=0, neginf=0)
-        x = space.clip(self.initial + 1e-2 * np.abs(space.normal(rng)) * space.scales)
-        try:
-            costs = [float(f.at(x).value[0]) for f in (self.likelihood, self.penalty)]
-        except SolveError:
-            costs = [0.0, 0.0]
-        return {
-            "their unknowns": [[n, p.block.dimension, p.log] for n, p in self.parameters.items()],
-            "their readings": [[n, block.dimension] for n, block in readings.blocks.items()],
-            "the measured values": float(readings.pair(noise[0], readings.normal(rng))),
-            "the noise levels": float(readings.pair(noise[1], readings.normal(rng))),
-            "the bounds": float(space.pair(limits[0] + 2 * limits[1], space.normal(rng))),
-            "the model or its starting values": costs[0],
-            "the priors": costs[1],
-        }
+        """What tells this problem from others as it is now, on any number of ranks. Collective."""
+        found = fingerprint.of_declarations(self) | fingerprint.of_data(self)
+        return found | fingerprint.of_priors(self) | fingerprint.of_models(self)
 
-    def _assemble(self, observations: Mapping[str, Observation], costs: list[str]) -> None:
-        self.observations = dict(observations)
+    def observations_of(self, experiment: str) -> dict[str, Observation]:
+        """What is read of one experiment's model, by the name of the block of readings or costs."""
+        return {n: o for n, o in self.observations.items() if self.experiments[n] == experiment}
+
+    def _assemble(self, costs: list[str]) -> None:
+        """Build `noise`, `forward` and `likelihood`."""
         self.noise: dict[str, Noise] = {}
         forwards, losses = [], []
         for experiment, model in self.models.items():
-            own = {n: o for n, o in observations.items() if self.experiments[n] == experiment}
+            own = self.observations_of(experiment)
             forward = model.observe(own, costs) @ select(self.space, model.parameters)
             noise = {n: self._attach(n, model, forward.codomain) for n in own if n in self.data}
             levels = [n for n in self.parameters if any(n in g.parameters for g in noise.values())]
@@ -197,7 +191,8 @@ class Problem(Objective):
 
     def replace(self, **changes: Any) -> "Problem":
         """The problem with another `model`, `data`, `prior`, `cost` or `ensemble`."""
-        return Problem(**self._arguments | changes)
+        unchanged = changes.keys() <= {"prior"}  # comparing many readings between ranks takes time
+        return Problem(**self._arguments | changes, _data_checked=unchanged)
 
     def with_readings(self, readings: Array) -> "Problem":
         """The problem with other measured values, laid out as `forward` gives them."""
@@ -267,17 +262,25 @@ class Problem(Objective):
 
     def vector(self, x: Array | Mapping[str, Any] | None) -> Array:
         """A copy of `x` itself, the `x` of named values, or by default the start."""
+        x = self._flat(x)
+        parts = self.space.split(x / self.space.scales).items()
+        describe = lambda: {n: digest(part, self.distribution(n).space) for n, part in parts}
+        check_same_on_all_ranks(self.everyone, lambda: {"the values of the unknowns": describe()})
+        return x
+
+    def _flat(self, x: Array | Mapping[str, Any] | None) -> Array:
         if x is None or isinstance(x, Mapping):
             return self.pack(x)
         if self.comm.allreduce(np.shape(x) != (self.space.size,)):
             raise ValueError(
                 f"x has shape {np.shape(x)}, not ({self.space.size},). Use problem.pack."
             )
-        return np.array(x, dtype=float)
+        return real_array(x, "x")
 
     def at(self, x: Array | Mapping[str, Any] | None = None) -> Point:
         """The cost at `x`, or at named values, ready to give its derivatives."""
-        return super().at(self.vector(x))
+        # Methods come here at every iterate. Their starts have been compared between the ranks.
+        return super().at(self.vector(x) if isinstance(x, Mapping) else self._flat(x))
 
     def preconditioner(
         self, x: Array, diagonals: Mapping[str, Array], free: Mask | None = None

@@ -8,6 +8,7 @@ import numpy as np
 from mpi4py import MPI
 from numpy.typing import ArrayLike
 
+from fem_inverse.runtime.arguments import real_array
 from fem_inverse.spaces import Array, Block
 
 
@@ -20,6 +21,8 @@ class Parameter(Protocol):
     limits: tuple[Array, Array]
     """The bounds on the natural scale."""
     log: bool
+    space: Any
+    """The function space of the field that it describes, or None."""
 
     def flatten(self, value: Any) -> Array:
         """This rank's entries of a value as the user gives it."""
@@ -63,6 +66,8 @@ class Scalar:
             for a logarithm, else the size of the starting value, or 1 if that is zero.
     """
 
+    space: Any = None
+
     def __init__(
         self,
         value: ArrayLike,
@@ -88,11 +93,12 @@ class Scalar:
         self.block = kind(self.initial.size, lower=lower, upper=upper, weights=scales**-2.0)
 
     def flatten(self, value: Any) -> Array:
+        value = real_array(value, "The value, bounds and scale of a Scalar")
         if np.shape(value) == (math.prod(self.shape),):
-            return np.array(value, dtype=float)
+            return value
         if np.shape(value) not in ((), self.shape):
             raise ValueError(f"Expected a value of shape {self.shape}, got {np.shape(value)}.")
-        return np.array(np.broadcast_to(value, self.shape), dtype=float).ravel()
+        return np.broadcast_to(value, self.shape).flatten()
 
     def wrap(self, entries: Array, name: str) -> Any:
         return entries.reshape(self.shape).copy() if self.shape else float(entries[0])
@@ -113,7 +119,7 @@ def merge(groups: Iterable[Mapping[str, Parameter]], comm: MPI.Comm) -> dict[str
     for name, new in (item for group in groups for item in group.items()):
         old = merged.setdefault(name, new)
         if old is not new:
-            same = (old.log, getattr(old, "space", None)) == (new.log, getattr(new, "space", None))
+            same = (old.log, old.space) == (new.log, new.space)
             pairs = zip((old.initial, *old.limits), (new.initial, *new.limits), strict=True)
             if not comm.allreduce(same and all(np.array_equal(*pair) for pair in pairs), MPI.LAND):
                 raise ValueError(

@@ -2,7 +2,7 @@
 
 import math
 from functools import cached_property
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import ufl
@@ -13,16 +13,31 @@ from fem_inverse.fem.fields import Field, function_of
 from fem_inverse.fem.forms.assembly import Matrix
 from fem_inverse.linalg.selected_inverse import inverse_diagonal
 from fem_inverse.problem.priors.gaussian import diagonal, square_root
-from fem_inverse.problem.priors.prior import Action
+from fem_inverse.problem.priors.prior import Action, Quadratic
+from fem_inverse.runtime.arguments import real_array
 from fem_inverse.spaces import Array, Mask, Seed, Space
 
-from .penalties import FieldPenalty
+from .penalties import OnField, components, per_geometry
 
 WHOLE_UP_TO = 200_000
-"""Up to so many unknowns, each rank may hold a whole matrix."""
+"""Up to so many unknowns, each rank may hold and factorise a whole matrix to find the variances."""
+
+ROBIN_DIVISOR = 1.42
+"""The Robin coefficient is `√(gamma delta)` over this, which keeps the variance nearly even up to
+the boundary (Daon and Stadler, Mitigating the influence of the boundary on PDE-based covariance
+operators, Inverse Problems and Imaging 12, 2018)."""
 
 
-class BiLaplacian(FieldPenalty):
+class _Factors(NamedTuple):
+    """The two matrices of the precision `A M⁻¹ A`, and the solves with them."""
+
+    A: Matrix
+    M: Matrix
+    solve_A: Action
+    solve_M: Action
+
+
+class BiLaplacian(OnField, Quadratic):
     """The Gaussian prior with precision `A M⁻¹ A`, where `A = gamma K + delta M + robin B`.
 
     K, M and B are the stiffness, mass and boundary mass matrices. Collective.
@@ -45,25 +60,41 @@ class BiLaplacian(FieldPenalty):
         mean: Any = 0.0,
     ) -> None:
         super().__init__(space, mean, gamma=gamma, delta=delta)
-        if self.broken:
-            raise ValueError("This prior needs a continuous space. On a discontinuous one use H1.")
-        if not 0 <= robin < np.inf:
+        if not self.continuous or len(components(space)) != np.prod(space.value_shape):
+            raise ValueError(
+                f"{type(self).__name__} needs a space whose components are all continuous and "
+                "independent, such as Lagrange elements without symmetry. On others, such as DG, "
+                "RT, Nédélec or a mixed space with such a part, use H1."
+            )
+        if not 0 <= real_array(robin, "robin") < np.inf:
             raise ValueError(f"robin must be zero or a positive number, not {robin}.")
-        self.M = self._matrix(1.0)
-        if anisotropy is None:
-            self.A = self._matrix(delta, gamma, robin)
+        self.settings["robin"], self._weights = np.array(robin, dtype=float), 1.0
+        if anisotropy is not None:
+            tensor = self.settings["anisotropy"] = real_array(anisotropy, "anisotropy")
+            shape = (space.mesh.geometry.dim,) * 2
+            square = tensor.shape == shape and np.isfinite(tensor).all()
+            if not (square and np.allclose(tensor, tensor.T) and np.linalg.eigvalsh(tensor)[0] > 0):
+                raise ValueError(f"anisotropy must be a positive definite matrix of shape {shape}.")
+
+    @per_geometry
+    def _factors(self) -> _Factors:
+        gamma, delta, robin = (float(self.settings[name]) for name in ("gamma", "delta", "robin"))
+        M = self._matrix(1.0)
+        if "anisotropy" in self.settings:
+            stiffness, boundary = self._stretched(self.settings["anisotropy"])
+            A = Matrix.sum([(delta, M), (gamma, stiffness), (robin, boundary)])
         else:
-            stiffness, boundary = self._stretched(np.array(anisotropy, dtype=float))
-            self.A = Matrix.sum([(delta, self.M), (gamma, stiffness), (robin, boundary)])
-        self._solve_mass, self._solve = self._inverse(self.M, mass=True), self._inverse(self.A)
+            A = self._matrix(delta, gamma, robin)
+        A = self._weighted(A, self._weights)
+        return _Factors(A, M, self.inverse(A), self.inverse(M, mass=True))
 
     def _stretched(self, tensor: Array) -> list[Matrix]:
-        shape = (self.space.mesh.geometry.dim,) * 2
-        square = tensor.shape == shape and np.isfinite(tensor).all()
-        if not (square and np.allclose(tensor, tensor.T) and np.linalg.eigvalsh(tensor)[0] > 0):
-            raise ValueError(f"anisotropy must be a positive definite matrix of shape {shape}.")
+        """The matrices K and B of an anisotropic field."""
         u, v = ufl.TrialFunction(self.space), ufl.TestFunction(self.space)
-        theta, n = self.workspace.symbol("anisotropy", shape), ufl.FacetNormal(self.space.mesh)
+        theta, n = (
+            self.workspace.symbol("anisotropy", tensor.shape),
+            ufl.FacetNormal(self.space.mesh),
+        )
         forms = [
             ufl.inner(ufl.dot(ufl.grad(u), theta), ufl.grad(v)) * ufl.dx,
             ufl.sqrt(ufl.dot(n, theta * n)) * ufl.inner(u, v) * ufl.ds,
@@ -71,24 +102,27 @@ class BiLaplacian(FieldPenalty):
         return [self.workspace.kernel(form).matrix({theta: tensor.ravel()}) for form in forms]
 
     def precision(self, x: Array) -> Array:
-        return self._times(self.A, self._solve_mass(self._times(self.A, x)))
+        A, _, _, solve_M = self._factors
+        return self._times(A, solve_M(self._times(A, x)))
 
     def preconditioner(self, x: Array, free: Mask | None) -> Action:
-        solve = self._solve if free is None else self._inverse(self.A, free)
-        mask = 1.0 if free is None else free
-        return lambda dual: solve(mask * self._times(self.M, solve(dual)))
+        A, M, solve, _ = self._factors
+        solve, mask = (solve, 1.0) if free is None else (self.inverse(A, free), free)
+        return lambda dual: solve(mask * self._times(M, solve(dual)))
 
     @cached_property
     def _vectors(self) -> Space:
         return Space(self.space.mesh.comm, {"field": Field(self.space).block})
 
-    @cached_property
+    @per_geometry
     def _white(self) -> Action:
-        return square_root(lambda x: self._times(self.M, x), self._solve_mass, self._vectors)
+        """What turns standard normal entries into white noise, whose covariance is M."""
+        _, M, _, solve_M = self._factors
+        return square_root(lambda x: self._times(M, x), solve_M, self._vectors)
 
     def correlate(self, noise: Array) -> Array:
         """Deviations from the mean, from rows of standard normal entries."""
-        return self._solve(self._white(noise))
+        return self._factors.solve_A(self._white(noise))
 
     def sample(self, seed: Seed) -> fem.Function:
         """A random field, which is the same on any number of ranks."""
@@ -100,7 +134,7 @@ class BiLaplacian(FieldPenalty):
         halo = self.halo
         if halo.total <= WHOLE_UP_TO:
             # The covariance A⁻¹ M A⁻¹ is the slope of (A - t M)⁻¹, which a complex step gives.
-            A, M = self.A.whole(), self.M.whole()
+            A, M = self._factors.A.whole(), self._factors.M.whole()
             step = 1e-30 * (A.diagonal() / M.diagonal()).min()
             if (found := inverse_diagonal(A - 1j * step * M)) is not None:
                 return found.imag[halo.offset : halo.offset + halo.owned] / step
@@ -117,7 +151,7 @@ class Matern(BiLaplacian):
     A Robin term keeps the variance from doubling at the boundary.
 
     Args:
-        std: The pointwise standard deviation.
+        std: The pointwise standard deviation, or one for each component of a vector or mixed space.
         length: The distance at which the correlation has fallen to about 0.14, or one an axis.
         axes: The directions that these lengths belong to, as orthogonal rows, or in the plane the
             angle of the first, in radians. By default those of the coordinates.
@@ -126,14 +160,15 @@ class Matern(BiLaplacian):
     def __init__(
         self,
         space: fem.FunctionSpace,
-        std: float,
+        std: ArrayLike,
         length: ArrayLike,
         *,
         axes: ArrayLike | None = None,
         mean: Any = 0.0,
     ) -> None:
-        lengths, dimension = np.array(length, dtype=float), space.mesh.topology.dim
-        if not (0 < std < np.inf and ((lengths > 0) & (lengths < np.inf)).all()):
+        stds, lengths = real_array(std, "std"), real_array(length, "length")
+        dimension = space.mesh.topology.dim
+        if not all(0 < number < np.inf for number in (*stds.ravel(), *lengths.ravel())):
             raise ValueError(f"std and length must be positive numbers, not {std} and {lengths}.")
         tensor, typical = None, float(np.exp(np.log(lengths).mean()))
         if lengths.ndim or axes is not None:
@@ -146,15 +181,17 @@ class Matern(BiLaplacian):
             tensor = rows.T * (lengths / typical) ** 2 @ rows  # it keeps volumes, and so the std
         nu = 2 - dimension / 2
         kappa = math.sqrt(8 * nu) / typical
-        gamma = math.sqrt(math.gamma(nu) / (4 * math.pi) ** (dimension / 2)) / (std * kappa**nu)
-        robin = gamma * kappa / 1.42
+        gamma = math.sqrt(math.gamma(nu) / (4 * math.pi) ** (dimension / 2)) / kappa**nu
+        robin = gamma * kappa / ROBIN_DIVISOR
         super().__init__(space, gamma, gamma * kappa**2, robin=robin, anisotropy=tensor, mean=mean)
+        # So far each component has the variance 1. Its deviations are inversely proportional to A.
+        self.settings["std"], self._weights = stds, 1 / self._by_component(stds, "std")
         self.std, self.length = std, length
 
 
 def _directions(axes: ArrayLike | None, dimension: int) -> Array:
     """Orthonormal rows."""
-    rows = np.eye(dimension) if axes is None else np.array(axes, dtype=float)
+    rows = np.eye(dimension) if axes is None else real_array(axes, "axes")
     if rows.ndim == 0 and dimension == 2:
         rows = np.array([[np.cos(rows), np.sin(rows)], [-np.sin(rows), np.cos(rows)]])
     if rows.shape == (dimension, dimension) and rows.any(axis=1).all():

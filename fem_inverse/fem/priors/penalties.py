@@ -1,26 +1,31 @@
-"""Quadratic penalties for fields."""
+"""What all priors for fields share, and the quadratic penalties L2, H1 and H2."""
 
 from collections.abc import Callable
-from functools import cached_property
+from functools import wraps
 from typing import Any
 
 import numpy as np
 import ufl
 from dolfinx import fem
 from mpi4py import MPI
+from numpy.typing import ArrayLike
 
-from fem_inverse.fem.fields import entries_of
+from fem_inverse.fem.fields import Field, entries_of
 from fem_inverse.fem.forms.assembly import Matrix, Pattern
+from fem_inverse.fem.forms.motion import PerGeometry
 from fem_inverse.fem.forms.workspace import Workspace
 from fem_inverse.fem.sensors.points import bounding_box
 from fem_inverse.fem.solvers.engines import Options
 from fem_inverse.fem.solvers.pool import Pool
+from fem_inverse.problem.identity import digest, entrywise
 from fem_inverse.problem.priors.prior import Action, Prior, Quadratic, check_logarithmic_mean
 from fem_inverse.problem.unknowns import Parameter
-from fem_inverse.spaces import Array, Indices, Mask
+from fem_inverse.runtime.arguments import real_array
+from fem_inverse.spaces import Array, Indices, Mask, Space
 from fem_inverse.stepping.memory import Budget
 
 JACOBI = {"ksp_type": "cg", "pc_type": "jacobi", "ksp_rtol": 1e-13, "ksp_atol": 0}
+"""For a large mass matrix, whose condition number does not grow as the mesh is refined."""
 DIRECT = {"ksp_type": "preonly", "pc_type": "cholesky", "pc_factor_mat_solver_type": "mumps"}
 
 
@@ -32,38 +37,99 @@ def places(pattern: Pattern, rows: Indices, columns: Indices) -> Indices:
     return numbers[rows.ravel(), columns.ravel()].astype(int)
 
 
+def per_geometry(method: Callable[[Any], Any]) -> Any:
+    """Like `cached_property` for an `OnField`, but computed again after the mesh has moved."""
+
+    @wraps(method)
+    def get(prior: "OnField") -> Any:
+        if method not in (kept := prior.kept()):
+            kept[method] = method(prior)
+        return kept[method]
+
+    return property(get)
+
+
+def components(space: fem.FunctionSpace) -> list[fem.FunctionSpace]:
+    """The subspaces that cannot be split further: one for each component of a Lagrange space."""
+    parts = [components(space.sub(i)) for i in range(space.num_sub_spaces)]
+    return [leaf for part in parts for leaf in part] or [space]
+
+
+def is_continuous(element: Any) -> bool:
+    """Whether every part of an element is H¹-conforming."""
+    return (
+        all(map(is_continuous, element.sub_elements)) if element.sub_elements else element in ufl.H1
+    )
+
+
 class OnField(Prior):
-    """What the penalties share: sums of the mass, stiffness and boundary mass matrices."""
+    """A prior for a Field, made of the mass, stiffness and boundary mass matrices of its space.
+
+    Args:
+        mean: Given like the value of a `Field`.
+        **settings: The numbers that define the prior. They must be positive.
+
+    Attributes:
+        continuous: Whether the space is H¹-conforming in all its components.
+        kept: Gives the dictionary in which `per_geometry` keeps its values.
+    """
 
     _instead_of_multigrid: Options | None = None
     _ignores_constants = False
 
-    def __init__(self, space: fem.FunctionSpace, mean: Any, **positive: float) -> None:
-        for name, value in positive.items():
-            if not value > 0 or (value == np.inf and name != "length"):
+    def __init__(self, space: fem.FunctionSpace, mean: Any, **settings: Any) -> None:
+        self.settings = {name: real_array(value, name) for name, value in settings.items()}
+        for name, value in self.settings.items():
+            if not ((value > 0) & ((value < np.inf) | (name == "length"))).all():
                 raise ValueError(f"{name} must be a positive number, not {value}.")
-        self.workspace = Workspace.of(space)
-        self.space, self.halo, self.mean = (
-            space,
-            self.workspace.halo(space),
-            entries_of(space, mean),
-        )
-        self.broken = space.ufl_element().discontinuous
+        self.space, self.workspace, self.mean = space, Workspace.of(space), entries_of(space, mean)
+        self.halo, self.kept = self.workspace.halo(space), PerGeometry(space.mesh, dict)
+        self.continuous = is_continuous(space.ufl_element())
 
-    @cached_property
+    @per_geometry
     def width(self) -> float:
         """The longest side of the mesh's bounding box."""
         low, high = bounding_box(self.space.mesh)
         return float(max(high - low))
 
     def check(self, name: str, parameter: Parameter) -> None:
-        if getattr(parameter, "space", None) != self.space:
+        if not isinstance(parameter, Field):
+            raise ValueError(
+                f"{type(self).__name__} is a prior for a Field, but {name!r} is a Scalar or the "
+                "coefficients of an expansion. Give it Normal or Distribution; a KarhunenLoeve "
+                "expansion has its own as .prior."
+            )
+        if parameter.space != self.space:
             raise ValueError(
                 f"The prior for {name!r} must be built on that Field's function space."
             )
         if parameter.log and not self._ignores_constants:
             gap = np.abs(self.mean - np.log(parameter.initial)).min(initial=np.inf)
             check_logarithmic_mean(name, self.halo.comm.allreduce(gap, MPI.MIN))
+
+    def identity(self, start: Array, space: Space) -> Any:
+        settings = {name: entrywise(value) for name, value in self.settings.items()}
+        return [type(self).__name__, settings, digest(self.mean, space)]
+
+    def _by_component(self, value: ArrayLike, name: str) -> Any:
+        """One number as it is, or one for each component as an array over the local entries."""
+        if np.size(value) == 1:
+            return float(np.ravel(value)[0])
+        parts, entries = components(self.space), np.ones(self.halo.size)
+        if np.size(value) != len(parts):
+            raise ValueError(
+                f"{name} has {np.size(value)} values, but the space splits into {len(parts)}. Give "
+                "one number, or one for each component."
+            )
+        for part, number in zip(parts, np.ravel(value), strict=True):
+            entries[part.dofmap.list] = number
+        return entries
+
+    @staticmethod
+    def _weighted(matrix: Matrix, weights: Any) -> Matrix:
+        """A matrix times the outcome of `_by_component`. It must couple no two components."""
+        rows = matrix.pattern.row_indices() if np.ndim(weights) else ()
+        return Matrix(matrix.pattern, np.asarray(weights)[rows] * matrix.data)
 
     def sparse_hessian(self, x: Array) -> Matrix | None:
         """The Hessian, with enough mass to be regular; None if it is not sparse."""
@@ -74,23 +140,25 @@ class OnField(Prior):
     ) -> Action | None:
         if (hessian := self.sparse_hessian(x)) is None:
             return None
-        return self._inverse(Matrix.sum([(factor, hessian), *misfits(hessian.pattern)]), free)
+        return self.inverse(Matrix.sum([(factor, hessian), *misfits(hessian.pattern)]), free)
 
     def _matrix(self, mass: float, stiffness: float = 0.0, boundary: float = 0.0) -> Matrix:
+        """A weighted sum of the mass, the stiffness and the boundary mass matrix."""
         u, v = ufl.TrialFunction(self.space), ufl.TestFunction(self.space)
-        gradients = ufl.inner(ufl.grad(u), ufl.grad(v)) * ufl.dx(self.space.mesh)
-        if self.broken:  # jumps stand in for the gradient between cells
-            width = ufl.avg(ufl.CellDiameter(self.space.mesh))
-            gradients += ufl.inner(ufl.jump(u), ufl.jump(v)) / width * ufl.dS
-        forms = [ufl.inner(u, v) * ufl.dx, gradients, ufl.inner(u, v) * ufl.ds]
-        facets = self.broken and stiffness > 0
-        terms = zip((mass, stiffness, boundary), forms, strict=True)
+        terms = [(mass, ufl.inner(u, v) * ufl.dx), (boundary, ufl.inner(u, v) * ufl.ds)]
+        facets = stiffness > 0 and not self.continuous
+        if stiffness:
+            gradients = ufl.inner(ufl.grad(u), ufl.grad(v)) * ufl.dx(self.space.mesh)
+            if facets:  # jumps stand in for the gradient between cells; continuous parts have none
+                width = ufl.avg(ufl.CellDiameter(self.space.mesh))
+                gradients += ufl.inner(ufl.jump(u), ufl.jump(v)) / width * ufl.dS
+            terms.append((stiffness, gradients))
         return Matrix.sum([(w, self.workspace.matrix(form, facets)) for w, form in terms if w])
 
     def _times(self, matrix: Matrix, x: Array) -> Array:
         return self.halo.collect(matrix.apply(self.halo.spread(x)))
 
-    def _inverse(self, matrix: Matrix, free: Mask | None = None, mass: bool = False) -> Action:
+    def inverse(self, matrix: Matrix, free: Mask | None = None, mass: bool = False) -> Action:
         """Solves with the matrix, or with its rows and columns for the free entries."""
         if free is not None:
             local, pattern = self.halo.spread(1.0 * free), matrix.pattern
@@ -110,44 +178,47 @@ class OnField(Prior):
         ]
 
 
-class FieldPenalty(OnField, Quadratic):
-    """A quadratic penalty on a field."""
-
-
-class SparsePenalty(FieldPenalty):
-    """A quadratic penalty whose precision is the sparse `matrix`."""
+class SparsePenalty(OnField, Quadratic):
+    """A quadratic penalty whose precision is the sparse `matrix`, times a weight."""
 
     matrix: Matrix
+
+    def __init__(self, space: fem.FunctionSpace, weight: ArrayLike, mean: Any, **more: Any) -> None:
+        super().__init__(space, mean, weight=weight, **more)
+        self.weight, self._weights = weight, self._by_component(weight, "weight")
 
     def precision(self, x: Array) -> Array:
         return self._times(self.matrix, x)
 
-    @cached_property
+    @property
     def _regular(self) -> Matrix:
+        """The matrix, with enough mass that what the penalty ignores leaves it regular."""
         return self.matrix
 
     def sparse_hessian(self, x: Array) -> Matrix:
-        """The Hessian, with enough mass that what the penalty ignores leaves it regular."""
         return self._regular
 
-    @cached_property
+    @per_geometry
     def _covariance(self) -> Action:
-        return self._inverse(self._regular)
+        return self.inverse(self._regular)
 
     def preconditioner(self, x: Array, free: Mask | None) -> Action:
-        return self._covariance if free is None else self._inverse(self._regular, free)
+        return self._covariance if free is None else self.inverse(self._regular, free)
 
 
 class L2(SparsePenalty):
-    """The penalty `weight/2 ‖m - mean‖²`. Collective."""
+    """The penalty `weight/2 ‖m - mean‖²`, with one weight or one for each component. Collective."""
 
-    def __init__(self, space: fem.FunctionSpace, weight: float, *, mean: Any = 0.0) -> None:
-        super().__init__(space, mean, weight=weight)
-        self.weight, self.matrix = weight, self._matrix(weight)
+    def __init__(self, space: fem.FunctionSpace, weight: ArrayLike, *, mean: Any = 0.0) -> None:
+        super().__init__(space, weight, mean)
 
-    @cached_property
+    @per_geometry
+    def matrix(self) -> Matrix:
+        return self._weighted(self._matrix(1.0), self._weights)
+
+    @per_geometry
     def _covariance(self) -> Action:
-        return self._inverse(self.matrix, mass=True)
+        return self.inverse(self.matrix, mass=True)
 
     def preconditioner(self, x: Array, free: Mask | None) -> Action:
         # A mass matrix is so well conditioned that its inverse serves any set of free entries.
@@ -158,64 +229,84 @@ class H1(SparsePenalty):
     """The penalty `weight/2 (‖∇(m - mean)‖² + ‖m - mean‖²/length²)`. Collective.
 
     `length` is by default the width of the mesh, so that its unit does not matter, and `np.inf`
-    gives the seminorm. On a discontinuous space the squared jumps, divided by the cell size, count
-    as gradient. `mean` is given like the value of a `Field`.
+    gives the seminorm. Where the space is not continuous, in some components or in all, the squared
+    jumps divided by the cell size count as gradient. `mean` is given like the value of a `Field`,
+    and `weight` is one number or one for each component.
     """
 
     def __init__(
         self,
         space: fem.FunctionSpace,
-        weight: float,
+        weight: ArrayLike,
         *,
         length: float | None = None,
         mean: Any = 0.0,
     ) -> None:
-        super().__init__(space, mean, weight=weight, length=np.inf if length is None else length)
-        self.weight, self.length = weight, length or self.width
-        self._ignores_constants = length == np.inf
-        self.matrix = self._matrix(weight / self.length**2, weight)
+        super().__init__(space, weight, mean, **({} if length is None else {"length": length}))
+        self._length, self._ignores_constants = length, length == np.inf
+        if any(part.ufl_element().is_quadrature for part in components(space)):
+            raise ValueError("H1 needs a gradient, which a quadrature element lacks. Use L2.")
 
-    @cached_property
+    @property
+    def length(self) -> float:
+        return self._length or self.width
+
+    @per_geometry
+    def matrix(self) -> Matrix:
+        return self._weighted(self._matrix(self.length**-2.0, 1.0), self._weights)
+
+    @per_geometry
     def _regular(self) -> Matrix:
-        return self._matrix(self.weight / min(self.length, self.width) ** 2, self.weight)
+        return self._weighted(
+            self._matrix(min(self.length, self.width) ** -2.0, 1.0), self._weights
+        )
 
 
 class H2(SparsePenalty):
     """The bending energy `weight/2 ‖∇∇(m - mean)‖²`, which ignores affine functions. Collective.
 
     The space must be continuous and of degree 2 or more. Its functions have kinks between cells,
-    which the C⁰ interior penalty method accounts for.
+    which the C⁰ interior penalty method accounts for (Brenner and Sung, C⁰ interior penalty methods
+    for fourth order elliptic boundary value problems on polygonal domains, Journal of Scientific
+    Computing 22, 2005).
     """
 
-    _instead_of_multigrid = DIRECT  # which does not converge for fourth-order operators
+    _instead_of_multigrid = DIRECT  # multigrid does not converge for fourth-order operators
     _ignores_constants = True
 
-    def __init__(self, space: fem.FunctionSpace, weight: float, *, mean: Any = 0.0) -> None:
-        super().__init__(space, mean, weight=weight)
-        mesh, element = space.mesh, space.ufl_element()
-        if space.ufl_element() not in ufl.H1 or element.embedded_subdegree < 2:
+    def __init__(self, space: fem.FunctionSpace, weight: ArrayLike, *, mean: Any = 0.0) -> None:
+        super().__init__(space, weight, mean)
+        element = space.ufl_element()
+        if element.is_mixed or not self.continuous or element.embedded_subdegree < 2:
             raise ValueError(
                 'H2 needs a continuous space of degree 2 or more, such as ("P", 2). '
                 "For linear elements use BiLaplacian or Matern."
             )
-        u, v, n = ufl.TrialFunction(space), ufl.TestFunction(space), ufl.FacetNormal(mesh)
+
+    @per_geometry
+    def matrix(self) -> Matrix:
+        space, element = self.space, self.space.ufl_element()
+        u, v, n = ufl.TrialFunction(space), ufl.TestFunction(space), ufl.FacetNormal(space.mesh)
         hessian = lambda w: ufl.grad(ufl.grad(w))
         kink = lambda w: ufl.jump(ufl.grad(w), n)
         moment = lambda w: ufl.avg(ufl.dot(ufl.dot(hessian(w), n), n))
         degree = 2 * element.embedded_subdegree
-        # A wider margin would stiffen quadratic elements, which cannot avoid kinks.
+        # The penalty is a quarter above the least that is stable. More would stiffen quadratic
+        # elements, which cannot avoid kinks.
         facets = 1.25 * _kink_penalty(space) * ufl.inner(kink(u), kink(v))
         facets -= ufl.inner(moment(u), kink(v)) + ufl.inner(kink(u), moment(v))
         form = ufl.inner(hessian(u), hessian(v)) * ufl.dx(degree=degree)
         bending = self.workspace.matrix(form + facets * ufl.dS(degree=degree))
-        self.weight, self.matrix = weight, Matrix.sum([(weight, bending)])
+        return self._weighted(bending, self._weights)
 
-    @cached_property
+    @per_geometry
     def _regular(self) -> Matrix:
         u, v = ufl.TrialFunction(self.space), ufl.TestFunction(self.space)
         mass = self.workspace.matrix(ufl.inner(u, v) * ufl.dx, facets=True)
         # The lowest bending mode of a free square plate has the eigenvalue 181 / width⁴.
-        return Matrix.sum([(1.0, self.matrix), (100 * self.weight / self.width**4, mass)])
+        return Matrix.sum(
+            [(1.0, self.matrix), (100 / self.width**4, self._weighted(mass, self._weights))]
+        )
 
 
 def _kink_penalty(space: fem.FunctionSpace) -> Any:

@@ -1,7 +1,7 @@
 """Total variation, and the dual variable with which Newton's method copes with it."""
 
 import copy
-from typing import Any
+from typing import Any, NamedTuple
 
 import basix
 import numpy as np
@@ -9,18 +9,47 @@ import ufl
 from dolfinx import fem
 
 from fem_inverse.fem.forms.assembly import Matrix, Pattern
+from fem_inverse.fem.forms.compiler import compile_expression
 from fem_inverse.maps import Linearization, loss_at
 from fem_inverse.problem.priors.prior import Action
 from fem_inverse.spaces import Array, Indices, Mask, Space, allsum
 
-from .penalties import OnField, places
+from .penalties import OnField, per_geometry, places
+
+LARGEST_MARGIN = 0.5
+"""The dual variable keeps at most this distance from the unit sphere, and starts with it."""
+
+MARGIN_AFTER_FULL_STEP, MARGIN_AFTER_SHORT_STEP = 0.6, 4.0
+"""What multiplies that distance. It shrinks slowly and grows fast, so that few steps are cut."""
+
+
+class _Quadrature(NamedTuple):
+    """The points at which the slope is taken: in the cells, or on the facets between them.
+
+    Attributes:
+        dofs: For each point, the local entries of the field on which its slope depends.
+        stencils: For each point, the small matrix that takes those entries to the slope.
+        volumes: The quadrature weights, times the weight of the penalty.
+        volume: The sum of the quadrature weights over all ranks.
+        mass: The mass matrix, whose pattern the Hessian shares.
+        places: Where each point's block of the Hessian lies in that pattern.
+    """
+
+    dofs: Indices
+    stencils: Array
+    volumes: Array
+    volume: float
+    mass: Matrix
+    places: Indices
 
 
 class TotalVariation(OnField):
     """The penalty `weight ∫ √(|∇(m - mean)|² + ε²) - ε`, which keeps edges sharp. Collective.
 
     The space is scalar, and continuous or piecewise constant. On piecewise constants the integral
-    is that of the jumps over the facets.
+    is that of the jumps over the facets. Newton's method carries a dual variable along, as in Chan,
+    Golub and Mulet, A nonlinear primal-dual method for total variation-based image restoration,
+    SIAM Journal on Scientific Computing 20, 1999.
 
     Args:
         smoothing: ε times the width of the mesh: a slope that changes `m` by less than this over
@@ -34,30 +63,36 @@ class TotalVariation(OnField):
     ) -> None:
         super().__init__(space, mean, weight=weight, smoothing=smoothing)
         element = space.ufl_element()
-        constant = element.embedded_superdegree == 0
-        if space.value_shape or not (constant or element in ufl.H1):
+        self._constant = not element.is_quadrature and element.embedded_superdegree == 0
+        if space.value_shape or np.ndim(weight) or not (self._constant or self.continuous):
             raise ValueError(
-                'TotalVariation needs a scalar space that is continuous, or else ("DG", 0).'
+                'TotalVariation needs one weight, and a scalar space: continuous, or ("DG", 0).'
             )
-        self.weight, self.epsilon = weight, smoothing / self.width
-        u, v = ufl.TrialFunction(space), ufl.TestFunction(space)
-        self._mass = self.workspace.matrix(ufl.inner(u, v) * ufl.dx, facets=constant)
-        # At each quadrature point the slope is a small matrix times a few entries of the field.
-        self._dofs, self._stencils, volumes = self._jumps() if constant else self._gradients()
-        self._volumes, self._volume = weight * volumes, allsum(space.mesh.comm, volumes.sum())
-        pairs = np.broadcast_arrays(self._dofs[:, :, None], self._dofs[:, None, :])
-        self._places = places(self._mass.pattern, *pairs)
-        self._margin = 0.5
+        self.weight, self.smoothing, self._margin = weight, smoothing, LARGEST_MARGIN
         self._iterate: tuple[Array, Array] | None = None  # the slopes, and the dual variable
 
+    @property
+    def epsilon(self) -> float:
+        return self.smoothing / self.width
+
+    @per_geometry
+    def _points(self) -> _Quadrature:
+        u, v = ufl.TrialFunction(self.space), ufl.TestFunction(self.space)
+        mass = self.workspace.matrix(ufl.inner(u, v) * ufl.dx, facets=self._constant)
+        dofs, stencils, volumes = self._jumps() if self._constant else self._gradients()
+        blocks = places(mass.pattern, *np.broadcast_arrays(dofs[:, :, None], dofs[:, None, :]))
+        volume = float(allsum(self.halo.comm, volumes.sum()))
+        return _Quadrature(dofs, stencils, self.weight * volumes, volume, mass, blocks)
+
     def _gradients(self) -> tuple[Indices, Array, Array]:
+        """The entries, stencils and weights of the quadrature points of a continuous space."""
         mesh, degree = self.space.mesh, self.space.ufl_element().embedded_superdegree
         # On boxes a slope keeps the full degree. With fewer points a checkerboard would be free.
         slope = degree - 1 if mesh.ufl_cell().is_simplex else degree
         points, weights = basix.make_quadrature(mesh.basix_cell(), 2 * slope)
         cells = np.arange(mesh.topology.index_map(mesh.topology.dim).size_local, dtype=np.int32)
         stencils, scales = (
-            fem.Expression(expression, points, comm=mesh.comm).eval(mesh, cells)
+            compile_expression(expression, points, mesh.comm).eval(mesh, cells)
             for expression in (
                 ufl.grad(ufl.TestFunction(self.space)),
                 ufl.JacobianDeterminant(mesh),
@@ -68,6 +103,7 @@ class TotalVariation(OnField):
         return dofs, stencils.reshape(len(dofs), mesh.geometry.dim, dofs.shape[1]), volumes.ravel()
 
     def _jumps(self) -> tuple[Indices, Array, Array]:
+        """The same for piecewise constants: a facet's slope is that between two cell centres."""
         u, v = ufl.TrialFunction(self.space), ufl.TestFunction(self.space)
         areas = self.workspace.matrix(ufl.jump(u) * ufl.jump(v) * ufl.dS)
         pattern: Pattern = areas.pattern
@@ -79,52 +115,56 @@ class TotalVariation(OnField):
         return pairs[facets], stencils, -areas.data[facets] * distances
 
     def _slopes(self, x: Array) -> Array:
-        return np.einsum("pdk,pk->pd", self._stencils, self.halo.spread(x - self.mean)[self._dofs])
+        points = self._points
+        return np.einsum(
+            "pdk,pk->pd", points.stencils, self.halo.spread(x - self.mean)[points.dofs]
+        )
 
     def _sizes(self, slopes: Array) -> Array:
         return np.sqrt(np.square(slopes).sum(axis=1, keepdims=True) + self.epsilon**2)
 
     def _hessian(self, slopes: Array, dual: Array) -> Matrix:
         """The Hessian if `dual` is the unit slope, and semidefinite for any in the unit ball."""
-        sizes, stencils = self._sizes(slopes), self._stencils
+        points = self._points
+        sizes, stencils = self._sizes(slopes), points.stencils
         along, across = (np.einsum("pd,pdk->pk", w, stencils) for w in (slopes / sizes, dual))
         coupling = along[:, :, None] * across[:, None, :]
         blocks = stencils.mT @ stencils - (coupling + coupling.mT) / 2
-        blocks *= (self._volumes[:, None] / sizes)[:, :, None]
-        data = np.bincount(self._places, blocks.ravel(), len(self._mass.data))
-        return Matrix(self._mass.pattern, data.astype(float))
+        blocks *= (points.volumes[:, None] / sizes)[:, :, None]
+        data = np.bincount(points.places, blocks.ravel(), len(points.mass.data))
+        return Matrix(points.mass.pattern, data.astype(float))
 
     def _dual(self, slopes: Array) -> Array:
         return slopes / self._sizes(slopes) if self._iterate is None else self._iterate[1]
 
     def at(self, x: Array, space: Space) -> Linearization:
-        slopes = self._slopes(x)
+        slopes, points = self._slopes(x), self._points
         sizes = self._sizes(slopes)
         excess = np.square(slopes).sum(axis=1) / (sizes[:, 0] + self.epsilon)  # sizes - ε
-        loads = np.einsum("pd,pdk->pk", self._volumes[:, None] * slopes / sizes, self._stencils)
-        gradient = np.bincount(self._dofs.ravel(), loads.ravel(), self.halo.size).astype(float)
+        loads = np.einsum("pd,pdk->pk", points.volumes[:, None] * slopes / sizes, points.stencils)
+        gradient = np.bincount(points.dofs.ravel(), loads.ravel(), self.halo.size).astype(float)
         matrices: list[Matrix] = []
 
         def hessian(dx: Array, exact: bool) -> Array:
             matrices[:] = matrices or [self._hessian(slopes, self._dual(slopes))]
             return self._times(matrices[0], dx)
 
-        value = float(allsum(space.comm, self._volumes @ excess))
+        value = float(allsum(space.comm, points.volumes @ excess))
         return loss_at(value, self.halo.collect(gradient), space, hessian)
 
     def sparse_hessian(self, x: Array) -> Matrix:
         """The Hessian, with enough mass that constants leave it regular."""
-        slopes = self._slopes(x)
-        typical = allsum(self.halo.comm, self._volumes @ self._sizes(slopes)[:, 0]) / self._volume
+        slopes, points = self._slopes(x), self._points
+        typical = allsum(self.halo.comm, points.volumes @ self._sizes(slopes)[:, 0]) / points.volume
         mass = self.weight**2 / (float(typical) * self.width**2)
-        return Matrix.sum([(1.0, self._hessian(slopes, self._dual(slopes))), (mass, self._mass)])
+        return Matrix.sum([(1.0, self._hessian(slopes, self._dual(slopes))), (mass, points.mass)])
 
     def preconditioner(self, x: Array, free: Mask | None) -> Action:
-        return self._inverse(self.sparse_hessian(x), free)
+        return self.inverse(self.sparse_hessian(x), free)
 
     def with_dual(self) -> "TotalVariation":
         twin = copy.copy(self)
-        twin._margin, twin._iterate = 0.5, None
+        twin._margin, twin._iterate = LARGEST_MARGIN, None
         return twin
 
     def advance(self, x: Array, fraction: float) -> None:
@@ -136,6 +176,7 @@ class TotalVariation(OnField):
         dual = (slopes - dual * growth) / sizes
         # On the sphere there is no curvature along a slope, and steps are wild. So the dual keeps
         # a margin from it, which is adapted like the damping of Levenberg and Marquardt.
-        self._margin = min(0.5, self._margin * (0.6 if fraction == 1 else 4))
+        change = MARGIN_AFTER_FULL_STEP if fraction == 1 else MARGIN_AFTER_SHORT_STEP
+        self._margin = min(LARGEST_MARGIN, self._margin * change)
         excess = np.linalg.norm(dual, axis=1, keepdims=True) / (1 - self._margin)
         self._iterate = slopes, dual / np.maximum(1, excess)

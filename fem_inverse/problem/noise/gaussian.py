@@ -7,6 +7,7 @@ import numpy as np
 from scipy.special import exprel
 
 from fem_inverse.errors import SolveError
+from fem_inverse.problem.identity import digest
 from fem_inverse.spaces import Array
 
 from .noise import Noise, Quadric
@@ -94,3 +95,8 @@ class GaussianNoise(Noise):
 
     def draw(self, predicted: Array, normal: Array) -> Array:
         return predicted + self.known["sigma"] * normal
+
+    def identity(self) -> Any:
+        # Readings may have different units. Weighted, the large ones do not hide the small.
+        weighted = self.weights, self.weights * self.values
+        return [*super().identity(), *(digest(entries, self.space) for entries in weighted)]

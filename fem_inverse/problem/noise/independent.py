@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 from scipy.special import ndtr
 
-from fem_inverse.problem.identity import digest
+from fem_inverse.problem.identity import entrywise
 from fem_inverse.spaces import Array, allsum
 
 from .noise import Noise, Quadric
@@ -101,4 +101,4 @@ class IndependentNoise(Noise):
         known = self.known | {a: self.parameters[n].initial for a, n in self.unknown_names.items()}
         with np.errstate(all="ignore"):
             costs = self.costs(np.outer([0.5, 1.01, 2.0], self.values), **known)
-        return [*super().identity(), digest(costs)]
+        return [*super().identity(), entrywise(costs)]

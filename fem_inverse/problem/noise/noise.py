@@ -120,6 +120,11 @@ class Noise(ABC):
         return float(self.space.pair(residuals, residuals))
 
     @property
+    def measured(self) -> Array:
+        """The measured values, with NaN in the place of a missing one."""
+        return np.where(self.present, self.values, np.nan)
+
+    @property
     def level(self) -> str | None:
         """The name of the unknown to which all deviations are proportional, if there is one."""
         return self.unknown_names.get(self.scale_argument or "")

@@ -15,13 +15,17 @@ from numpy.typing import ArrayLike
 
 from fem_inverse.errors import SolveError
 from fem_inverse.maps import Linearization, Map, loss_at, real_line
-from fem_inverse.problem.identity import digest, probes
+from fem_inverse.problem.identity import digest, entrywise, probes
 from fem_inverse.problem.unknowns import Parameter
 from fem_inverse.runtime.arguments import real_array
 from fem_inverse.spaces import Array, Mask, Space
 
 Action = Callable[[Array], Array]
 """A linear operator, as a function of a block of rows."""
+
+PROBE_DISTANCES = (0.01, -0.01, 0.5, -0.5, 3.0, -3.0, 100.0, -100.0)
+"""Where the default identity evaluates a prior, in units of the unknown's scale from its start.
+Two priors may differ in their tails alone."""
 
 SUSPICIOUS_GAP = np.log(1e3)
 """A mean whose exponential is a thousand times off the start was probably not meant."""
@@ -114,7 +118,7 @@ class Prior(ABC):
         """
         ends = [digest(np.broadcast_to(end, space.size), space) for end in self.support(space)]
         with np.errstate(all="ignore"):
-            return [*ends, *map(digest, self.costs(probes(space, start), space))]
+            return [*ends, entrywise(self.costs(probes(space, start, PROBE_DISTANCES), space))]
 
     def __mul__(self, factor: float) -> "Scaled":
         """`factor * prior`, which shares the matrices and factorisations of the prior."""
@@ -202,6 +206,9 @@ class Scaled(Prior):
     ) -> Action | None:
         return self.base.preconditioner_with(misfits, x, free, factor * self.factor)
 
+    def identity(self, start: Array, space: Space) -> Any:
+        return [self.factor, self.base.identity(start, space)]
+
     def with_dual(self) -> Prior:
         base = self.base.with_dual()
         return self if base is self.base else self.factor * base
@@ -269,6 +276,9 @@ class Normal(Quadratic):
         from scipy import stats
 
         return stats.norm(self.mean, self.std)
+
+    def identity(self, start: Array, space: Space) -> Any:
+        return ["Normal", entrywise(self.mean), entrywise(self.std)]
 
 
 class Penalties(Map):

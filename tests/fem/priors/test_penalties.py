@@ -1,5 +1,7 @@
 import numpy as np
 import pytest
+from basix.ufl import element, mixed_element
+from dolfinx import fem, mesh
 from support import COMM, close, space
 
 import fem_inverse as fi
@@ -49,3 +51,69 @@ def test_a_scaled_penalty_is_the_penalty_with_that_weight():
     assert all(map(close, everything(scaled), everything(direct)))
     with pytest.raises(ValueError, match="positive"):
         0 * direct
+
+
+def lagrange(degree=1, **options):
+    return element("P", "triangle", degree, **options)
+
+
+PARTLY_BROKEN = mixed_element([lagrange(), element("DG", "triangle", 0)])
+
+
+@pytest.mark.parametrize(
+    "kind",
+    [("RT", 1), ("N1curl", 1), ("CR", 1), PARTLY_BROKEN, lagrange(shape=(2, 2), symmetry=True)],
+    ids=["RT", "Nedelec", "CR", "mixed", "symmetric"],
+)
+def test_matern_refuses_spaces_on_which_its_variance_would_be_wrong(kind):
+    with pytest.raises(ValueError, match="continuous and independent"):
+        fi.Matern(space(2, 4, kind), 1.0, 0.4)
+
+
+def test_h1_counts_the_jumps_of_a_broken_component():
+    W, ramp = space(2, 4, PARTLY_BROKEN), lambda x: x[0]
+    both, cells = fem.Function(W), space(2, 4, ("DG", 0))
+    both.sub(0).interpolate(ramp), both.sub(1).interpolate(ramp)
+    alone = value(fi.H1(cells, 1.0, length=np.inf), cells, ramp)
+    assert alone > 0.1
+    assert value(fi.H1(W, [4.0, 3.0], length=np.inf), W, both) == pytest.approx(2 + 3 * alone)
+
+
+@pytest.mark.parametrize(
+    "kind", [lagrange(shape=(2,)), mixed_element([lagrange(), lagrange()])], ids=["vector", "mixed"]
+)
+def test_matern_takes_a_std_for_each_component(kind):
+    W, V, stds = space(2, 4, kind), space(2, 4), [1e6, 1e-3]
+    found, alone = fi.Matern(W, stds, 0.4).pointwise_std(), fi.Matern(V, 1.0, 0.4).pointwise_std()
+    for i, std in enumerate(stds):
+        part = fem.Function(V)
+        part.interpolate(found.sub(i))
+        assert close(part.x.array, std * alone.x.array)
+    with pytest.raises(ValueError, match="one for each component"):
+        fi.Matern(W, [1, 2, 3], 0.4)
+
+
+def test_a_prior_of_a_field_is_refused_for_coefficients():
+    V = space(2, 4, ("DG", 0))
+    regions = fi.PiecewiseConstant(V, lambda x: 1 * (x[0] > 0.5))
+    model = fi.parameterize(fi.Direct(fi.Field(V)), u=regions)
+    with pytest.raises(ValueError, match="coefficients of an expansion"):
+        fi.Problem(model, fi.Measurements([[0.3, 0.4]], [1.0], 0.1), prior={"u": fi.H1(V, 1.0)})
+
+
+def test_priors_follow_a_mesh_that_moves():
+    V = fem.functionspace(mesh.create_unit_square(COMM, 4, 4), ("P", 2))
+    kinds = [fi.L2, fi.H1, fi.H2, fi.TotalVariation, lambda V, std: fi.Matern(V, std, 0.4)]
+    old, x = [kind(V, 2.0) for kind in kinds], fi.Field(V, lambda x: np.sin(3 * x[0])).initial
+    direct, sensor = fi.Direct(fi.Field(V, x)), fi.Points([[0.5, 0.5]])
+    own, readings = direct.domain, direct.observe({"u": sensor})
+
+    def numbers(prior):
+        return prior.at(x, own).value, prior.preconditioner(x, None)(x[None])
+
+    before = [numbers(prior) for prior in old]
+    V.mesh.geometry.x[:, :2] *= [2, 3]
+    for prior, kind, earlier in zip(old, kinds, before, strict=True):
+        assert all(map(close, numbers(prior), numbers(kind(V, 2.0))))
+        assert not close(numbers(prior)[0], earlier[0])
+    assert readings.at(x).value == pytest.approx(np.sin(0.75))

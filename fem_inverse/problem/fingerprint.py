@@ -1,0 +1,60 @@
+"""Telling problems apart, and noticing that the ranks were given different ones.
+
+Each function gives identities (see `identity.py`) under the words by which an error names them.
+"""
+
+from typing import TYPE_CHECKING, Any
+
+from fem_inverse.spaces import Array, Space
+
+from .identity import digest, entrywise
+
+if TYPE_CHECKING:
+    from .problem import Problem
+
+
+def by_unknown(space: Space, x: Array) -> dict[str, Any]:
+    """The identity of each block of a vector. Collective."""
+    found = {}
+    for name, entries in space.split(x).items():
+        block = Space(space.comm, {name: space.blocks[name]})
+        found[name] = entrywise(entries) if block.replicated else digest(entries, block)
+    return found
+
+
+def of_declarations(problem: "Problem") -> dict[str, Any]:
+    """What is known before any model has been asked for readings. Collective."""
+    space = problem.space
+    return {
+        "their unknowns": [[n, p.block.dimension, p.log] for n, p in problem.parameters.items()],
+        "the sensors or their times": {n: o.identity() for n, o in problem.observations.items()},
+        "the starting values": by_unknown(space, problem.initial),
+        "the bounds": [by_unknown(space, space.lower), by_unknown(space, space.upper)],
+    }
+
+
+def of_data(problem: "Problem") -> dict[str, Any]:
+    """The readings and their noise. Collective."""
+    noise, blocks = problem.noise.items(), problem.forward.codomain.blocks
+    return {
+        "their readings": [[name, block.dimension] for name, block in blocks.items()],
+        "the measured values": {name: digest(n.measured, n.space) for name, n in noise},
+        "the noise": {name: n.identity() for name, n in noise},
+    }
+
+
+def of_priors(problem: "Problem") -> dict[str, Any]:
+    """The priors, by the name of their unknown. Collective."""
+    starts = problem.space.split(problem.initial)
+    return {
+        "the priors": {
+            name: prior.identity(starts[name], problem.distribution(name).space)
+            for name, prior in problem.prior.items()
+        }
+    }
+
+
+def of_models(problem: "Problem") -> dict[str, Any]:
+    """The models, with what each one's observations read. Collective."""
+    models = problem.models.items()
+    return {"the model": {name: m.identity(problem.observations_of(name)) for name, m in models}}
