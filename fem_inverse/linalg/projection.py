@@ -45,18 +45,22 @@ class Projection:
             new = ((mixes[:, kept] / np.sqrt(sizes[kept])).T @ new)[::-1][: self.room - j]
             if not len(new):
                 return False
-        k = j + len(new)
+        self.append(np.array([new, *(operator(new) for operator in self.operators)]))
+        return True
+
+    def append(self, new: Array) -> None:
+        """Add vectors that are orthonormal to the basis, with their images, laid out as `rows`."""
+        space, j, k = self.space, self.count, self.count + new.shape[1]
         if k > self._rows.shape[1]:
             rows, projected, size = self.rows, self.projected, min(self.room, 4 * k)
             self._rows = np.empty((len(rows), size, space.size))
             self._projected = np.empty((len(projected), size, size))
             self.rows[:], self.projected[:] = rows, projected
-        self._rows[:, j:k] = [new, *(operator(new) for operator in self.operators)]
+        self._rows[:, j:k] = new
         self.count = k
         for matrix, images in zip(self.projected, self.rows[1:], strict=True):
             matrix[j:] = space.pair(images[j:], self.rows[0])
             matrix[:, j:] = matrix[j:].T.copy()
-        return True
 
     def shrink(self, mixes: Array) -> None:
         """Keep only these orthonormal combinations of the basis."""

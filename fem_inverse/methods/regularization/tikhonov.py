@@ -6,9 +6,8 @@ readings and `‖x‖²` is twice the penalty as it was declared.
 
 import copy
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
 from functools import cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Self
 
 import numpy as np
 
@@ -16,27 +15,33 @@ from fem_inverse.errors import SolveError
 from fem_inverse.maps import Linear, Linearization
 from fem_inverse.optimize.active_set import held
 from fem_inverse.optimize.descent import descend
+from fem_inverse.optimize.runaways import runaways
 from fem_inverse.problem.objective import Objective
-from fem_inverse.problem.priors.prior import Action, Penalties, Quadratic
+from fem_inverse.problem.priors.prior import Action, Penalties
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import check_names
-from fem_inverse.spaces import Array
+from fem_inverse.runtime.records import record
+from fem_inverse.spaces import Array, Vector
 
-from .subspace import Data, Subspace
+from .krylov import DataSets, KrylovBasis
 
+FIT_TOLERANCE = 1e-7
+"""The tolerance of each fit. The L-curve takes second differences of norms 1% apart in weight."""
 PROBES = 16
+"""The random vectors that estimate a trace t. Its standard error is then at most √(t/8)."""
+PROBE_TOLERANCE = 1e-2
+"""The relative error of the probes' minimisers. The error of the trace is the square of that."""
 On = str | Sequence[str] | None
 """The unknowns whose penalties are weighed; by default the fields, or all if no field has one."""
 
 
-@dataclass(frozen=True, eq=False)
-class Solution:
+class WeightedFit(NamedTuple):
     """The fit at one weight.
 
     Attributes:
         residual, norm: `‖residual‖ₙ` and `‖x‖`.
-        rest: All of the cost but the weighted penalty, scaled like `residual²`.
-        vector: Gives x.
+        rest: All of the cost but the weighted penalty, on the scale of `residual²`.
+        vector: Gives x. A rule needs it at one weight only, and it can be costly to put together.
     """
 
     weight: float
@@ -47,7 +52,7 @@ class Solution:
     vector: Callable[[], Array]
 
 
-class Fits(NamedTuple):
+class SampleFits(NamedTuple):
     """Fits to several data sets. `errors` is how far their readings are from the true ones."""
 
     weights: Array
@@ -56,8 +61,24 @@ class Fits(NamedTuple):
     converged: Array
 
 
+@record("TikhonovProgress")
+class TikhonovProgress:
+    """What a checkpoint keeps. A rule that is run again finds its fits here, and so catches up.
+
+    Attributes:
+        figures, x: For each `WeightedFit` its numbers, and its vector.
+        traces: The traces of the influence matrix, by weight.
+        basis: For a linear problem, the metric and the rows of its `KrylovBasis`.
+    """
+
+    figures: list[tuple]
+    x: list[Vector]
+    traces: dict[float, float]
+    basis: tuple[Vector, Vector] | None = None
+
+
 Chooser = Callable[["Tikhonov"], tuple[float, bool]]
-"""Gives a weight, and whether it is sound."""
+"""Gives a weight, and whether that meets its rule."""
 
 
 class Tikhonov:
@@ -67,7 +88,9 @@ class Tikhonov:
         names: The unknowns whose penalties the weight multiplies.
         count, sigma: The number of readings and their noise level. Where levels differ, means over
             the readings are weighted by 1/σ², and `sigma²` is the harmonic mean.
-        whitening, values: 1/σ and the value of each reading.
+        values: The measured values, with zero in the place of a missing one.
+        whitening: Turns a change of the readings into units of the noise, as that is at the start.
+        on_step: Called after each step of any fit, to save progress or to answer SIGTERM.
     """
 
     linear = False
@@ -81,16 +104,21 @@ class Tikhonov:
         names = [on] if isinstance(on, str) else list(on or fields or problem.prior)
         check_names(names, problem.prior)
         self.problem, self.names, self.readings = problem, names, problem.forward.codomain
-        noise, levels = problem.noise, problem.noise_levels(problem.initial)
-        self.whitening = self.readings.join({k: n.weights / levels[k] for k, n in noise.items()})
-        self.values = self.readings.join({k: n.values for k, n in noise.items()})
+        noise = problem.noise_at(problem.initial)
+        self.gaussian = all(n.gaussian for n in noise.values())
+        self.values = self.readings.join({name: n.values for name, n in noise.items()})
+        # Gaussian noise is the same at any prediction, so it needs no solve of the model.
+        typical = self.values if self.gaussian else self.start.value
+        self.whitening, parts = self._whitening(problem.initial, typical), self.readings.split
+        precisions = {name: noise[name].precisions(y) for name, y in parts(typical).items()}
+        total = self.readings.pair(self.readings.join(precisions), np.ones(self.readings.size))
         self.count = sum(n.count for n in noise.values())
-        if not self.count:
-            raise ValueError("No reading has a value, so there is nothing to weigh. Give data=.")
-        self.sigma = float(np.sqrt(self.count / self.readings.pair(self.whitening, self.whitening)))
+        self.sigma = float(np.sqrt(self.count / total))
         self.penalty = Penalties(problem.space, {name: problem.prior[name] for name in names})
         self.rank = min(problem.space.dimension, self.readings.dimension)  # at most
-        self.solutions: dict[float, Solution] = {}
+        self.fits: dict[float, WeightedFit] = {}
+        self.traces: dict[float, float] = {}
+        self.on_step: Callable[[], None] = lambda: None
 
     def factor(self, weight: Any) -> Any:
         """What multiplies the penalty in the library's cost, `χ²/2 + factor × penalty`."""
@@ -101,15 +129,31 @@ class Tikhonov:
         return scaled(self.problem, self.names, self.factor(weight))
 
     def rms(self, chi2: Any) -> Any:
-        """The empirical norm of what has this sum of squares in units of the noise."""
+        """The root mean square of readings that have this sum of squares in units of the noise."""
         return self.sigma * np.sqrt(chi2 / self.count)
+
+    def chi2(self, change: Array) -> float:
+        """The sum of squares of a change of the readings, in units of the noise."""
+        white = self.whitening.push(change[None])[0]
+        return self.readings.pair(white, white)
 
     def norm(self, x: Array) -> float:
         return float(np.sqrt(2 * max(self.penalty.at(x).value[0], 0)))
 
-    def _jacobian(self, forward: Linearization, mask: Any = 1.0) -> Linear:
-        push = lambda dx: self.whitening * forward.push(dx)
-        pull = lambda w: mask * forward.pull(self.whitening * w)
+    def _whitening(self, x: Array, predicted: Array) -> Linear:
+        """The whitening of all blocks of readings together, with the noise as it is at `x`."""
+        noise, split = self.problem.noise_at(x), self.readings.split
+        maps = {name: noise[name].whitening(y) for name, y in split(predicted).items()}
+        if len(maps) == 1:  # this saves a copy of each of a study's many samples
+            return next(iter(maps.values()))
+        push = lambda rows: np.hstack([maps[name].push(y) for name, y in split(rows).items()])
+        pull = lambda rows: np.hstack([maps[name].pull(y) for name, y in split(rows).items()])
+        return Linear(self.readings, self.readings, push, pull)
+
+    def _jacobian(self, forward: Linearization, whitening: Linear, mask: Any = 1.0) -> Linear:
+        """The Jacobian of the whitened readings, in those entries of x that `mask` leaves free."""
+        push = lambda dx: whitening.push(forward.push(dx))
+        pull = lambda w: mask * forward.pull(whitening.pull(w))
         return Linear(self.problem.space, self.readings, push, pull)
 
     @cached_property
@@ -117,68 +161,81 @@ class Tikhonov:
         """The model at the starting values."""
         return self.problem.forward.at(self.problem.initial)
 
-    def smooth(self, y: Array) -> tuple[Array, Array, float]:
-        """The direction that `y` asks for under the penalty, its readings, and its penalty."""
-        problem, J = self.problem, self._jacobian(self.start)
+    def smooth_direction(self, y: Array) -> tuple[Array, float]:
+        """The direction `R⁻¹ Jᵀ y`, in which a large weight lets x move, and its penalty."""
+        problem, J = self.problem, self._jacobian(self.start, self.whitening)
         load = problem.space.join(dict.fromkeys(self.names, 1.0)) * J.pull(y[None])[0]
-        inverse = Objective(self.penalty, self.penalty.penalties).preconditioner(
-            problem.initial, {}
-        )
-        direction = inverse(load)
-        return direction, J.push(direction[None])[0], problem.space.pair(load, direction)
+        penalties = Objective(self.penalty, self.penalty.penalties)
+        direction = penalties.preconditioner(problem.initial, {})(load)
+        return direction, problem.space.pair(load, direction)
 
     @cached_property
     def scales(self) -> tuple[float, float]:
-        """Two estimates, low and high, of the weight at which the penalty swamps all data."""
-        x, y = self.problem.initial, self.whitening * (self.values - self.start.value)
-        direction, image, size = self.smooth(y)
+        """Two estimates, low and high, of the weight at which the penalty swamps all data.
+
+        Both compare misfit and penalty along the smoothest direction. The low one takes the
+        penalty's curvature at the start, and the high one its rise over a whole step.
+        """
+        x, misfit = self.problem.initial, self.values - self.start.value
+        direction, size = self.smooth_direction(self.whitening.push(misfit[None])[0])
         if not size > 0:  # the start fits exactly
-            direction, image, size = self.smooth(y := self.readings.normal(0))
+            direction, size = self.smooth_direction(self.readings.normal(0))
         if not size > 0:
             raise ValueError(
                 f"At the start the readings do not depend on {self.names}. Start elsewhere."
             )
-        seen = self.readings.pair(image, image)
+        seen = self.chi2(self.start.tangent(direction))
         low = high = seen / size / self.factor(1.0)
-        if not all(isinstance(penalty, Quadratic) for penalty in self.penalty.penalties.values()):
+        if not all(penalty.quadratic for penalty in self.penalty.penalties.values()):
             rise = self.norm(x + size / seen * direction) ** 2 - self.norm(x) ** 2
             high = max(low, size**2 / seen / rise / self.factor(1.0)) if rise > 0 else low
         return low, high
 
-    def with_values(self, values: Array) -> "Tikhonov":
+    def with_values(self, values: Array) -> Self:
         """The same for other measured values."""
         other = copy.copy(self)
-        other.values, other.solutions = values, {}
-        other.problem = self.problem.with_readings(values)
+        other.values, other.fits, other.traces = values, {}, {}
+        other._use_values()
         return other
 
-    def solve(self, weight: float, rough: bool = False) -> Solution:
-        """The fit at a weight. If `rough`, it may stop early, to go on when it is asked again."""
-        if weight in self.solutions:
-            return self.solutions[weight]
-        solution = self._solve(weight, rough)
-        if solution.converged or not (rough and self.linear):
-            self.solutions[weight] = solution
-        return solution
+    def _use_values(self) -> None:
+        self.problem = self.problem.with_readings(self.values)
 
-    def _solve(self, weight: float, rough: bool) -> Solution:
-        known = [solution for solution in self.solutions.values() if solution.converged]
-        nearest = min(known, key=lambda s: abs(np.log(s.weight / weight)), default=None)
+    def progress(self) -> TikhonovProgress:
+        """All that has been computed so far."""
+        fits = self.fits.values()
+        return TikhonovProgress([f[:-1] for f in fits], [f.vector() for f in fits], self.traces)
+
+    def resume(self, progress: TikhonovProgress) -> None:
+        """Take over what an earlier run has computed."""
+        for figures, x in zip(progress.figures, progress.x, strict=True):
+            self.fits[figures[0]] = WeightedFit._make((*figures, x.copy))
+        self.traces = progress.traces
+
+    def solve(self, weight: float, rough: bool = False) -> WeightedFit:
+        """The fit at a weight. If `rough`, it may stop early, to go on when it is asked again."""
+        fit = self.fits.get(weight) or self._solve(weight, rough)
+        if fit.converged or not (rough and self.linear):
+            self.fits[weight] = fit
+        return fit
+
+    def _solve(self, weight: float, rough: bool) -> WeightedFit:
+        known = [fit for fit in self.fits.values() if fit.converged]
+        nearest = min(known, key=lambda fit: abs(np.log(fit.weight / weight)), default=None)
         problem = self.weighted(weight)
         start = problem.initial if nearest is None else nearest.vector()
-        descent = descend(problem, start, tolerance=1e-7)
-        x, norm = descent.point.x, self.norm(descent.point.x)
-        misfit = self.whitening * (
-            self.readings.join(problem.predictions(descent.point)) - self.values
+        descent = descend(
+            problem, start, tolerance=FIT_TOLERANCE, callback=lambda *_: self.on_step()
         )
-        chi2 = self.readings.pair(misfit, misfit)
-        others = {name: p for name, p in problem.prior.items() if name not in self.names}
-        rest = chi2 + 2 * Penalties(problem.space, others).at(x).value[0]
-        return Solution(
-            weight, self.rms(chi2), norm, self.rms(rest) ** 2, descent.converged, lambda: x
-        )
+        x, predicted = descent.point.x, problem.predictions(descent.point)
+        chi2 = sum(noise.chi2(predicted[name]) for name, noise in problem.noise_at(x).items())
+        others = {name: prior for name, prior in problem.prior.items() if name not in self.names}
+        rest = self.rms(1.0) ** 2 * (chi2 + 2 * Penalties(problem.space, others).at(x).value[0])
+        converged = descent.converged and not runaways(problem, descent.point)
+        return WeightedFit(weight, self.rms(chi2), self.norm(x), rest, converged, x.copy)
 
     def _preconditioner(self, problem: Problem, x: Array, free: Any = None) -> Action:
+        """That of the penalties, with the Gauss-Newton diagonal for scalars that have none."""
         diagonals = {}
         if len(problem.prior) < len(problem.parameters):
             curvatures = problem.scalar_curvatures(problem.at(x))
@@ -186,46 +243,54 @@ class Tikhonov:
         return problem.preconditioner(x, diagonals, free)
 
     def trace(self, weight: float, seed: int) -> float:
-        """The degrees of freedom: the trace of the fitted readings' derivative by the measured."""
+        """The degrees of freedom: the trace of the fitted readings' derivative by the measured.
+
+        It is NaN if its solves do not converge.
+        """
+        if weight not in self.traces:
+            self.traces[weight] = self._trace(weight, seed)
+        return self.traces[weight]
+
+    def _trace(self, weight: float, seed: int) -> float:
         problem, x = self.weighted(weight), self.solve(weight).vector()
-        free = None
-        if problem.space.bounded:
-            free = ~held(problem.space, x, problem.at(x).gradient)
-        mask, penalty = 1.0 if free is None else free, problem.penalty.at(x)
-        J = self._jacobian(problem.forward.at(x), mask)
-        inverse = self._preconditioner(problem, x, free)
+        free = ~held(problem.space, x, problem.at(x).gradient) if problem.space.bounded else None
+        mask, forward = 1.0 if free is None else free, problem.forward.at(x)
+        J = self._jacobian(forward, self._whitening(x, forward.value), mask)
+        penalty, inverse = problem.penalty.at(x), self._preconditioner(problem, x, free)
         R = lambda dx: mask * hessian_action(penalty, dx)
-        subspace = Subspace(J, R, lambda factor: inverse)
-        if self.rank <= self.exact_up_to and (modes := subspace.modes(1.0)):
+        basis = KrylovBasis(J, R, lambda factor: inverse, self.on_step)
+        if self.rank <= self.exact_up_to and (modes := basis.modes(1.0)):
             return modes.trace(1.0)
-        return self._estimate(subspace, self._probes(seed), 1.0)
+        return estimate_trace(basis, self._probes(seed), 1.0)
 
-    def _probes(self, seed: int) -> Data:
-        return Data(np.sign(self.readings.normal(seed, PROBES)))
-
-    def _estimate(self, subspace: Subspace, probes: Data, factor: float) -> float:
-        """Hutchinson's estimate. Its error is of second order in that of the minimisers."""
-        found = subspace.solve(probes, factor, 1e-2)
-        return float(found.explained.mean()) if found.converged else np.nan
+    def _probes(self, seed: int) -> DataSets:
+        return DataSets(np.sign(self.readings.normal(seed, PROBES)))
 
     def expect(self, count: int, weight: float) -> None:
         """Prepare for so many data sets, at this weight or above."""
 
-    def fit_all(self, values: Array, weight: float | Chooser, exact: Array) -> Fits:
+    def fit_all(self, values: Array, weight: float | Chooser, exact: Array) -> SampleFits:
         """Fit each row of measured values. A fit that fails gives NaN."""
         rows = []
-        for row in values:
-            other = self.with_values(row)
+        for other in map(self.with_values, values):
             try:
-                chosen, sound = weight(other) if callable(weight) else (weight, True)
-                solution = other.solve(chosen)
-                error = self.whitening * (self.problem.forward.at(solution.vector()).value - exact)
+                chosen, met = weight(other) if callable(weight) else (weight, True)
+                fit = other.solve(chosen)
+                error = self.rms(self.chi2(self.problem.forward.at(fit.vector()).value - exact))
+                rows.append((chosen, fit.vector(), error, met and fit.converged))
             except SolveError:
                 rows.append((np.nan, np.nan * self.problem.initial, np.nan, False))
-                continue
-            size = self.rms(self.readings.pair(error, error))
-            rows.append((chosen, solution.vector(), size, sound and solution.converged))
-        return Fits(*map(np.array, zip(*rows, strict=True)))
+        return SampleFits(*map(np.array, zip(*rows, strict=True)))
+
+
+def estimate_trace(basis: KrylovBasis, probes: DataSets, factor: float) -> float:
+    """The mean of `yᵀ A y` over random signs y, for the influence matrix A.
+
+    See Hutchinson, A stochastic estimator of the trace of the influence matrix for Laplacian
+    smoothing splines, Commun. Statist. Simulation Comput. 18, 1989.
+    """
+    found = basis.solve(probes, factor, PROBE_TOLERANCE)
+    return float(found.explained.mean()) if found.converged else np.nan
 
 
 def hessian_action(penalty: Linearization, dx: Array) -> Array:
@@ -235,7 +300,7 @@ def hessian_action(penalty: Linearization, dx: Array) -> Array:
 
 def hold_noise(problem: Problem, x: Array) -> Problem:
     """The problem with its unknown noise levels fixed as they are in `x`."""
-    levels = {noise.unknown for noise in problem.noise.values()}
+    levels = {noise.level for noise in problem.noise.values()}
     known = {name: value for name, value in problem.entries(x).items() if name in levels}
     return problem.fix(**known) if known else problem
 

@@ -1,24 +1,24 @@
 """Errors over a range of one setting, and the powers by which they fall."""
 
-from collections.abc import Callable, Mapping, Sequence
-from dataclasses import dataclass
-from functools import partial
+from collections.abc import Callable, Mapping
+from dataclasses import replace
 from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
-from mpi4py import MPI
 from numpy.typing import ArrayLike
 
 from fem_inverse.methods.regularization.tikhonov import On
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import check_names
-from fem_inverse.results import plot
+from fem_inverse.runtime.records import stored
 from fem_inverse.spaces import Array
 
-from .monte_carlo import Sampler
+from .monte_carlo import Resampler
+from .results import ErrorSweep
 
 
+@stored("Rate")
 class Rate(NamedTuple):
     """The power p in `error ≈ C valueᵖ`, and its confidence interval."""
 
@@ -59,55 +59,6 @@ def fit_rate(values: ArrayLike, errors: ArrayLike, level: float = 0.95) -> Rate:
     return Rate(float(slope), float(slope - width), float(slope + width))
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class ErrorSweep:
-    """The result of `error_sweep`. Only `plot` is collective.
-
-    Attributes:
-        table: A DataFrame of root-mean-square errors by the swept value, with the median weight
-            and the number of samples that failed.
-        rates: For each error its fitted rate, 95% interval and the theory's rate.
-        samples: The tables of all the `ErrorStudy`s, by the swept value and the sample.
-    """
-
-    table: Any
-    rates: Any
-    samples: Any
-    comm = MPI.COMM_SELF  # not a field: `error_sweep` sets the ranks that hold the result
-
-    @property
-    def converged(self) -> bool:
-        return not self.table["failed"].any()
-
-    def __repr__(self) -> str:
-        note = "" if self.converged else "SOME SAMPLES DID NOT CONVERGE, and are left out\n"
-        rates = self.rates.to_string(float_format="{:.3f}".format, na_rep="")
-        table = self.table.to_string(float_format="{:.4g}".format)
-        return f"{note}{table}\nRates in {self.table.index.name}:\n{rates}"
-
-    def plot(self, path: str | Path | None = None, errors: Sequence[str] | None = None) -> Any:
-        """Draw errors with their fitted and predicted slopes. The Figure is on rank 0."""
-        names = list(self.rates.index[:9] if errors is None else errors)
-        check_names(names, self.rates.index)
-        title = "" if self.converged else "SOME SAMPLES DID NOT CONVERGE"
-        return plot.figure(self.comm, [partial(self._draw, name=n) for n in names], path, title)
-
-    def _draw(self, axes: Any, name: str) -> None:
-        x, y = self.table.index.to_numpy(float), self.table[name].to_numpy()
-        rate, low, high, theory = self.rates.loc[name]
-        axes.plot(x, y, "o", label="root mean square")
-        axes.set(xscale="log", xlabel=plot.plain(self.table.index.name))
-        axes.set(ylabel=f"{plot.plain(name)} error")
-        if np.isnan(rate):
-            return
-        line = lambda p: np.exp(np.log(y).mean() + p * (np.log(x) - np.log(x).mean()))
-        interval = "" if np.isnan(low) else f" ± {(high - low) / 2:.3f}"
-        axes.loglog(x, line(rate), "C0", label=f"rate {rate:.3f}{interval}")
-        if not np.isnan(theory):
-            axes.plot(x, line(theory), "k--", label=f"theory {theory:.3f}")
-        axes.legend()
-
-
 def error_sweep(
     problem: Problem | Callable[[Any], Problem],
     truth: Mapping[str, Any] | Array,
@@ -130,6 +81,7 @@ def error_sweep(
         over: The name of the setting, and its values: `{"n": [1000, 10000]}`.
         theory: The rates that are expected, by the name of the error.
         exact_data: As for `error_study`. It adds the error "forward", that of the model itself.
+        checkpoint: A folder in which each study keeps its samples, in a folder of its own.
         **options: Passed to `error_study`.
     """
     import pandas as pd
@@ -142,11 +94,11 @@ def error_sweep(
     if not own and not callable(problem):
         raise TypeError(f"To sweep {name!r}, give a function that builds the problem for a value.")
     weighed = name == "weight" or options.get("weight") is not None
-    sampler, tables, rows = None, [], []
+    sampler, tables, rows, doubts = None, [], [], []
     for number, value in enumerate(values):
         if sampler is None or callable(problem):
             built = problem(value) if callable(problem) else problem
-            sampler = Sampler(built, truth, exact_data, on, weighed)
+            sampler = Resampler(built, truth, exact_data, on, weighed)
         folder = None if checkpoint is None else Path(checkpoint, str(number))
         study = sampler.study(
             samples, checkpoint=folder, **options | ({name: value} if own else {})
@@ -154,12 +106,12 @@ def error_sweep(
         forward = {"forward": study.forward} if exact_data else {}
         check_names(theory or {}, [*study.errors.columns, *forward])
         tables.append(study.table)
+        doubts += [replace(doubt, source=f"{name} = {value:g}") for doubt in study.doubts]
         counts = {"weight": study.table["weight"].median(), "failed": samples - len(study.errors)}
         rows.append(dict(study.summary["rms"]) | forward | counts)
     table = pd.DataFrame(rows, pd.Index(values, name=name)).drop(columns=name, errors="ignore")
     errors = {k: [t[k] for t in tables] for k in study.errors} | {k: table[k] for k in forward}
     rates = pd.DataFrame([fit_rate(values, e) for e in errors.values()], list(errors))
     rates["theory"] = [(theory or {}).get(error, np.nan) for error in errors]
-    sweep = ErrorSweep(table, rates, pd.concat(tables, keys=values, names=[name]))
-    vars(sweep)["comm"] = study.comm
-    return sweep
+    everything = pd.concat(tables, keys=values, names=[name])
+    return ErrorSweep(table, rates, everything, doubts=tuple(doubts), held_by=study.everyone)

@@ -1,3 +1,6 @@
+import signal
+from functools import partial
+
 import numpy as np
 import pytest
 import source_problem as small
@@ -9,8 +12,9 @@ from scipy.optimize import brentq, minimize_scalar
 from support import ROOT, close, space, unit
 
 import fem_inverse as fi
-from fem_inverse.methods.regularization import subspace, tikhonov
+from fem_inverse.methods.regularization import krylov, tikhonov
 from fem_inverse.methods.regularization.linear import LinearTikhonov, fits_of
+from fem_inverse.results.run import Run
 
 N = len(small.SENSORS)
 WIDE = (-1e3, 1e3)  # never reached, but they rule out the linear solver
@@ -68,11 +72,11 @@ def test_each_rule_matches_a_dense_svd(rule, bounds):
         ("self_consistent", {"bounds": (1e-4, 1e-2)}, "no fixed point"),
     ],
 )
-def test_pitfall_26_a_rule_without_an_answer_says_so(rule, options, words, bounds):
+def test_a_rule_without_an_answer_says_so(rule, options, words, bounds):
     with pytest.warns(fi.ConvergenceWarning, match=words):
         choice = fi.choose_weight(small.problem(bounds=bounds), rule, **options)
     assert not choice.converged and not choice.fit.converged
-    assert repr(choice).startswith("NO WEIGHT FOUND")
+    assert repr(choice).startswith("NOT CONVERGED: NO WEIGHT FOUND")
 
 
 def test_rules_without_a_noise_level_ignore_the_declared_one():
@@ -140,10 +144,10 @@ def test_any_noise_mean_and_seminorm_give_the_dense_minimiser(seed, power, lengt
 
 
 def test_a_basis_that_must_restart_gives_the_same(monkeypatch):
-    monkeypatch.setattr(subspace, "USUAL", 8)
+    monkeypatch.setattr(krylov, "RESTART_SIZE", 8)
     family = fits_of(small.problem())
     assert family.solve(1e-8).norm == pytest.approx(by_svd(1e-8)[1][0], rel=1e-5)
-    assert family.subspace.restarts
+    assert family.basis.restarts
 
 
 @pytest.mark.parametrize("bounds", [(None, None), WIDE], ids=["linear", "general"])
@@ -254,3 +258,33 @@ def test_bad_options_are_refused(options, words):
 def test_a_problem_without_a_penalty_is_refused():
     with pytest.raises(ValueError, match="no penalty"):
         fi.choose_weight(small.problem().replace(prior=None))
+
+
+@pytest.mark.parametrize("bounds", [(None, None), WIDE], ids=["linear", "general"])
+@pytest.mark.parametrize(
+    "method",
+    [partial(fi.choose_weight, rule="evidence"), partial(fi.sweep_weights, weights=[1e-4, 1e-8])],
+    ids=["choose_weight", "sweep_weights"],
+)
+def test_sigterm_stops_a_search_within_a_step_and_it_resumes(method, bounds, folder, monkeypatch):
+    step, steps = Run.step, []
+
+    def counted(run, *arguments, **figures):
+        steps.append(None)
+        if len(steps) == stop:
+            signal.raise_signal(signal.SIGTERM)
+        step(run, *arguments, **figures)
+
+    monkeypatch.setattr(Run, "step", counted)
+    problem, stop = small.problem(bounds=bounds), None
+    whole = method(problem)
+    stop = len(steps) - 1
+    steps.clear()
+    with pytest.raises(SystemExit, match="143"):
+        method(problem, checkpoint=folder)
+    assert len(steps) == stop
+    resumed = method(problem, checkpoint=folder)
+    assert resumed.converged and close(resumed.x, whole.x, 1e-5)
+    assert len(steps) - stop < stop and resumed.counts.solves < whole.counts.solves
+    before = len(steps)
+    assert close(method(problem, checkpoint=folder).x, resumed.x, 0) and len(steps) == before

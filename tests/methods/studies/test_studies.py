@@ -47,6 +47,33 @@ def test_decomposition_krylov_space_and_newton_give_the_same_samples(weight, mon
         assert table.to_numpy(float) == pytest.approx(decomposed.to_numpy(float), rel=2e-3)
 
 
+class Bell(fi.IndependentNoise):
+    """Gaussian noise that the library does not know to be Gaussian."""
+
+    def cost(self, y, mu, width):
+        return ((y - mu) / width) ** 2 / 2
+
+    def derivatives(self, y, mu, width):
+        return [(mu - y) / width**2], self.information(mu, width)
+
+    def information(self, mu, width):
+        return [[width**-2.0 + 0 * mu]]
+
+    def quantile(self, q, mu, width):
+        return stats.norm.ppf(q, mu, width)
+
+
+def test_a_users_noise_gives_the_weight_and_the_samples_of_its_gaussian_twin():
+    usual = small.problem()
+    data = fi.Measurements(small.SENSORS, small.values(), noise=Bell(width=small.SIGMA))
+    own = usual.replace(data=data)
+    assert fi.choose_weight(own).weight == pytest.approx(fi.choose_weight(usual).weight, rel=1e-3)
+    mine, expected = (fi.error_study(p, TRUTH, 3, weight=1e-6).table for p in (own, usual))
+    assert mine.to_numpy(float) == pytest.approx(expected.to_numpy(float), rel=1e-4)
+    with pytest.raises(ValueError, match="alter Gaussian noise"):
+        fi.error_study(own, TRUTH, 3, sigma=1.0)
+
+
 def test_samples_do_not_depend_on_ranks_or_groups():
     run = lambda name, **kw: fi.error_study(small.problem(comm_name=name), TRUTH, 20, **kw).table
     alone = run("self").to_numpy(float)
