@@ -5,6 +5,7 @@ from functools import cached_property
 from typing import TYPE_CHECKING
 
 import numpy as np
+import ufl
 
 from fem_inverse.spaces import Array
 from fem_inverse.stepping.segment import add
@@ -13,10 +14,14 @@ from fem_inverse.stepping.steps import SLOTS, Curvature, Variable, Weights
 from .assembly import Matrix
 from .calculus import reveal_infinite_slopes
 from .derivatives import NARROW, WORTH_A_MATRIX, Dense, Mixed, Values
+from .motion import geometry_version
 from .symbolic import Expr
 
 if TYPE_CHECKING:
     from .operators import FormOperator
+
+MANY_SCALARS = 3
+"""From this many named Scalars on, one kernel for all their pairs is cheaper than one for each."""
 
 
 class BoundForm:
@@ -24,6 +29,9 @@ class BoundForm:
 
     def __init__(self, operator: "FormOperator", values: dict[Expr, Array]) -> None:
         self.operator = operator
+        self.tables = {symbol: values[symbol] for symbol in operator.series}
+        values = {symbol: value for symbol, value in values.items() if symbol not in self.tables}
+        self.geometry = geometry_version(operator.workspace.mesh)
         self.values = {symbol: value[None, None] for symbol, value in values.items()}
         # Fingerprints let other points and experiments find matrices that were built from the
         # same values. All ranks must agree on them, since they decide on factorisations.
@@ -35,14 +43,20 @@ class BoundForm:
     def on(self, times: Array, slots: Callable[[int], Array], lone: bool) -> "FormEvaluation":
         return FormEvaluation(self, times, slots, lone)
 
+    def at_times(self, symbol: Expr, times: Array) -> Array:
+        """The values of the time itself, or of a time series, with one level for each time."""
+        if symbol in self.tables:
+            return self.operator.series[symbol].at(self.tables[symbol], times)[:, None]
+        return times[:, None, None]
+
     def is_constant(self, mixed: Mixed) -> bool:
         """Whether a derivative is the same for all levels."""
-        return all(s in self.values and s not in self.operator.clocked for s in mixed.inputs)
+        return all(s in self.values for s in mixed.inputs)
 
     def key(self, mixed: Mixed) -> tuple | None:
         """What identifies the values of a matrix, if it is the same for all levels."""
         if mixed.sparse and self.is_constant(mixed):
-            return tuple(self.prints[symbol] for symbol in mixed.kernel.inputs)
+            return (self.geometry, *(self.prints[symbol] for symbol in mixed.kernel.inputs))
         return None
 
     def matrix(self, mixed: Mixed) -> Matrix | None:
@@ -58,7 +72,7 @@ class BoundForm:
     def source(self) -> Array | None:
         """The terms that are free of the state, if they are free of time too."""
         source = self.operator.source
-        if source is None or not self.operator.clocked.keys().isdisjoint(source.inputs):
+        if source is None or not self.operator.clocked.isdisjoint(source.inputs):
             return None
         return source(self.values.__getitem__)
 
@@ -75,7 +89,7 @@ class FormEvaluation:
 
     def lookup(self, symbol: Expr) -> Array:
         if symbol in self.operator.clocked:
-            return self.operator.clocked[symbol](self.times)[:, None]
+            return self.bound.at_times(symbol, self.times)
         for slot in SLOTS:
             if symbol is self.variables[slot]:
                 return self.slots(slot)
@@ -86,7 +100,7 @@ class FormEvaluation:
             if slots and symbol in slots:
                 return slots[symbol]
             if symbol in self.operator.clocked:
-                return self.operator.clocked[symbol](self.times[level : level + 1])[:, None]
+                return self.bound.at_times(symbol, self.times[level : level + 1])
             value = self.lookup(symbol)
             return value if len(value) == 1 else value[level : level + 1]
 
@@ -172,9 +186,16 @@ class FormEvaluation:
 
     def residual(self, level: int, u: Array | None, u_t: Array | None) -> Array:
         given = [None if x is None else x[None] for x in (u, u_t)]
-        slots = {self.variables[s]: self._zero if x is None else x for s, x in enumerate(given)}
-        value = self._value(given.__getitem__, self._at(level, slots))
+        value = self._value(given.__getitem__, self._at_state(level, u, u_t))
         return (self._zero if value is None else value)[0]
+
+    def _at_state(self, level: int, u: Array | None, u_t: Array | None) -> Values:
+        given = [self._zero if x is None else x[None] for x in (u, u_t)]
+        return self._at(level, {self.variables[slot]: x for slot, x in enumerate(given)})
+
+    def undefined_term(self, level: int, u: Array | None, u_t: Array | None) -> str:
+        """A sentence that names a term that gives NaN at this state, or "". Collective."""
+        return self.operator.undefined_term(self._at_state(level, u, u_t))
 
     @cached_property
     def _zero(self) -> Array:
@@ -193,7 +214,34 @@ class FormEvaluation:
         def lookup(symbol: Expr) -> Array:
             return self._scaled(z) if symbol is self.operator.z else self.lookup(symbol)  # type: ignore[return-value]
 
-        return lambda directions, outputs: self._derivatives(outputs, directions, lookup, kept)
+        return lambda directions, outputs: self._curvature(list(outputs), directions, lookup, kept)
+
+    def _curvature(
+        self, outputs: list[Variable], directions: Mapping, lookup: Values, kept: dict
+    ) -> dict[Variable, Array]:
+        """Second derivatives. Those between Scalars are taken as one block, if there are many."""
+        names = tuple(
+            name
+            for name, symbol in self.operator.symbols.p.items()
+            if isinstance(symbol, ufl.Constant) and name in self.operator.variables
+            if name in outputs and name in directions
+        )
+        if len(names) < MANY_SCALARS:
+            return self._derivatives(outputs, directions, lookup, kept)
+        others = {n: directions[n] for n in directions if n in self.operator.variables - {*names}}
+        found = self._derivatives([n for n in outputs if n not in names], directions, lookup, kept)
+        found |= self._derivatives(names, others, lookup, kept)
+        vector, blocks = self.operator.scalar_block(names)
+        values = [self.bound.values[self.variables[name]] for name in names]
+        self.bound.values[vector] = np.concatenate(values, axis=2)
+        count = max(len(directions[name]) for name in names)
+        rows = [np.broadcast_to(directions[n], (count, directions[n].shape[1])) for n in names]
+        ends = np.cumsum([value.size for value in values])[:-1]
+        for mixed in blocks:
+            image = self._apply(mixed, False, np.hstack(rows)[None], lookup, kept, True)[0]
+            for name, part in zip(names, np.split(image, ends, axis=1), strict=True):
+                found[name] = add(found.get(name), part)
+        return found
 
     def partial(self, slot: int, transpose: bool = False) -> Callable[[int, Array], Array] | None:
         found = [

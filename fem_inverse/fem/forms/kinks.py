@@ -4,15 +4,18 @@ Each max or min is `b ± max(s, 0)`, with a switching function `s`. The stand-in
 about a reference solution, and keep the model's conditions, solvers and observations.
 """
 
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Iterator, Mapping
 from dataclasses import replace
 from functools import cached_property, reduce
-from typing import Any
+from itertools import repeat
+from typing import Any, NamedTuple
 
 import numpy as np
 import ufl
 from dolfinx import fem
+from ufl.corealg.traversal import traverse_unique_terminals
 
+from fem_inverse.errors import SolveError
 from fem_inverse.fem.fields import Field, function_of, mass_matrix
 from fem_inverse.spaces import Array, allsum
 from fem_inverse.stepping.steps import RATE, STATE, Variable
@@ -20,27 +23,30 @@ from fem_inverse.stepping.steps import RATE, STATE, Variable
 from . import symbolic
 from .interpolation import interpolation, is_nodal
 from .operators import FormOperator
+from .switches import Kink, branches
 from .symbolic import Expr
 
 Values = Mapping[str, Array]
 TOUCHING = 1e-6
 """Nearer to a kink than this, relative to `scale`, a smooth method cannot tell the sides apart."""
-
-
-def _sign(kink: Expr) -> int:
-    return 1 if isinstance(kink, ufl.classes.MaxValue) else -1
-
-
-def _switch(kink: Expr) -> Expr:
-    a, b = kink.ufl_operands
-    return _sign(kink) * (a - b)
+CHANCE = 100 * TOUCHING
+"""A state that merely crosses a kink is that near to it on a share of the domain of about
+`TOUCHING`. It rests on the kink if the share is much larger."""
+NUDGE = 1e-3
+"""A relative change of the unknowns that moves a switch well out of the band of `TOUCHING`."""
 
 
 class Kinks:
-    """The kinks of one equation of a model. Collective."""
+    """The kinks in one operator of an equation: its residual, or a boundary value. Collective.
 
-    def __init__(self, model: Any, equation: Any) -> None:
-        operator: FormOperator = equation.residual
+    Attributes:
+        reference: The state and unknowns about which the kinks are examined and rewritten.
+        probe: A second state and unknowns, which choose the side of a kink that is touched.
+        band: A kink whose switch is smaller than this at the reference counts as touched.
+        width: The values of the switch over which a kink is rounded.
+    """
+
+    def __init__(self, model: Any, equation: Any, operator: FormOperator) -> None:
         self.model, self.operator, self.symbols = model, operator, operator.symbols
         self.workspace = operator.workspace
         self.halo = self.workspace.halo(model.V)
@@ -54,7 +60,11 @@ class Kinks:
         # A cell whose dofs are all prescribed may lie on a kink for ever, and does no harm.
         self.movable, parameters = self._like(self.symbols.u), self.symbols.p.values()
         self.movable.x.array[:] = 1.0
-        direct = any(symbolic.kinks(i.integrand(), parameters) for i, _ in operator.kinks)
+        direct = any(
+            set(parameters).intersection(traverse_unique_terminals(kink.switch))
+            for _, kinks in operator.kinks
+            for kink in kinks
+        )
         if not direct and not any(g.variables for g in equation.boundary):
             self.movable.x.array[equation.fixed] = 0.0
 
@@ -70,16 +80,16 @@ class Kinks:
             else:
                 place.value.reshape(-1)[:] = values[name]
 
-    def _at(self, places: Mapping[Variable, Expr], kink: Expr) -> Expr:
-        return ufl.replace(_switch(kink), {self.variables[n]: p for n, p in places.items()})
+    def _at(self, places: Mapping[Variable, Expr], kink: Kink) -> Expr:
+        return ufl.replace(kink.switch, {self.variables[n]: p for n, p in places.items()})
 
-    def _near(self, kink: Expr) -> Any:
+    def _near(self, kink: Kink) -> Any:
         return ufl.le(abs(self._at(self.reference, kink)), self.band)
 
-    def _integrals(self, integrands: Callable[[list[Expr]], list[Expr]]) -> Callable[[], Array]:
+    def _integrals(self, integrands: Callable[[list[Kink]], list[Expr]]) -> Callable[[], Array]:
         """Integrals of functions of the kinks, at the quadrature points that the model uses."""
         rows = [
-            [integral.reconstruct(integrand=integrand) for integrand in integrands(kinks)]
+            [_with_integrand(integral, integrand) for integrand in integrands(kinks)]
             for integral, kinks in self.operator.kinks
         ]
         operator = FormOperator(self.symbols, [ufl.Form(list(c)) for c in zip(*rows, strict=True)])
@@ -90,13 +100,13 @@ class Kinks:
 
         return values
 
-    def _on_kink(self, kinks: list[Expr]) -> Expr:
+    def _on_kink(self, kinks: list[Kink]) -> Expr:
         one = ufl.conditional(ufl.inner(self.movable, self.movable) > 1e-20, 1.0, 0.0)
         return reduce(lambda rest, k: ufl.conditional(self._near(k), one, rest), kinks, 0.0)
 
     @cached_property
     def _sizes(self) -> Callable[[], Array]:
-        def integrands(kinks: list[Expr]) -> list[Expr]:
+        def integrands(kinks: list[Kink]) -> list[Expr]:
             pairs = [(self._at(self.reference, k), self._at(self.probe, k)) for k in kinks]
             squares = sum(s**2 + (s - rest) ** 2 for s, rest in pairs) / len(kinks)
             return [squares, ufl.as_ufl(1.0), self._on_kink(kinks)]
@@ -110,10 +120,27 @@ class Kinks:
         squares, volume, _ = self._sizes()
         return float(np.sqrt(squares / volume))
 
-    def touches(self, state: Array, values: Values, rate: Array, time: float) -> bool:
-        """Whether this solution lies on a kink at some quadrature point."""
-        self.time = time
-        return self.measure(TOUCHING * self.center(state, values, rate)) > 0
+    def contact(self, point: "Point", nudged: "Point | None") -> Array:
+        """The measure of the set where a point lies on a kink, and that of the whole domain.
+
+        With `nudged`, the set holds only the places where that second point has left the kink.
+        """
+        self.time = point.time
+        self.band.value = TOUCHING * self.center(point.state, point.values, point.rate)
+        _, volume, touched = self._sizes()
+        if nudged is not None:
+            slots = {STATE: nudged.state, RATE: nudged.rate}
+            self._load(self.probe, {**self.model.fixed, **nudged.values, **slots})
+            (touched,) = self._left()
+        return np.array([touched, volume])
+
+    @cached_property
+    def _left(self) -> Callable[[], Array]:
+        def left(rest: Expr, kink: Kink) -> Expr:
+            away = abs(self._at(self.probe, kink)) > self.band
+            return ufl.conditional(ufl.And(self._near(kink), away), 1.0, rest)
+
+        return self._integrals(lambda kinks: [reduce(left, kinks, 0.0)])
 
     def measure(self, band: float) -> float:
         """The measure of the set where the reference is within `band` of a kink."""
@@ -132,16 +159,17 @@ class Kinks:
         whole, shared = self._integrals(lambda kinks: [mark, mark * self._on_kink(kinks)])()
         return float(whole), float(shared)
 
-    def _stand_in(self, rectify: Callable[[Expr, Expr, Expr], Expr]) -> Any:
+    def _stand_in(self, rectify: Callable[[Kink, Expr, Expr], Expr]) -> Any:
         """The model with `rectify(kink, s, s0)` for max(s, 0), where `s0` is at the reference."""
-        found = {kink for _, kinks in self.operator.kinks for kink in kinks}
+        found = {kink.node: kink for _, kinks in self.operator.kinks for kink in kinks}
         z, test = self.operator.z, ufl.TestFunction(self.model.V)
 
         def rule(node: Expr, operands: list[Expr]) -> Expr | None:
             if node not in found:
                 return test if node is z else None
-            s = _sign(node) * (operands[0] - operands[1])
-            return operands[1] + _sign(node) * rectify(node, s, self._at(self.reference, node))
+            kink, (a, b) = found[node], branches(node, operands)
+            s, s0 = kink.sign * (a - b), self._at(self.reference, kink)
+            return b + kink.sign * rectify(kink, s, s0)
 
         residual = FormOperator(self.symbols, symbolic.rewrite(self.operator.functional, rule))
         equation = replace(self.model.phases[0].equation, residual=residual)
@@ -164,7 +192,7 @@ class Kinks:
         def rounded(s: Expr) -> Expr:
             return self._blend(s, 0.0, (s + self.width) ** 2 / (4 * self.width), s)
 
-        def rectify(kink: Expr, s: Expr, s0: Expr) -> Expr:
+        def rectify(kink: Kink, s: Expr, s0: Expr) -> Expr:
             near = rounded(s) - rounded(s0) + self._positive(s0)
             return ufl.conditional(self._near(kink), near, ufl.conditional(s0 > 0, s, 0.0))
 
@@ -174,7 +202,7 @@ class Kinks:
     def linearized(self) -> Any:
         """The model whose kinks are straight. Within `band`, `choose` sets their slopes."""
 
-        def rectify(kink: Expr, s: Expr, s0: Expr) -> Expr:
+        def rectify(kink: Kink, s: Expr, s0: Expr) -> Expr:
             side = self._at(self.probe, kink) - self.shift * s0
             chosen = self._blend(side, 0.0, (side + self.width) / (2 * self.width), 1.0)
             slope = ufl.conditional(self._near(kink), chosen, ufl.conditional(s0 > 0, 1.0, 0.0))
@@ -221,19 +249,79 @@ def kinks_of(model: Any) -> Kinks | None:
             "The nonsmooth methods need a Steady model. For a transient one, take a smooth "
             "activation such as softplus."
         )
-    return Kinks(model, model.phases[0].equation)
+    equation = model.phases[0].equation
+    if not all(kink.sign for _, kinks in equation.residual.kinks for kink in kinks):
+        raise ValueError(
+            "The nonsmooth methods need each kink to be the larger or the smaller of two "
+            "expressions. Write it with max_value, min_value or abs."
+        )
+    return Kinks(model, equation, equation.residual)
+
+
+def _with_integrand(integral: ufl.Integral, integrand: Expr) -> ufl.Integral:
+    """On an interior facet, fields that have no side yet are taken from the positive one."""
+
+    def restrict(node: Expr, operands: list[Expr]) -> Expr | None:
+        if isinstance(node, ufl.classes.Restricted):
+            return node
+        return node("+") if isinstance(node, ufl.Coefficient) else None
+
+    form = ufl.Form([integral.reconstruct(integrand=integrand)])
+    two_sided = integral.integral_type() == "interior_facet"
+    return (symbolic.rewrite(form, restrict) if two_sided else form).integrals()[0]
+
+
+class Point(NamedTuple):
+    """The state and its rate at one step of a solve, with the unknowns."""
+
+    equation: Any
+    state: Array
+    rate: Array
+    time: float
+    values: Values
+
+
+def _points(model: Any, values: Values) -> Iterator[Point]:
+    owned = model.workspace.halo(model.V).owned
+    for piece in model.trajectory(**values).forward_pieces():
+        window, states = piece.segment.window, piece.segment.states
+        slots = [window.gather(slot, states)[:, 0, :owned] for slot in (STATE, RATE)]
+        for state, rate, time in zip(*slots, window.times, strict=True):
+            yield Point(window.equation, state, rate, time, values)
 
 
 def on_kink(model: Any, values: Values) -> bool:
-    """Whether the solution at these parameters touches a kink, at any step. Collective."""
-    equations = [phase.equation for phase in model.phases]
-    kinks = {equation: Kinks(model, equation) for equation in equations if equation.residual.kinks}
-    owned = model.workspace.halo(model.V).owned
-    for piece in model.trajectory(**values).forward_pieces() if kinks else ():
-        window, states = piece.segment.window, piece.segment.states
-        if (found := kinks.get(window.equation)) is not None:
-            slots = [window.gather(slot, states)[:, 0, :owned] for slot in (STATE, RATE)]
-            for state, rate, time in zip(*slots, window.times, strict=True):
-                if found.touches(state, values, rate, time):
-                    return True
-    return False
+    """Whether the solution rests on a kink that a change of the unknowns moves it off. Collective.
+
+    A kink that the unknowns cannot move, as in a body that is still at rest, does no harm.
+    """
+    kinks = [
+        (equation, Kinks(model, equation, operator))
+        for equation in dict.fromkeys(
+            e for phase in model.phases for e in (phase.start, phase.equation) if e
+        )
+        for operator in (equation.residual, *equation.boundary)
+        if operator.kinks
+    ]
+
+    def rests(others: Iterable[Point | None]) -> bool:
+        measures = np.zeros((len(kinks), 2))
+        for point, other in zip(_points(model, values), others, strict=False):
+            for measure, (equation, found) in zip(measures, kinks, strict=True):
+                if equation is point.equation:
+                    measure += found.contact(point, other)
+        return bool((measures[:, 0] > CHANCE * measures[:, 1]).any())
+
+    def leaves(direction: int) -> bool:
+        # Unknowns change by different shares, lest a kink in their ratio or difference stay put.
+        nudged = {
+            name: x + direction * NUDGE * np.sqrt(number) * np.where(x == 0, 1.0, x)
+            for number, (name, x) in enumerate(values.items(), 1)
+        }
+        try:
+            return rests(_points(model, nudged))
+        except SolveError:
+            return True
+
+    values = {name: model.declared[name].flatten(value) for name, value in values.items()}
+    return bool(kinks) and rests(repeat(None)) and (leaves(1) or leaves(-1))

@@ -5,23 +5,29 @@ Its terms are sorted by what they depend on. This is the one place that reads st
 """
 
 import inspect
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Any
 
+import numpy as np
 import ufl
 from dolfinx import fem
+from dolfinx.mesh import compute_midpoints
 
-from fem_inverse.fem.series import Series
+from fem_inverse.fem.series import FunctionSeries, Series
+from fem_inverse.problem.identity import digest
 from fem_inverse.problem.unknowns import Named
-from fem_inverse.spaces import Array
+from fem_inverse.spaces import Array, Block, Space, allsum
 from fem_inverse.stepping.steps import RATE, SLOTS, STATE, Variable
 
 from . import symbolic
 from .calculus import differentiate, may_be_steep, normalize
-from .derivatives import Mixed, Vector, entries
+from .checks import check_measures, describe, require_real, suspects
+from .derivatives import Mixed, Values, Vector, entries
 from .evaluation import BoundForm
+from .signature import signature_of
+from .switches import Kink, jump_in, kinks_in
 from .symbolic import Expr, Form, inputs, substitute
 from .workspace import Workspace
 
@@ -81,8 +87,9 @@ class FormOperator:
         self.known = {self._stand_in(number, data): data for number, data in enumerate(own)}
         if own:
             functional = substitute(functional, {data: s for s, data in self.known.items()})
-        self.clocked: dict[Expr, Callable[[Array], Array]] = {symbols.t: lambda t: t[:, None]}
-        self.clocked |= {s: data.at for s, data in self.known.items() if isinstance(data, Series)}
+        self._in_symbols = functional
+        self.series = {s: data for s, data in self.known.items() if isinstance(data, Series)}
+        self.clocked = {symbols.t, *self.series}
         present = set(inputs(functional))
         self.variables = {name for name, symbol in symbols.variables.items() if symbol in present}
         self.facets = functional is not None and bool(
@@ -97,13 +104,96 @@ class FormOperator:
         self.parts, self.source, self.rest = self._sort(functional)
         self._linear: dict[tuple[int, ...], bool] = {}
         self._mixed: dict[tuple[int, int], list[tuple[Part, Mixed, bool]]] = {}
+        self._blocks: dict[tuple[str, ...], tuple[Expr, list[Mixed]]] = {}
+
+    @property
+    def knots(self) -> Array:
+        """The times at which a time series in the form may bend or jump, in increasing order."""
+        return np.unique(np.concatenate([[], *(series.times for series in self.series.values())]))
 
     @cached_property
-    def kinks(self) -> list[tuple[ufl.Integral, list[Expr]]]:
-        """The cell integrals that hold a max or min of the variables, as ReLU is, with those."""
-        cells = self.functional.integrals_by_type("cell") if self.functional else ()
-        found = [(i, symbolic.kinks(i.integrand(), self.symbols.variables.values())) for i in cells]
-        return [(integral, nodes) for integral, nodes in found if nodes]
+    def kinks(self) -> list[tuple[ufl.Integral, list[Kink]]]:
+        """The integrals that have kinks in the state or the unknowns, each with its kinks."""
+        integrals = self.functional.integrals() if self.functional else ()
+        variables = self.symbols.variables.values()
+        found = [(i, kinks_in(i, variables, self._constants())) for i in integrals]
+        return [(integral, kinks) for integral, kinks in found if kinks]
+
+    def _constants(self) -> dict[Expr, Array]:
+        plain = [data for symbol, data in self.known.items() if symbol not in self.series]
+        return {data: data.value for data in plain if isinstance(data, fem.Constant)}
+
+    @cached_property
+    def _names(self) -> dict[Expr, str]:
+        """What the symbols are called in messages and in the signature."""
+        symbols = self.symbols
+        names = {self.z: "v", symbols.u: "u", symbols.u_t: "u_t", symbols.t: "t"}
+        names |= {symbol: f"p.{name}" for name, symbol in symbols.p.items()}
+        return names | {s: f"data{n}" for n, pair in enumerate(self.known.items()) for s in pair}
+
+    def identity(self) -> list[Any]:
+        """What the operator is: its form, its tags, and the values that it reads now. Collective.
+
+        This is JSON data that does not depend on the ranks; see `problem.identity`.
+        """
+        if self.functional is None:
+            return []
+        identity: list[Any] = [signature_of(self.functional, self._names)]
+        for symbol, value in self._read().items():
+            rows, space = np.atleast_2d(value), None
+            if isinstance(symbol, fem.Function):
+                halo = self.workspace.halo(symbol.function_space)
+                block = Block(halo.owned, distributed=halo.total, labels=lambda h=halo: h.labels)
+                rows, space = rows[:, : halo.owned], Space(halo.comm, {"values": block})
+            identity.append(digest(np.random.default_rng(0).normal(size=len(rows)) @ rows, space))
+        identity += [[digest(series.times), series.stepwise] for series in self.series.values()]
+        regions = {(i.integral_type(), i.subdomain_id()): i for i in self.functional.integrals()}
+        return identity + [
+            self._region(i) for (_, tag), i in regions.items() if tag != "everywhere"
+        ]
+
+    def _region(self, integral: ufl.Integral) -> list[Any]:
+        """The identity of a tagged region, from the midpoints of its cells or facets."""
+        domain, tags = self.workspace.mesh, integral.subdomain_data()
+        if isinstance(tags, list):  # the cells of a Dirichlet condition, which the model describes
+            return []
+        entities = tags.find(integral.subdomain_id())
+        entities = entities[entities < domain.topology.index_map(tags.dim).size_local]
+        domain.topology.create_connectivity(tags.dim, domain.topology.dim)
+        x = np.vstack(domain.comm.allgather(compute_midpoints(domain, tags.dim, entities)))
+        return [len(x), digest(np.sort(x @ np.random.default_rng(0).normal(size=3)))]
+
+    def undefined_term(self, lookup: Values) -> str:
+        """A sentence that names a term that gives NaN at these values, or "". Collective."""
+        if not self._suspects:
+            return ""
+        for count, (_, term, _, cause) in zip(
+            allsum(self.workspace.comm, self._suspect_measures(lookup)[0, 0]),
+            self._suspects,
+            strict=True,
+        ):
+            if count > 0:
+                return (
+                    f"The term {describe(term, self._names)} {cause}. Start from another state, or "
+                    "keep its argument away from there, as in sqrt(s + small)."
+                )
+        return ""
+
+    @cached_property
+    def _suspects(self) -> list[tuple[ufl.Integral, Expr, Expr, str]]:
+        return list(suspects(self._in_symbols)) if self._in_symbols else []
+
+    @cached_property
+    def _suspect_measures(self) -> Vector:
+        """For each term that can give NaN, the measure of the set where it does."""
+        z = self.workspace.symbol("z", (len(self._suspects),))
+        form = ufl.Form(
+            [
+                integral.reconstruct(z[number] * ufl.conditional(condition, 1.0, 0.0))
+                for number, (integral, _, condition, _) in enumerate(self._suspects)
+            ]
+        )
+        return Vector(self.workspace, differentiate(form, z, self.workspace.argument(z, 0)), z)
 
     def _weigh(self, form: Form | list[Form]) -> tuple[Expr, Form | None]:
         workspace = self.workspace
@@ -113,16 +203,25 @@ class FormOperator:
             z = workspace.symbol("z", (len(form),))
             integrals = [
                 integral.reconstruct(integrand=z[number] * integral.integrand())
-                for number, functional in enumerate(map(normalize, form))
+                for number, functional in enumerate(self._normalize(f, []) for f in form)
                 for integral in (functional.integrals() if functional else ())
             ]
             functional = symbolic.form_of(integrals)
         else:
             (test,) = form.arguments()
             z = workspace.symbol("z", test.ufl_function_space())
-            functional = normalize(form, [self.symbols.u, self.symbols.u_t])
+            functional = self._normalize(form, [self.symbols.u, self.symbols.u_t])
             functional = functional and substitute(functional, {test: z})
-        return z, functional and workspace.check_measures(functional)
+        return z, functional and check_measures(functional, workspace.mesh)
+
+    def _normalize(self, form: Form, state: list[Expr]) -> Form | None:
+        require_real(form)
+        histories = {
+            series: series.expression
+            for series in form.coefficients()
+            if isinstance(series, FunctionSeries) and any(map(self.workspace.owns, series.members))
+        }
+        return normalize(ufl.replace(form, histories) if histories else form, state)
 
     def _stand_in(self, number: int, data: Expr) -> Expr:
         if not isinstance(data, fem.Function | fem.Constant):
@@ -161,6 +260,8 @@ class FormOperator:
         """The second derivatives that do not vanish, and whether each is to be transposed."""
         key = (id(output), id(source))
         if key not in self._mixed:
+            if output is self.z or source is self.z:
+                self.require_slope(source if output is self.z else output)
             order = [id(s) for s in (self.z, *self.symbols.variables.values())]
             transpose = order.index(id(output)) > order.index(id(source))
             row, column = (source, output) if transpose else (output, source)
@@ -168,14 +269,50 @@ class FormOperator:
             found = []
             for part in self.parts:
                 if (id(row), id(column)) not in part.derivatives:
-                    linear = [self.z] + (
-                        [] if part.slot is None else [self.symbols.variables[part.slot]]
-                    )
+                    linear = self._linear_in(part)
                     mixed = Mixed(self.workspace, part.functional, row, column, linear, facets)
                     part.derivatives[id(row), id(column)] = mixed
                 found.append((part, part.derivatives[id(row), id(column)], transpose))
             self._mixed[key] = [entry for entry in found if not entry[1].vanishes]
         return self._mixed[key]
+
+    def require_slope(self, symbol: Expr) -> None:
+        """Refuse to differentiate by an unknown that decides where the form jumps."""
+        if self.functional is None or not any(symbol is p for p in self.symbols.p.values()):
+            return
+        if (condition := jump_in(self.functional, symbol, self._constants())) is not None:
+            raise ValueError(
+                f"The unknown {self._names[symbol]} is inside the condition "
+                f"{describe(condition, self._names)}, across which the model jumps. A jump has no "
+                "slope that could tell where to move it. Write "
+                "fem_inverse.smooth_step(a - b, width) in place of conditional(a > b, 1, 0), or "
+                "fix the unknown."
+            )
+
+    def scalar_block(self, names: tuple[str, ...]) -> tuple[Expr, list[Mixed]]:
+        """One vector that holds these Scalars, and each part's second derivative in that vector.
+
+        A derivative for each pair of names would take a number of compilations that grows with the
+        square of their number.
+        """
+        if names not in self._blocks:
+            scalars = [self.symbols.p[name] for name in names]
+            vector = self.workspace.symbol(("scalars", names), (sum(map(entries, scalars)),))
+            components = iter(vector[i] for i in range(entries(vector)))
+
+            def take(shape: tuple[int, ...]) -> Expr:
+                rows = range(shape[0]) if shape else ()
+                return ufl.as_tensor([take(shape[1:]) for _ in rows]) if rows else next(components)
+
+            packed, found = {scalar: take(scalar.ufl_shape) for scalar in scalars}, []
+            for part in self.parts:
+                functional, linear = substitute(part.functional, packed), self._linear_in(part)
+                found.append(Mixed(self.workspace, functional, vector, vector, linear, False))
+            self._blocks[names] = vector, [mixed for mixed in found if not mixed.vanishes]
+        return self._blocks[names]
+
+    def _linear_in(self, part: Part) -> list[Expr]:
+        return [self.z] if part.slot is None else [self.z, self.symbols.variables[part.slot]]
 
     def _slope_inputs(self, slots: Iterable[int]) -> set[Expr]:
         slopes = [self.mixed(self.z, self.symbols.variables[slot]) for slot in slots]
@@ -194,15 +331,23 @@ class FormOperator:
             self._linear[key] = not curved and not set(key).intersection(self._switching)
         return self._linear[key]
 
-    def bind(self, parameters: Mapping[str, Array]) -> BoundForm:
-        values = {self.symbols.p[n]: v for n, v in parameters.items() if n in self.variables}
+    def _read(self) -> dict[Expr, Array]:
+        """The current values of the user's Functions and Constants, and the tables of series."""
+        values = {}
         for symbol, data in self.known.items():
-            if isinstance(data, fem.Constant):
+            if symbol in self.series:
+                values[symbol] = data.read()
+            elif isinstance(data, fem.Constant):
                 values[symbol] = data.value.flatten()
             else:
                 halo = self.workspace.halo(data.function_space)
                 values[symbol] = halo.spread(data.x.array[: halo.owned].copy())
-        return BoundForm(self, values)
+        return values
+
+    def bind(self, parameters: Mapping[str, Array]) -> BoundForm:
+        """The operator at these values of the unknowns, and the user's data as they are now."""
+        values = {self.symbols.p[n]: v for n, v in parameters.items() if n in self.variables}
+        return BoundForm(self, values | self._read())
 
 
 def _switches(form: Form, symbols: list[Expr]) -> bool:

@@ -12,7 +12,6 @@ from ufl.corealg.traversal import unique_post_traversal
 
 Expr = Any
 Form = Any
-KINKS = (classes.MaxValue, classes.MinValue)
 LINEAR = (classes.Sum, classes.IndexSum, classes.Indexed, classes.ComponentTensor)
 LINEAR += (classes.ListTensor, classes.Grad, classes.Restricted, classes.Variable)
 """The operators of a form in index notation that are linear in all their operands together."""
@@ -65,16 +64,6 @@ def multiply_out_powers(form: Form) -> Form:
         return None
 
     return rewrite(form, rule)
-
-
-def kinks(expression: Expr, symbols: Iterable[Expr]) -> list[Expr]:
-    """The maxima and minima in an expression that depend on these symbols, in a fixed order."""
-    moving, found = set(symbols), []
-    for node in unique_post_traversal(expression):
-        if any(operand in moving for operand in node.ufl_operands):
-            moving.add(node)
-            found += [node] if isinstance(node, KINKS) else []
-    return found
 
 
 def terms(form: Form) -> Iterator[Form]:
