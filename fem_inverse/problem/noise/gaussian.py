@@ -42,7 +42,8 @@ class GaussianNoise(Noise):
 
     def on(self, *readings: Any, **options: Any) -> Self:
         noise = super().on(*readings, **options)
-        noise.weights = noise.present / np.where(noise.present, self.known.get("sigma", 1.0), 1.0)
+        sigmas = self.known["sigma"] if self.unknown is None else 1.0
+        noise.weights = noise.present / np.where(noise.present, sigmas, 1.0)
         noise._squared_weights = noise.weights**2
         return noise
 
