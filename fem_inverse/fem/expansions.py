@@ -4,11 +4,12 @@ from typing import Any
 
 import numpy as np
 from dolfinx import fem
-from dolfinx.mesh import compute_midpoints
+from dolfinx.mesh import MeshTags, compute_midpoints
 from numpy.typing import ArrayLike
 from scipy.sparse import csr_array
 
 from fem_inverse.errors import collectively
+from fem_inverse.problem.model import Model
 from fem_inverse.problem.parameterized import Coefficients, Parameterized
 from fem_inverse.problem.priors.gaussian import GaussianMeasure, row_pairs
 from fem_inverse.problem.priors.prior import Normal, Quadratic
@@ -18,10 +19,11 @@ from fem_inverse.spectrum import eigenpairs
 
 from .fields import Field, entries_of, function_of, mass_matrix, pictures
 from .forms.workspace import Workspace
+from .priors.penalties import OnField
 
 
 class FieldCoefficients(Coefficients):
-    """Those of a field on a function space, as an unknown for `parameterize`."""
+    """The coefficients of a field on a function space, as an unknown for `parameterize`."""
 
     def __init__(
         self, space: fem.FunctionSpace, modes: Any, offset: Any, value: ArrayLike, **options: Any
@@ -44,7 +46,8 @@ class PiecewiseConstant(FieldCoefficients):
     Args:
         space: A scalar space; a discontinuous one keeps the jumps sharp.
         regions: DOLFINx MeshTags on the cells, or a function of `x` that gives whole numbers and
-            is called at the cells' midpoints.
+            is called at the cells' midpoints. A cell in several groups of a mesh file belongs to
+            the smallest of them.
         value, **options: As for `Scalar`.
 
     Attributes:
@@ -66,7 +69,7 @@ class PiecewiseConstant(FieldCoefficients):
                 raise ValueError("A piecewise constant field needs a scalar space.")
             if callable(regions):
                 numbers[owned] = regions(compute_midpoints(mesh, dimension, owned).T)
-            elif getattr(regions, "dim", None) == dimension:
+            elif isinstance(regions, MeshTags) and regions.dim == dimension:
                 numbers[regions.indices] = regions.values
             if not (numbers[owned] == np.round(numbers[owned])).all():
                 raise ValueError(
@@ -93,13 +96,13 @@ class KarhunenLoeve(FieldCoefficients):
         tolerance: The relative error that is allowed in each eigenvalue.
 
     Attributes:
-        eigenvalues: Of the covariance operator.
+        eigenvalues: The largest eigenvalues of the covariance operator, one for each mode.
         modes: The eigenfunctions, orthonormal in L², times the roots of their eigenvalues.
         prior: The standard normal prior of the coefficients, for the Problem.
     """
 
     def __init__(self, prior: Any, terms: int, *, tolerance: float = 1e-8) -> None:
-        if not (isinstance(prior, Quadratic) and hasattr(prior, "space")):
+        if not (isinstance(prior, Quadratic) and isinstance(prior, OnField)):
             raise TypeError(
                 f"KarhunenLoeve takes the prior of a field, like Matern, not {prior!r}."
             )
@@ -124,7 +127,7 @@ class KarhunenLoeve(FieldCoefficients):
         self.eigenvalues, self.prior, self._duals = spectrum.values, Normal(0, 1), spectrum.duals
 
     def coefficients(self, field: Any) -> Array:
-        """Those of the nearest field in L². It is given like the value of a Field."""
+        """The coefficients that come nearest in L² to a field, given like the value of a Field."""
         deviation = entries_of(self.space, field) - self.offset
         return self._measure.space.pair(self._duals, deviation)
 
@@ -137,7 +140,7 @@ class KarhunenLoeve(FieldCoefficients):
         return float(self.eigenvalues.sum() / (self.eigenvalues.sum() + rest))
 
 
-def parameterize(model: Any, /, **expansions: FieldCoefficients) -> Parameterized:
+def parameterize(model: Model, /, **expansions: FieldCoefficients) -> Parameterized:
     """The model with the named Fields replaced by the coefficients of expansions. Collective.
 
     The Fields' own starting values and bounds no longer apply. Nothing is compiled.

@@ -1,6 +1,7 @@
 """Checks of derivatives against values: Taylor orders, the dot product test and symmetry."""
 
-from dataclasses import dataclass
+from collections.abc import Callable
+from contextlib import suppress
 from typing import Any
 
 import numpy as np
@@ -8,12 +9,29 @@ import numpy as np
 from fem_inverse.errors import SolveError
 from fem_inverse.maps import Map
 from fem_inverse.problem.problem import Problem
+from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array, Seed, Space
 
-NOISE = 1e-11  # the accuracy of a value, relative to the terms that make it up
+VALUE_ACCURACY = 1e-11
+"""The accuracy of a value, relative to the terms that make it up: that of the nonlinear solves."""
+
+LEAST_ORDERS = (1.85, 2.8)
+"""The rates at which the remainders must fall. They tend to 2 and 3, or to 1 less with an error."""
+
+ALGEBRA_TOLERANCE = 1e-8
+"""The relative error that is allowed in transposes and in symmetry, which iterative solves have."""
+
+STEPS = 0.1 * 0.5 ** np.arange(60)
+"""The step lengths to try, in units of the unknowns' scales. Those that fail are passed over."""
+
+FEWEST_STEPS, MOST_STEPS = 4, 14
+"""How many steps are taken. After 14 halvings a third-order remainder has fallen by 10¹²."""
+
+ROUNDING_MARGIN = 30
+"""Steps end once a remainder is within this factor of rounding, as the next is 8 times smaller."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@record("Check")
 class Check:
     """The result of `check_derivatives`.
 
@@ -36,8 +54,8 @@ class Check:
 
     @property
     def passed(self) -> bool:
-        orders = self.gradient_order > 1.85 and self.hessian_order > 2.8
-        return orders and max(self.transpose_error, self.symmetry_error) < 1e-8
+        orders = self.gradient_order > LEAST_ORDERS[0] and self.hessian_order > LEAST_ORDERS[1]
+        return orders and max(self.transpose_error, self.symmetry_error) < ALGEBRA_TOLERANCE
 
     def __repr__(self) -> str:
         orders = (self.gradient_order, self.hessian_order)
@@ -70,6 +88,7 @@ def check_derivatives(
     else:
         f, forward, w = problem, problem, problem.codomain.normal(rng)
     space, point = f.domain, f.at(x)
+    # Both directions point the same way in every entry: up, or down from an upper bound.
     directions = (1 + 0.5 * np.tanh(space.normal(rng, 2))) * _scales(problem, space, x)
     directions *= np.where(x >= space.upper, -1, 1)
     pullback, asymmetry = point.pullback(w), 0.0
@@ -77,39 +96,44 @@ def check_derivatives(
         dy, back = pullback.sweep(directions, exact)
         form = space.pair(back(np.zeros_like(dy)), directions)
         asymmetry = max(asymmetry, _ratio(form[0, 1] - form[1, 0], np.abs(form).max()))
-    value, slope = f.codomain.pair(w, point.value), space.pair(pullback.gradient, directions[0])
+    change = lambda h: f.codomain.pair(w, f.at(x + h * directions[0]).value - point.value)
     size = f.codomain.pair(np.abs(w), np.abs(point.value))
-    steps, remainders = [], []
-    for h in 0.1 * 0.5 ** np.arange(60):
-        try:
-            change = f.codomain.pair(w, f.at(x + h * directions[0]).value) - value
-        except SolveError:
-            continue
-        steps.append(h)
-        remainders.append(np.abs([change - h * slope, change - h * slope - h * h * form[0, 0] / 2]))
-        floor = NOISE * (
-            size + np.abs(np.array(steps) * slope) + np.square(steps) * abs(form[0, 0])
-        )
-        if len(steps) >= 4 and (remainders[-1][1] < 30 * floor[-1] or len(steps) == 14):
-            break
-    if len(steps) < 4:
-        raise SolveError("The model cannot be solved near this point. Check at another.")
-    table = np.array(remainders).T
-    readings, load = forward.at(x), forward.codomain.normal(rng)
-    pushed, pulled = readings.tangent(directions[0]), readings.adjoint(load)
-    mismatch = forward.codomain.pair(load, pushed) - space.pair(pulled, directions[0])
-    transpose = _ratio(mismatch, forward.codomain.pair(np.abs(load), np.abs(pushed)))
-    check = Check(
-        np.array(steps),
-        table,
-        _order(table[0], floor),
-        _order(table[1], floor),
-        transpose,
-        asymmetry,
-    )
+    taylor = _taylor_test(change, size, space.pair(pullback.gradient, directions[0]), form[0, 0])
+    check = Check(*taylor, _transpose_error(forward, x, directions[0], rng), asymmetry)
     if show and space.comm.rank == 0:
         print(check)
     return check
+
+
+def _taylor_test(
+    change: Callable[[float], float], size: float, slope: float, curvature: float
+) -> tuple[Array, Array, float, float]:
+    """The steps, the remainders of the two Taylor polynomials, and the orders of those.
+
+    Args:
+        change: Gives the change of the value over a step of some length.
+        size: The size of the value, which tells its rounding.
+    """
+    rows = []
+    for h in STEPS:
+        with suppress(SolveError):
+            linear = change(h) - h * slope
+            rounding = VALUE_ACCURACY * (size + abs(h * slope) + h * h * abs(curvature))
+            rows.append([h, abs(linear), abs(linear - h * h * curvature / 2), rounding])
+        if len(rows) >= FEWEST_STEPS and (
+            len(rows) == MOST_STEPS or rows[-1][2] < ROUNDING_MARGIN * rows[-1][3]
+        ):
+            steps, first, second, floor = np.array(rows).T
+            return steps, np.array([first, second]), _order(first, floor), _order(second, floor)
+    raise SolveError("The model cannot be solved near this point. Check at another.")
+
+
+def _transpose_error(f: Map, x: Array, direction: Array, rng: np.random.Generator) -> float:
+    """The relative error in `w · (J dx) = (Jᵀ w) · dx`, for a random `w`."""
+    point, w = f.at(x), f.codomain.normal(rng)
+    pushed, pulled = point.tangent(direction), point.adjoint(w)
+    mismatch = f.codomain.pair(w, pushed) - f.domain.pair(pulled, direction)
+    return _ratio(mismatch, f.codomain.pair(np.abs(w), np.abs(pushed)))
 
 
 def _scales(problem: Problem | Map, space: Space, x: Array) -> Array:

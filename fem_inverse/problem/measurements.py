@@ -213,9 +213,7 @@ def simulate(
     if data.noise is None:
         raise TypeError("simulate needs sigma= or noise=. For exact readings give sigma=0.")
     own = {n: p.flatten(truth.pop(n, p.initial)) for n, p in data.noise.parameters.items()}
-    starts = {name: parameter.initial for name, parameter in model.parameters.items()}
-    readings = model.fix(**starts | truth).observe({"readings": observation})
+    readings = model.fix_all(**truth).observe({"readings": observation})
     space, exact = readings.codomain, readings.at(np.zeros(0)).value
-    # Gaussian noise is drawn without the checks of a Problem, so that sigma may be zero.
-    source = data.noise if noise is None else noise.on(space, exact, observation)
+    source = data.noise.on(space, np.full(space.size, np.nan), observation)
     return data.with_values(source.fix(own).draw(exact, space.normal(seed)))

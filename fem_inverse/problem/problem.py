@@ -1,5 +1,6 @@
 """An inverse problem: models, measurements and priors, kept apart and combined into Maps."""
 
+import re
 from collections.abc import Callable, Mapping, Sequence
 from typing import Any, TypeVar
 
@@ -20,11 +21,11 @@ from .objective import Objective, Point
 from .observations import Observation
 from .priors.law import Law
 from .priors.prior import Action, Penalties, Prior
-from .unknowns import Named, Parameter, check_names, merge
+from .unknowns import Named, check_names, merge
 
 T = TypeVar("T")
-Data = Measurements | Sequence[Measurements] | Mapping[str, Measurements | Sequence[Measurements]]
-Costs = Observation | Sequence[Observation] | Mapping[str, Observation | Sequence[Observation]]
+ByExperiment = T | Sequence[T] | Mapping[str, T | Sequence[T]]
+"""One item or several, or these for each named experiment."""
 
 
 class Problem(Objective):
@@ -45,7 +46,11 @@ class Problem(Objective):
         space: The Space of `x`.
         initial: The `x` that holds the starting values.
         data: The measurements, by the name of their block of readings.
+        noise: The noise of each of those blocks, attached to its measured values.
         observations: What each block of readings or costs reads.
+        experiments: For each of those blocks, the name of its model in `models`. A problem with
+            one model has it under the name "".
+        comm, everyone: The ranks of this group, and those of all groups of the ensemble.
         natural: The Map from `x` to the unknowns on their natural scale.
         forward: The Map from `x` to the predicted readings.
         likelihood: The Map from `x` to the negative log-likelihood, plus the costs.
@@ -55,10 +60,10 @@ class Problem(Objective):
     def __init__(
         self,
         model: Model | Mapping[str, Model],
-        data: Data | None = None,
+        data: ByExperiment[Measurements] | None = None,
         *,
         prior: Mapping[str, Prior] | None = None,
-        cost: Costs | None = None,
+        cost: ByExperiment[Observation] | None = None,
         ensemble: Ensemble | None = None,
         _fixed: Mapping[str, Array] | None = None,
         _data_checked: bool = False,
@@ -69,13 +74,8 @@ class Problem(Objective):
             raise TypeError(f"Expected a model, got {given!r}. One's own must subclass Model.")
         if several and isinstance(data, Measurements):
             data = data.by_experiment()
-        self._arguments: dict[str, Any] = {
-            "model": model,
-            "data": data,
-            "prior": prior,
-            "cost": cost,
-        }
-        self._arguments |= {"ensemble": ensemble, "_fixed": _fixed}
+        self._arguments: dict[str, Any] = {"model": model, "data": data, "prior": prior}
+        self._arguments |= {"cost": cost, "ensemble": ensemble, "_fixed": _fixed}
         self.ensemble, self._fixed = ensemble, dict(_fixed or {})
         self.data, measured = _blocks(data, "data", Measurements, self.models, several)
         costs, costed = _blocks(cost, "cost", Observation, self.models, several)
@@ -84,16 +84,10 @@ class Problem(Objective):
             where = f"The experiment {name!r}" if several else "The problem"
             raise ValueError(f"{where} has neither measurements nor a cost. Give data= or cost=.")
         self.comm = next(iter(self.models.values())).comm
-        for name in (name for name, data in self.data.items() if data.noise is None):
-            raise ValueError(
-                f"{name!r} has no noise level: there is no sigma column or argument. Give "
-                "sigma=0.01, say, or sigma=Scalar(0.01, log=True) to estimate it."
-            )
-        owners: list[Any] = [*self.models.values(), *(data.noise for data in self.data.values())]
+        self._declared_noise = {name: _noise_of(name, d) for name, d in self.data.items()}
+        owners: list[Any] = [*self.models.values(), *self._declared_noise.values()]
         declared = merge([owner.parameters for owner in owners], self.comm)
-        self.parameters: dict[str, Parameter] = {
-            n: p for n, p in declared.items() if n not in self._fixed
-        }
+        self.parameters = {name: p for name, p in declared.items() if name not in self._fixed}
         for name in self.parameters.keys() & self.experiments.keys():
             raise ValueError(f"{name!r} names both an unknown and some readings. Rename one.")
         self.space = Space(self.comm, {name: p.block for name, p in self.parameters.items()})
@@ -111,9 +105,7 @@ class Problem(Objective):
         self.penalty = Penalties(self.space, self.prior)
         self.recycles_curvature = all(m.recycles_curvature for m in self.models.values())
         # Unless the cost is χ²/2, it has an additive constant that hides its typical size.
-        if any(
-            d.noise and (d.noise.parameters or not d.noise.gaussian) for d in self.data.values()
-        ):
+        if any(noise.parameters or not noise.gaussian for noise in self._declared_noise.values()):
             self.cost_scale = sum(noise.count for noise in self.noise.values()) / 2
         super().__init__(Sum([self.likelihood, self.penalty]), self.prior)
 
@@ -126,7 +118,7 @@ class Problem(Objective):
         return dict(prior)
 
     def _admit(self, ensemble: Ensemble) -> Ensemble:
-        """Groups exchange entries of `x`, so they must all hold the same ones."""
+        """Refuse an ensemble whose groups hold different entries of `x`, as they exchange them."""
         blocks = self.space.blocks.items()
         orders = [(n, b.size, b.labels and int(b.labels() @ np.arange(b.size))) for n, b in blocks]
         ensemble.check(self.comm, orders)
@@ -181,10 +173,10 @@ class Problem(Objective):
 
     def _attach(self, name: str, model: Model, readings: Space) -> Noise:
         """The noise of one set of measurements, attached to its values."""
-        data: Any = self.data[name]
+        data, declared = self.data[name], self._declared_noise[name]
         values = data.values if isinstance(data.values, np.ndarray) else model.flatten(data.values)
         block = Space(self.comm, {name: readings.blocks[name]})
-        noise = data.noise.on(block, values, data.observation, data.skipped).fix(self._fixed)
+        noise = declared.on(block, values, data.observation, data.skipped).fix(self._fixed)
         if not noise.count:
             raise ValueError(f"All values of {name!r} are missing (NaN). Check their source.")
         return noise
@@ -200,10 +192,11 @@ class Problem(Objective):
         data: dict[str, list[Measurements]] = {}
         for name, old in self.data.items():
             values = np.where(self.noise[name].present, parts[name], np.nan)
-            data.setdefault(name.removesuffix(_suffix(name)), []).append(old.with_values(values))
+            label = re.sub(r"#\d+$", "", name)  # `_blocks` numbers the members of a list so
+            data.setdefault(label, []).append(old.with_values(values))
         return self.replace(data=data)
 
-    def fix(self, **values: Any) -> "Problem":
+    def fix(self, /, **values: Any) -> "Problem":
         """The problem with known values for some unknowns, whose priors are dropped."""
         check_names(values, self.parameters)
         fixed = {name: self.parameters[name].flatten(value) for name, value in values.items()}
@@ -269,6 +262,7 @@ class Problem(Objective):
         return x
 
     def _flat(self, x: Array | Mapping[str, Any] | None) -> Array:
+        """The same, without comparing it between the ranks."""
         if x is None or isinstance(x, Mapping):
             return self.pack(x)
         if self.comm.allreduce(np.shape(x) != (self.space.size,)):
@@ -285,7 +279,7 @@ class Problem(Objective):
     def preconditioner(
         self, x: Array, diagonals: Mapping[str, Array], free: Mask | None = None
     ) -> Action:
-        """That of the penalties, unless the model can invert its misfit's Hessian with them."""
+        """An approximate inverse of the Hessian: the model's own, or else that of the priors."""
         own = self.models[""].preconditioner(self, x, free) if "" in self.models else None
         return own or super().preconditioner(x, diagonals, free)
 
@@ -326,22 +320,32 @@ class Problem(Objective):
 
     def noise_levels(self, x: Array) -> dict[str, float]:
         """For each set of measurements its estimated σ, or 1 if σ is given."""
-        values, declared = self.entries(x) | self._fixed, {n: d.noise for n, d in self.data.items()}
-        return {n: values[g.level][0] if g and g.level else 1.0 for n, g in declared.items()}
+        values, declared = self.entries(x) | self._fixed, self._declared_noise.items()
+        return {name: values[noise.level][0] if noise.level else 1.0 for name, noise in declared}
 
     def predictions(self, point: Point) -> dict[str, Array]:
         """The predicted readings at a point of this problem, without solving again."""
         return point.linearization.labelled()
 
 
-def _suffix(name: str) -> str:
-    return "".join(name.rpartition("#")[1:]) if "#" in name else ""
+def _noise_of(name: str, data: Measurements) -> Noise:
+    if data.noise is None:
+        raise ValueError(
+            f"{name!r} has no noise level: there is no sigma column or argument. Give sigma=0.01, "
+            "say, or sigma=Scalar(0.01, log=True) to estimate it."
+        )
+    return data.noise
 
 
 def _blocks(
     given: Any, what: str, kind: type, models: Mapping[str, Model], several: bool
 ) -> tuple[dict[str, Any], dict[str, str]]:
-    """Name each set of measurements or each cost, and find its experiment."""
+    """Name each set of measurements or each cost, and find its experiment.
+
+    Args:
+        what: The argument that was given, "data" or "cost".
+        several: Whether the models were given by the names of their experiments.
+    """
     groups = {} if given is None else given if isinstance(given, Mapping) else {what: given}
     for label in (label for label in (*models, *groups) if not isinstance(label, str)):
         raise TypeError(f"Name experiments and data by strings: {str(label)!r}, not {label!r}.")

@@ -13,7 +13,7 @@ import fem_inverse as fi
 from fem_inverse.maps import Linear
 from fem_inverse.problem.identity import same
 from fem_inverse.problem.noise.gaussian import GaussianNoise
-from fem_inverse.problem.noise.noise import Quadric
+from fem_inverse.problem.noise.noise import LocalCost
 from fem_inverse.spaces import Block
 
 
@@ -49,7 +49,7 @@ class Correlated(fi.Noise):
 
     def expand(self, predicted):
         hessian = lambda directions, exact: [directions[0] @ self.W.T @ self.W]
-        return Quadric(self.costs(predicted), [self.residuals(predicted) @ self.W], hessian)
+        return LocalCost(self.costs(predicted), [self.residuals(predicted) @ self.W], hessian)
 
     def residuals(self, predicted):
         return (predicted - self.values) @ self.W.T

@@ -1,19 +1,21 @@
 """The MRI signal of a tissue: from the Bloch equations, or from a network that has learned them."""
 
-from dataclasses import dataclass
-
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fem_inverse.methods.networks.network import Network
 from fem_inverse.methods.networks.training import train_network
+from fem_inverse.runtime.arguments import real_array
+from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array
 
 Range = tuple[float, float]
 
 
 class Bloch:
-    """Inversion-recovery bSSFP. Times are in seconds. Nothing here is collective.
+    """A pulse sequence: balanced steady-state free precession (bSSFP) after an inversion.
+
+    Times are in seconds, and nothing here is collective.
 
     The magnetisation starts at (0, 0, -1). Each pulse turns it about the x axis, and it is read
     halfway to the next. So `mx` stays zero, and the signal `mx + i my` is imaginary.
@@ -32,8 +34,8 @@ class Bloch:
         T1: Range = (0.1, 5.0),
         T2: Range = (0.02, 2.0),
     ) -> None:
-        self.flip_angles = np.array(flip_angles, dtype=float)
-        self.repetition_time, self.ranges = repetition_time, np.array([T1, T2], dtype=float)
+        self.flip_angles = real_array(flip_angles, "flip_angles")
+        self.repetition_time, self.ranges = repetition_time, real_array([T1, T2], "T1 and T2")
         angles = self.flip_angles
         if angles.ndim != 1 or not angles.any() or not (np.abs(angles) <= np.pi).all():
             raise ValueError(
@@ -50,7 +52,7 @@ class Bloch:
 
     def __call__(self, T1: ArrayLike, T2: ArrayLike) -> np.ndarray:
         """The complex signal for unit density, with the pulses along the first axis."""
-        times = np.array(np.broadcast_arrays(T1, T2), dtype=float)
+        times = real_array(np.broadcast_arrays(T1, T2), "T1 and T2")
         return 1j * self.derivatives(times.reshape(2, -1), 0)[0].reshape(-1, *times.shape[1:])
 
     def derivatives(self, times: Array, order: int) -> list[Array]:
@@ -58,14 +60,15 @@ class Bloch:
 
         With L pulses their shapes are (L, n), (2, L, n) and (2, 2, L, n).
         """
-        # A jet has the rows: value; d/dT1, d/dT2; and the second derivatives 11, 12, 22.
+        # Derivatives are carried along as a jet: an array whose rows are the value, its derivatives
+        # in T1 and T2, and its second derivatives in (T1, T1), (T1, T2) and (T2, T2).
         rows, half = (1, 3, 6)[order], self.repetition_time / 2
         decay = np.exp(-half / times)
         slope = decay * half / times**2
         bend = slope * (half / times - 2) / times
 
         def relax(jet: Array, i: int) -> Array:
-            """The jet times the decay with the time `i`."""
+            """The jet times the decay over half a repetition: with T1 if i is 0, or else T2."""
             new = decay[i] * jet
             if order > 0:
                 new[1 + i] += slope[i] * jet[0]
@@ -100,7 +103,7 @@ class Bloch:
         )
 
 
-@dataclass(frozen=True, eq=False)
+@record("LearnedBloch")
 class LearnedBloch:
     """A network from `(log T1, log T2)` to `my` at each pulse, to take the place of `Bloch`."""
 

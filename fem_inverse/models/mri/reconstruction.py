@@ -71,7 +71,11 @@ class Scan:
             warnings.warn(doubt, stacklevel=2)
 
     def _doubt(self, centered: bool, phase: float) -> str | None:
-        """What frequency zero, which must be strong and imaginary, says against the conventions."""
+        """A warning if the data seem to follow another convention for the centre or the phase.
+
+        The model's signal is imaginary, and an image has most of its power at frequency zero. Power
+        counts as signal where it is above that of five standard deviations of the noise.
+        """
         zero, middle = self.kspace[:, 0, 0], self.kspace[:, self.shape[0] // 2, self.shape[1] // 2]
         power = lambda samples: np.sum(np.abs(samples) ** 2)
         noise = 25 * self.sigma**2 * len(zero)
@@ -115,7 +119,8 @@ class Scan:
 def match_dictionary(scan: Scan, size: int = 64) -> dict[str, Array]:
     """The images T1, T2 and rho of magnetic resonance fingerprinting. Not collective.
 
-    Each pixel of the zero-filled frames gets the best of `size²` simulated signals.
+    The samples that were not taken are filled with zeros, and each pixel gets the best match among
+    `size²` simulated signals (Ma et al., Magnetic resonance fingerprinting, Nature 495, 2013).
     """
     if size < 2:
         raise ValueError(f"The dictionary needs a size of at least 2, not {size}.")
@@ -149,8 +154,8 @@ def MRI(
 
     Args:
         signal: Takes the place of the scan's Bloch equations, such as `scan.sequence.learn()`.
-        weight: Of the penalties; neighbouring pixels are expected to differ by `weight^(-1/2)`,
-            relatively.
+        weight: The weight of the penalties. Neighbouring pixels are expected to differ by a share
+            of `weight^(-1/2)`.
         start: The images to start from, in place of `match_dictionary(scan)`.
     """
     check_memory(comm, 240 * scan.mask.size, "This scan", "Fit fewer pulses or pixels.")

@@ -10,15 +10,17 @@ from fem_inverse.errors import SolveError
 from fem_inverse.problem.identity import digest
 from fem_inverse.spaces import Array
 
-from .noise import Noise, Quadric
+from .noise import LocalCost, Noise
 
 LEAST_CHI2 = 1e-12
 """χ² for each reading counts as at least this in the curvature, which an exact fit would zero."""
 
 
 class GaussianNoise(Noise):
-    """The noise of `Measurements(..., sigma=)`. Its cost is `χ²/2`, plus `n log σ` if σ is declared
-    as unknown, even after it has been fixed.
+    """The noise of `Measurements(..., sigma=)`.
+
+    Its cost is `χ²/2`. If σ is declared as unknown it has the term `n log σ` too, and keeps that
+    when σ is fixed, so that the costs of the two problems can be compared.
 
     Attributes:
         weights: `1/σ`, or 1 if σ was declared as unknown; zero where a reading is missing.
@@ -59,21 +61,19 @@ class GaussianNoise(Noise):
         return self.space.pair(np.square(predicted - self.values), self._squared_weights)
 
     def costs(self, predicted: Array, **arguments: Array) -> Array:
-        squares, level = self.sum_of_squares(predicted), self._level(arguments["sigma"])
+        squares, sigma = self.sum_of_squares(predicted), self._level(arguments["sigma"])
         return (
-            squares / 2
-            if self.unknown is None
-            else (squares / (2 * level**2) + self.count * np.log(level))
+            squares / (2 * sigma**2) + self.count * np.log(sigma) if self.unknown else squares / 2
         )
 
-    def expand(self, predicted: Array, **arguments: Array) -> Quadric:
+    def expand(self, predicted: Array, **arguments: Array) -> LocalCost:
         sigma, count = float(self._level(arguments["sigma"])), self.count
         if not sigma > 0:
             raise SolveError(f"The noise level {self.unknown!r} is not positive. Give it log=True.")
         chi2, fisher = self.sum_of_squares(predicted) / sigma**2, self._squared_weights / sigma**2
         value, slope = chi2 / 2 + count * np.log(sigma), fisher * (predicted - self.values)
         if self.level is None:
-            return Quadric(value, [slope], lambda directions, exact: [fisher * directions[0]])
+            return LocalCost(value, [slope], lambda directions, exact: [fisher * directions[0]])
         # The Fisher information in σ is 2n/σ². The logarithmic mean of χ² and n is n at a fit, and
         # elsewhere makes the Gauss-Newton step in log σ exact; n itself would overshoot by far.
         mean = count * exprel(np.log(max(chi2 / count, LEAST_CHI2)))
@@ -86,7 +86,7 @@ class GaussianNoise(Noise):
             along = self.space.pair(dy, coupling[None]) + (3 * chi2 - count) / sigma**2 * dsigma
             return [fisher * dy + coupling * dsigma, along]
 
-        return Quadric(value, [slope, (count - chi2) / sigma], hessian)
+        return LocalCost(value, [slope, (count - chi2) / sigma], hessian)
 
     def residuals(self, predicted: Array) -> Array:
         return self.weights / self._level(self.known["sigma"]) * (predicted - self.values)

@@ -10,7 +10,7 @@ from scipy.special import ndtr
 from fem_inverse.problem.identity import entrywise
 from fem_inverse.spaces import Array, allsum
 
-from .noise import Noise, Quadric
+from .noise import LocalCost, Noise
 
 
 class IndependentNoise(Noise):
@@ -59,7 +59,7 @@ class IndependentNoise(Noise):
         terms = self.cost(y, mu, **own)
         return self._total(terms.sum(axis=-1))
 
-    def expand(self, predicted: Array, **arguments: Array) -> Quadric:
+    def expand(self, predicted: Array, **arguments: Array) -> LocalCost:
         y, mu, own = self._kept(predicted, arguments)
         first, second = self.derivatives(y, mu, **own)
         variables = [0, *(1 + self.arguments.index(a) for a in self.unknown_names)]
@@ -81,7 +81,7 @@ class IndependentNoise(Noise):
             return collect([sum(map(np.multiply, row, directions)) for row in tables[exact]])
 
         gradient = collect([self._spread(first[i]) for i in variables])
-        return Quadric(float(self.costs(predicted, **arguments)), gradient, hessian)
+        return LocalCost(float(self.costs(predicted, **arguments)), gradient, hessian)
 
     def precisions(self, predicted: Array) -> Array:
         _, mu, own = self._kept(predicted, self.known)

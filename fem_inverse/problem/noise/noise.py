@@ -16,7 +16,7 @@ from fem_inverse.runtime.arguments import real_array
 from fem_inverse.spaces import Array, Mask, Space
 
 
-class Quadric(NamedTuple):
+class LocalCost(NamedTuple):
     """A cost with its first and second derivatives at one point.
 
     Its variables are the predicted readings, followed by the noise's unknown arguments.
@@ -88,7 +88,7 @@ class Noise(ABC):
         """
 
     @abstractmethod
-    def expand(self, predicted: Array, **arguments: Array) -> Quadric:
+    def expand(self, predicted: Array, **arguments: Array) -> LocalCost:
         """The same for one vector of predictions, with its derivatives."""
 
     @abstractmethod
@@ -132,7 +132,8 @@ class Noise(ABC):
     def on(self, space: Space, values: Array, observation: Observation, skipped: int = 0) -> Self:
         """A copy for these measured values, of which NaN marks a missing one.
 
-        A subclass extends it to prepare what depends on the readings, such as their order in time.
+        `simulate` attaches a noise with all values missing, and then calls `draw`. A subclass
+        extends it to prepare what depends on the readings, such as their order in time.
 
         Args:
             space: Has the block of readings alone.

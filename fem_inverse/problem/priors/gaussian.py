@@ -11,7 +11,21 @@ from fem_inverse.spectrum import eigenpairs
 from .prior import Action, Quadratic
 
 CHUNK = 32
-"""How many vectors go through an operator at a time."""
+"""How many vectors go through an operator at a time. More would gain little, and take memory."""
+
+EIGENVALUE_TOLERANCE, SPECTRUM_MARGIN = 0.05, 0.2
+"""The ends of a spectrum are found to 5%, and the polynomial covers 20% more on either side."""
+
+DEGREE_FACTOR, NEGLIGIBLE_COEFFICIENT = 12, 1e-11
+"""The Chebyshev coefficients of a square root fall like exp(-2 n / √κ), where κ is the condition
+number. At n = 12 √κ they have fallen to about this share of the first, and smaller ones are cut."""
+
+EXACT_INVERSE = 1e-8
+"""A preconditioner that leaves this relative residual counts as the covariance itself."""
+
+CG_TOLERANCE, CG_ITERATIONS, LARGEST_RESIDUAL = 1e-10, 50, 1e-6
+"""Otherwise conjugate gradients apply the covariance. The preconditioner differs from it in a few
+directions only, so a residual that stays large shows that the precision is singular."""
 
 
 def positions(space: Space) -> Indices:
@@ -37,25 +51,29 @@ def diagonal(operator: Action, space: Space) -> Array:
 
 
 def square_root(operator: Action, inverse: Action, space: Space) -> Action:
-    """What gives rows of white noise a positive definite operator as covariance. Collective.
+    """A factor S of a positive definite operator, so that S Sᵀ is that operator. Collective.
+
+    Applied to rows of standard normal entries, it gives samples with the operator as covariance.
+    `inverse` need only approximate the inverse; it serves to find the smallest eigenvalue.
 
     It is a Chebyshev polynomial of the operator, scaled by the metric, so it needs no factors and
     is the same on any number of ranks. A mass matrix takes a degree of about twenty.
     """
     weights, root = space.weights, np.sqrt(space.weights)
     top, bottom = (
-        eigenpairs(a, b, space, rank=1, tolerance=0.05).values[0]
+        eigenpairs(a, b, space, rank=1, tolerance=EIGENVALUE_TOLERANCE).values[0]
         for a, b in (
             (operator, lambda w: w / weights),
             (lambda x: weights * x, inverse),
         )
     )
-    low, high = 0.8 / bottom, 1.2 * top
-    degree = int(12 * np.sqrt(high / low))
+    low, high = (1 - SPECTRUM_MARGIN) / bottom, (1 + SPECTRUM_MARGIN) * top
+    degree = int(DEGREE_FACTOR * np.sqrt(high / low))
     series = np.polynomial.Chebyshev.interpolate(np.sqrt, degree, (low, high)).coef
-    series = np.polynomial.chebyshev.chebtrim(series, 1e-11 * series[0])
+    series = np.polynomial.chebyshev.chebtrim(series, NEGLIGIBLE_COEFFICIENT * series[0])
 
     def mapped(z: Array) -> Array:
+        """The scaled operator, with its spectrum moved into [-1, 1]."""
         return (2 * operator(z / root) / root - (high + low) * z) / (high - low)
 
     def apply(noise: Array) -> Array:
@@ -90,10 +108,11 @@ class GaussianMeasure:
             return
         probe = space.weights * (1 + space.normal(0, 1))
         error = self.precision(self.covariance(probe)) - probe
-        if space.dual_norm(error[0]) > 1e-8 * space.dual_norm(probe[0]):
+        if space.dual_norm(error[0]) > EXACT_INVERSE * space.dual_norm(probe[0]):
             self.covariance = self._iterate
 
     def _iterate(self, duals: Array) -> Array:
+        """The covariance times each row, by conjugate gradients on the precision."""
         precision, approximate = (
             lambda x, action=action: action(x[None])[0]
             for action in (self.precision, self._approximate)
@@ -101,10 +120,10 @@ class GaussianMeasure:
         solutions = np.empty_like(duals)
         for row, dual in enumerate(duals):
             found = conjugate_gradients(
-                precision, dual, self.space, approximate, 1e-10, max_iterations=50
+                precision, dual, self.space, approximate, CG_TOLERANCE, max_iterations=CG_ITERATIONS
             )
             error = self.space.dual_norm(precision(found.solution) - dual)
-            if not error <= 1e-6 * self.space.dual_norm(dual):
+            if not error <= LARGEST_RESIDUAL * self.space.dual_norm(dual):
                 raise ValueError(
                     f"The penalty of {next(iter(self.space.blocks))!r} has no covariance, as it "
                     "leaves some fields unpenalised. Use Matern, or give it a finite length."
