@@ -40,6 +40,10 @@ class Block:
             None for a block that every rank holds whole.
         labels: Gives each entry of a distributed block a number that is the same on any number of
             ranks. Collective.
+        format_1_labels: Gives the labels that files of format 1 have, if they may be others.
+        frame: Gives the sparse matrix from this rank's entries to values that do not depend on the
+            partition, or None if the entries are such values. For Raviart-Thomas and Nédélec
+            fields they are not, since edges and faces point as the partition has it. Collective.
     """
 
     size: int
@@ -48,6 +52,8 @@ class Block:
     weights: Array | float = 1.0
     distributed: int | None = None
     labels: Callable[[], Indices] | None = None
+    format_1_labels: Callable[[], Indices] | None = None
+    frame: Callable[[], Any] | None = None
 
     @property
     def dimension(self) -> int:
@@ -65,7 +71,9 @@ class Block:
         bits = keys + self.labels().astype(np.uint64) * np.uint64(0x9E3779B97F4A7C15)
         for shift, factor in ((30, 0xBF58476D1CE4E5B9), (27, 0x94D049BB133111EB), (31, 1)):
             bits = (bits ^ (bits >> np.uint64(shift))) * np.uint64(factor)
-        return ndtri(((bits >> np.uint64(12)) + 0.5) * 2.0**-52)
+        noise = ndtri(((bits >> np.uint64(12)) + 0.5) * 2.0**-52)
+        frame = self.frame() if self.frame else None
+        return noise if frame is None else noise * np.sign(frame.diagonal())
 
 
 class Space:

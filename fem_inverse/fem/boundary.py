@@ -10,8 +10,8 @@ from mpi4py import MPI
 
 from fem_inverse.spaces import Array, Indices
 
-from .forms.halo import unroll
-from .forms.interpolation import as_expression, interpolation, is_nodal
+from .forms.elements import unroll
+from .forms.interpolation import Interpolation, as_expression, is_nodal
 from .forms.operators import FormOperator, Symbols
 
 
@@ -37,25 +37,38 @@ def dirichlet(
             gives one.
         where: A function of the coordinates `x` that marks boundary points, as for DOLFINx's
             `locate_entities_boundary`, or facets such as `facet_tags.find(1)`. By default the
-            whole boundary.
+            whole boundary. A function that marks no whole facet pins the edges or the vertices that
+            it marks.
     """
     topology = V.mesh.topology
     topology.create_connectivity(topology.dim - 1, topology.dim)
+    dimension = topology.dim - 1
     if where is None:
-        facets = mesh.exterior_facet_indices(topology)
+        entities = mesh.exterior_facet_indices(topology)
     elif callable(where):
-        facets = mesh.locate_entities_boundary(V.mesh, topology.dim - 1, where)
+        dimension, entities = _marked_entities(V.mesh, where)
     elif np.ndim(where) == 1:
-        facets = np.asarray(where, dtype=np.int32)
+        entities = np.asarray(where, dtype=np.int32)
     else:
         raise TypeError(f"where={where!r} marks no facets. For a tag, give facet_tags.find(tag).")
-    dofs = unroll(fem.locate_dofs_topological(V, topology.dim - 1, facets), V.dofmap.bs)
+    dofs = unroll(fem.locate_dofs_topological(V, dimension, entities), V.dofmap.bs)
     if not V.mesh.comm.allreduce(len(dofs) > 0, MPI.LOR):
         raise ValueError(
-            "A Dirichlet condition applies to no degree of freedom. Check `where`; on a "
-            "discontinuous space, impose it weakly in the form."
+            "A Dirichlet condition applies to no degree of freedom. Check that `where` marks "
+            "vertices on the boundary. On a space that has no dofs there, such as a discontinuous "
+            "one, impose the condition weakly in the form."
         )
     return Dirichlet(V, value, dofs)
+
+
+def _marked_entities(domain: mesh.Mesh, where: Callable[[Array], Any]) -> tuple[int, Indices]:
+    """The boundary facets that are marked, or else the edges, or else the vertices."""
+    for dimension in reversed(range(domain.topology.dim)):
+        domain.topology.create_connectivity(dimension, domain.topology.dim)
+        entities = mesh.locate_entities_boundary(domain, dimension, where)
+        if domain.comm.allreduce(len(entities) > 0, MPI.LOR):
+            break
+    return dimension, entities
 
 
 def prescribe(
@@ -84,5 +97,5 @@ def prescribe(
                 "Impose other values weakly in the form."
             )
         value = as_expression(value, V.mesh, tuple(bc.space.value_shape), "a Dirichlet value")
-        operators.append(interpolation(symbols, value, V, path=path, dofs=dofs))
+        operators.append(Interpolation(symbols, value, V, path=path, dofs=dofs))
     return np.flatnonzero(taken), tuple(operators)

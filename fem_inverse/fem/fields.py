@@ -1,5 +1,6 @@
 """Unknown fields, and the passage between DOLFINx Functions and plain arrays."""
 
+from collections.abc import Iterator
 from typing import Any
 
 import numpy as np
@@ -13,41 +14,77 @@ from fem_inverse.spaces import Array, Block, allsum
 
 from .files.output import Picture, picture
 from .forms.assembly import Matrix
+from .forms.compiler import compile_expression
+from .forms.interpolation import as_expression, check_real, holds_ufl
+from .forms.quadrature_spaces import check_readable, flat_components
+from .forms.symbolic import Expr
 from .forms.workspace import Workspace
 
 
 def entries_of(V: fem.FunctionSpace, value: Any) -> Array:
-    """The owned entries of a number, Function, UFL expression or function of `x`. Collective."""
-    owned = V.dofmap.index_map.size_local * V.dofmap.index_map_bs
+    """The owned entries of a value in V. Collective.
+
+    The value is a number for all entries, a constant of V's shape, an array of the owned entries, a
+    Function, a UFL expression or a function of `x`.
+    """
+    comm, owned = V.mesh.comm, V.dofmap.index_map.size_local * V.dofmap.index_map_bs
+    what, shape = "a value for a field", tuple(V.value_shape)
     if isinstance(value, fem.Function) and value.function_space == V:
+        check_real(value, what)
         return value.x.array[:owned].copy()
-    shape = () if V.ufl_element().is_mixed else tuple(V.value_shape)
-    # Entries are the components in turn only in a blocked space without symmetry.
-    if shape and np.prod(shape) != V.dofmap.index_map_bs:
-        constant = not isinstance(value, ufl.core.expr.Expr) and np.shape(value) == shape
-        if V.mesh.comm.allreduce(constant, MPI.LAND):
-            value = fem.Constant(V.mesh, np.array(value, dtype=float))
-        shape = ()
-    if isinstance(value, ufl.core.expr.Expr):
-        if any(domain != V.mesh.ufl_domain() for domain in ufl.domain.extract_domains(value)):
-            raise ValueError(
-                "A value for a field is on another mesh. Bring it over first, with "
-                "Function.interpolate_nonmatching."
-            )
-        value = fem.Expression(value, V.element.interpolation_points, comm=V.mesh.comm)
+    if holds_ufl(value):
+        return _interpolate(V, as_expression(value, V.mesh, shape, what))[:owned]
+    # In a blocked space without symmetry the entries are the components in turn, node by node.
+    in_turn = np.prod(shape) == V.dofmap.index_map_bs
+    constant = np.shape(value) == shape != ()
+    if not in_turn and comm.allreduce(constant, MPI.LAND):
+        return _interpolate(V, as_expression(value, V.mesh, shape, what))[:owned]
     function = fem.Function(V) if callable(value) or isinstance(value, fem.Expression) else None
-    with collectively(V.mesh.comm):
+
+    def real_values(x: Array) -> Array:
+        check_real(values := value(x), what)
+        return values
+
+    with collectively(comm):
         if function is not None:
-            function.interpolate(value)
-            value = function.x.array[:owned]
-        elif np.shape(value) == shape != ():
-            value = np.tile(np.ravel(value), owned // np.size(value))
-        elif np.shape(value) not in ((), (owned,)):
+            function.interpolate(real_values if callable(value) else value)
+            return function.x.array[:owned].copy()
+        check_real(value, what)
+        if constant and in_turn:
+            return np.resize(np.array(value, dtype=float), owned)
+        if np.shape(value) not in ((), (owned,)):
             raise ValueError(
                 f"An array of shape {np.shape(value)} does not fit a field with {owned} entries on "
                 "this rank. Give a number, a Function, a UFL expression or a function of x."
             )
     return np.array(np.broadcast_to(value, owned), dtype=float)
+
+
+def _interpolate(V: fem.FunctionSpace, value: Expr) -> Array:
+    """The local entries of the interpolant of a UFL expression. Collective."""
+    if any(domain != V.mesh.ufl_domain() for domain in ufl.domain.extract_domains(value)):
+        raise ValueError(
+            "A value for a field is on another mesh. Bring it over first, with "
+            "Function.interpolate_nonmatching."
+        )
+    function = fem.Function(V)
+
+    def fill(part: fem.Function, scalars: Iterator[Expr]) -> None:
+        space = part.function_space
+        if space.ufl_element().is_mixed:  # DOLFINx interpolates only into one part at a time
+            for sub in part.split():
+                fill(sub, scalars)
+            return
+        own = np.array([next(scalars) for _ in range(space.value_size)], dtype=object)
+        expression = ufl.as_tensor(own.reshape(space.value_shape)) if space.value_shape else own[0]
+        if not ufl.domain.extract_domains(expression):
+            expression = as_expression(expression, V.mesh, expression.ufl_shape, "a value")
+        points = space.element.interpolation_points
+        check_readable(expression, points)
+        part.interpolate(compile_expression(expression, points, V.mesh.comm))
+
+    fill(function, iter(flat_components(value)))
+    return function.x.array.copy()
 
 
 def function_of(V: fem.FunctionSpace, entries: Array, name: str) -> fem.Function:
@@ -73,8 +110,15 @@ def mass_matrix(V: fem.FunctionSpace) -> Matrix:
 
 def block_of(V: fem.FunctionSpace, **attributes: Any) -> Block:
     """The block of a Space that holds a field."""
-    halo = Workspace.of(V).halo(V)
-    return Block(halo.owned, distributed=halo.total, labels=lambda: halo.labels, **attributes)
+    halo, numbering = Workspace.of(V).halo(V), Workspace.of(V).numbering(V)
+    return Block(
+        halo.owned,
+        distributed=halo.total,
+        labels=lambda: numbering.labels,
+        format_1_labels=lambda: numbering.format_1_labels,
+        frame=lambda: numbering.frame,
+        **attributes,
+    )
 
 
 class Field:

@@ -3,10 +3,20 @@
 import basix
 import numpy as np
 from dolfinx import mesh as meshes
+from mpi4py import MPI
 
 from fem_inverse.spaces import Array, Indices, Seed, allsum
 
-from .sensors.points import bounding_box
+from .forms.elements import coordinate_element, tabulate
+from .forms.numbering import cell_order, reorder_points
+
+
+def bounding_box(mesh: meshes.Mesh) -> tuple[Array, Array]:
+    """Return the lowest and the highest coordinates of the mesh's nodes. Collective."""
+    axes = mesh.geometry.x.T[: mesh.geometry.dim]
+    box = np.array([[-x.min(initial=np.inf), x.max(initial=-np.inf)] for x in axes], float)
+    mesh.comm.Allreduce(MPI.IN_PLACE, box, MPI.MAX)
+    return 0.0 - box[:, 0], box[:, 1]
 
 
 def extreme_facets(mesh: meshes.Mesh, axis: int, side: str) -> Indices:
@@ -33,17 +43,17 @@ def random_points(mesh: meshes.Mesh, count: int, seed: Seed) -> Array:
     They are as dense as the cells are, and so uniform on a uniform mesh.
     """
     rng, cells = np.random.default_rng(seed), mesh.topology.index_map(mesh.topology.dim)
-    element = mesh.ufl_domain().ufl_coordinate_element().basix_element
     corners = basix.geometry(mesh.basix_cell())
     if len(corners) == mesh.topology.dim + 1:
         reference = rng.dirichlet(np.ones(len(corners)), count) @ corners
     else:
         reference = rng.random((count, mesh.topology.dim))
     drawn = rng.integers(cells.size_global, size=count)
-    original = np.asarray(mesh.topology.original_cell_index)[: cells.size_local]
-    mine, order = np.isin(drawn, original), np.argsort(original)
-    local = order[np.searchsorted(original[order], drawn[mine])]
+    numbers, axes = (a[: cells.size_local] for a in cell_order(mesh))
+    mine, order = np.isin(drawn, numbers), np.argsort(numbers)
+    local = order[np.searchsorted(numbers[order], drawn[mine])]
+    basis = tabulate(coordinate_element(mesh), reorder_points(mesh, axes[local], reference[mine]))
     nodes = mesh.geometry.x[mesh.geometry.dofmaps[0][local], : mesh.geometry.dim]
     points = np.zeros((count, mesh.geometry.dim))
-    points[mine] = np.einsum("pn,pnd->pd", element.tabulate(0, reference)[0, mine, :, 0], nodes)
+    points[mine] = np.einsum("pn,pnd->pd", basis[0, :, :, 0], nodes)
     return allsum(mesh.comm, points)

@@ -99,7 +99,9 @@ def nonlinearity_samples(
         forms = [compile_form(integrand * ufl.dx, domain.comm) for integrand in integrands]
         volume, *moments = (halo.collect(fem.assemble_vector(form).array) for form in forms)
         x = hats.tabulate_dof_coordinates()[: halo.owned, : domain.geometry.dim * coordinates]
-        table = np.column_stack([halo.labels, x, *(moment / volume for moment in moments)])
+        table = np.column_stack(
+            [workspace.numbering(hats).labels, x, *(moment / volume for moment in moments)]
+        )
         table = np.concatenate(domain.comm.allgather(table[halo.collect(outer) == 0]))
         tables.append(table[np.argsort(table[:, 0]), 1:])
     if not tables:

@@ -18,6 +18,8 @@ from .halo import Halo
 from .symbolic import Expr, Form, inputs
 
 Pack = tuple[Array, dict[Any, Array]]
+LARGEST_BLOCK = 9
+"""DOLFINx assembles into its own matrix only up to this many components at a node."""
 
 
 class Pattern:
@@ -34,11 +36,11 @@ class Pattern:
 
     def assemble(self, form: Any, constants: Array, coefficients: dict) -> Array:
         """The entries of a compiled bilinear form."""
-        if self.rows.width == self.columns.width:
+        if self.rows.width == self.columns.width <= LARGEST_BLOCK:
             self.target.data[:] = 0.0
             cpp.fem.assemble_matrix(self.target._cpp_object, form, constants, coefficients, [])
             return self.target.data[self.kept].copy()
-        # DOLFINx's own matrix is faster, but cannot take blocks that are not square.
+        # DOLFINx's own matrix is faster, but takes only small square blocks.
         data, shape = np.zeros(len(self.indices)), (self.rows.size, self.columns.size)
         arrays = (self.indptr.astype(PETSc.IntType), self.indices.astype(PETSc.IntType), data)
         target = PETSc.Mat().createAIJWithArrays(shape, arrays, comm=PETSc.COMM_SELF)

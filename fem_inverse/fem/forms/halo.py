@@ -1,12 +1,12 @@
 """Who owns which entries, and ghost updates for whole stacks of vectors in one message."""
 
-from functools import cached_property
-
 import numpy as np
 from dolfinx import fem
 from mpi4py import MPI
 
 from fem_inverse.spaces import Array, Indices, allsum
+
+from .elements import unroll
 
 
 class Halo:
@@ -69,16 +69,6 @@ class Halo:
             owned[..., entries] = merge(owned[..., entries], values)
         return owned
 
-    @cached_property
-    def labels(self) -> Indices:
-        """Numbers of the owned entries that do not depend on the partition."""
-        dofs = unroll(self.dofmap.list, self.dofmap.bs)
-        per_cell = self.dofmap.dof_layout.num_dofs * self.dofmap.bs
-        cells = np.asarray(self.mesh.topology.original_cell_index, dtype=np.int64)
-        first = np.full(self.size, np.iinfo(np.int64).max)
-        np.minimum.at(first, dofs, unroll(cells, per_cell))
-        return self.collect(first, np.minimum)
-
 
 class Shared:
     """The layout of a few numbers that every rank holds."""
@@ -94,6 +84,20 @@ class Shared:
         return allsum(self.comm, local)
 
 
-def unroll(nodes: Indices, width: int) -> Indices:
-    """The entries of nodes that have `width` components each."""
-    return (width * np.ravel(nodes).astype(np.int64)[:, None] + np.arange(width)).ravel()
+def send_to_owners(V: fem.FunctionSpace, entries: Indices, *data: np.ndarray) -> list[np.ndarray]:
+    """Move records to the ranks that own them. Collective.
+
+    Record i belongs to the local entry `entries[i]` and holds item i of each array in `data`.
+
+    Returns:
+        The records of this rank's entries from all ranks: their entries, then each array of data.
+    """
+    comm, index_map, width = V.mesh.comm, V.dofmap.index_map, V.dofmap.index_map_bs
+    ghost = entries >= index_map.size_local * width
+    node, component = np.divmod(entries[ghost] - index_map.size_local * width, width)
+    owners = index_map.owners[node]
+    records = [index_map.ghosts[node] * width + component, *(array[ghost] for array in data)]
+    received = comm.alltoall([[a[owners == rank] for a in records] for rank in range(comm.size)])
+    parts = [[array[~ghost] for array in (entries, *data)]]
+    parts += [[numbers - index_map.local_range[0] * width, *rest] for numbers, *rest in received]
+    return [np.concatenate(arrays) for arrays in zip(*parts, strict=True)]

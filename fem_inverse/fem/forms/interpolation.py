@@ -4,26 +4,52 @@ With an element's nodes as quadrature points, the mass matrix is diagonal, and d
 vector by it gives nodal values. Where the data jump, a node gets the mean by volume of its cells.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Mapping, Sequence
 from typing import Any
 
 import basix
 import numpy as np
 import ufl
 from dolfinx import fem
+from ufl.corealg.traversal import traverse_unique_terminals
 
+from fem_inverse.runtime.arguments import real_array
 from fem_inverse.spaces import Array, Indices
 
 from .derivatives import Vector
+from .elements import Leaf, cell_entries, components
+from .evaluation import BoundForm
+from .motion import PerGeometry
 from .operators import FormOperator, Symbols
+from .quadrature_spaces import check_readable, custom_rule, flat_components
 from .symbolic import Expr, Form
-from .workspace import Workspace
+
+
+def check_real(value: Any, what: str) -> None:
+    """Refuse complex numbers, arrays and UFL expressions, whose imaginary part would be dropped."""
+    if isinstance(value, ufl.core.expr.Expr):
+        value = 1j if any(map(_is_complex, traverse_unique_terminals(value))) else 0.0
+    if np.iscomplexobj(value):
+        real_array(value, what[0].upper() + what[1:])
+
+
+def _is_complex(terminal: Expr) -> bool:
+    if isinstance(terminal, fem.Function | fem.Constant):
+        return np.issubdtype(terminal.dtype, np.complexfloating)
+    return isinstance(terminal, ufl.classes.ComplexValue)
 
 
 def as_expression(value: Any, mesh: Any, shape: tuple[int, ...], what: str) -> Expr:
-    """A UFL expression of the given shape. Numbers become Constants, so they compile nothing."""
-    if isinstance(value, list | tuple) and any(isinstance(v, ufl.core.expr.Expr) for v in value):
+    """A real UFL expression of the given shape, on the mesh.
+
+    Numbers become Constants, so that other numbers need no new compilation. A single number stands
+    for every component.
+    """
+    if isinstance(value, list | tuple) and holds_ufl(value):
         value = ufl.as_tensor(value)
+    check_real(value, what)
+    if isinstance(value, ufl.core.expr.Expr) and not ufl.domain.extract_domains(value):
+        value = np.reshape([part(()) for part in flat_components(value)], value.ufl_shape)
     if not isinstance(value, ufl.core.expr.Expr):
         try:
             numbers = np.array(value, dtype=float)
@@ -32,97 +58,91 @@ def as_expression(value: Any, mesh: Any, shape: tuple[int, ...], what: str) -> E
                 f"Give {what} as a number or a UFL expression, not {value!r}."
             ) from None
         value = fem.Constant(mesh, numbers if numbers.ndim else np.full(shape, numbers))
-    if isinstance(value, ufl.classes.Zero):
-        value = fem.Constant(mesh, np.zeros(value.ufl_shape))
     if value.ufl_shape != shape:
         raise ValueError(f"The shape of {what} is {value.ufl_shape}, but its space has {shape}.")
     return value
 
 
-def _leaves(element: Any) -> Iterator[Any]:
-    """The scalar element of each flattened component of a nodal element."""
-    if element.is_mixed:
-        for sub in element.sub_elements:
-            yield from _leaves(sub)
-    elif element.sub_elements:
-        yield from [element.sub_elements[0]] * _width(element)
-    else:
-        yield from [element] * _width(element)
+def holds_ufl(value: Any) -> bool:
+    """Whether it is a UFL expression, or a nested list with one in it."""
+    if isinstance(value, list | tuple):
+        return any(map(holds_ufl, value))
+    return isinstance(value, ufl.core.expr.Expr)
 
 
-def _width(element: Any) -> int:
-    """The number of components that UFL sees, with both halves of a symmetric tensor."""
-    if element.is_symmetric:
-        return int(np.prod(element.pullback._block_shape))
-    return int(element.reference_value_size)
+def _components(V: fem.FunctionSpace, path: Sequence[int]) -> list[tuple[int, Leaf]]:
+    """The components of V that make up the subspace at `path`, each with its number in V."""
+    found = [(i, c) for i, c in enumerate(components(V)) if c.path[: len(path)] == tuple(path)]
+    # An entry off the diagonal of a symmetric tensor is one subspace but two components.
+    return found[:1] if found[0][1].path == tuple(path) and found[-1][1].entry == 0 else found
 
 
-def _components(V: fem.FunctionSpace, path: Sequence[int]) -> list[tuple[int, Any]]:
-    """The flattened components of a subspace of V, each with its scalar element."""
-    element, offset = V.ufl_element(), 0
-    for index in path:
-        offset += sum(len(list(_leaves(sub))) for sub in element.sub_elements[:index])
-        element = element.sub_elements[index]
-    return list(enumerate(_leaves(element), offset))
+def _nodes(element: Any) -> Array | None:
+    """The reference points at which the dofs of a leaf are its values, if there are such."""
+    if element.is_quadrature:
+        return element.custom_quadrature()[0]
+    if element.is_real or element.map_type != basix.MapType.identity:
+        return None
+    return element.basix_element.points if element.basix_element.interpolation_is_identity else None
 
 
 def is_nodal(V: fem.FunctionSpace, path: Sequence[int] = ()) -> bool:
     """Whether the dofs of a space, or of a subspace, are values at points."""
-    return all(
-        not leaf.is_quadrature
-        and not leaf.is_real
-        and leaf.map_type == basix.MapType.identity
-        and leaf.basix_element.interpolation_is_identity
-        for _, leaf in _components(V, path)
-    )
-
-
-def _flat(expression: Expr) -> list[Expr]:
-    shape = expression.ufl_shape
-    return [expression[index] for index in np.ndindex(shape)] if shape else [expression]
+    return all(_nodes(leaf.element) is not None for _, leaf in _components(V, path))
 
 
 def nodal_form(value: Expr, V: fem.FunctionSpace, path: Sequence[int], cells: Any) -> Form:
     """The load of `value` by nodal quadrature, on all cells or on the listed ones."""
-    v, form = _flat(ufl.TestFunction(V)), 0
-    for (component, leaf), part in zip(_components(V, path), _flat(value), strict=True):
-        points = leaf.basix_element.points
-        rule = {"quadrature_points": points, "quadrature_weights": np.ones(len(points))}
-        rule |= {"quadrature_rule": "custom", "quadrature_degree": 1}
-        region = "everywhere" if cells is None else 1
-        form += part * v[component] * ufl.Measure("dx", V.mesh, region, rule, cells)
+    v, form = flat_components(ufl.TestFunction(V)), 0
+    region = "everywhere" if cells is None else 1
+    for (number, leaf), part in zip(_components(V, path), flat_components(value), strict=True):
+        points: Any = _nodes(leaf.element)
+        check_readable(part, points)
+        rule = custom_rule(points, np.ones(len(points))) | {"at_nodes": True}
+        form += part * v[number] * ufl.Measure("dx", V.mesh, region, rule, cells)
     return form
 
 
-def interpolation(
-    symbols: Symbols,
-    value: Expr,
-    V: fem.FunctionSpace,
-    *,
-    path: Sequence[int] = (),
-    dofs: Indices | None = None,
-) -> FormOperator:
+class Interpolation(FormOperator):
     """The operator that interpolates `value` into V, or into a subspace. Collective.
 
     Args:
+        path: The indices that lead to the subspace, as in `V.sub(i).sub(j)`.
         dofs: The local entries to fill, with their ghosts; by default all.
     """
-    workspace = symbols.workspace
-    halo, cells = workspace.halo(V), None
-    wanted = np.ones(halo.size, bool)
-    if dofs is not None:
-        wanted = np.isin(np.arange(halo.size), dofs)
-        owned = V.mesh.topology.index_map(V.mesh.topology.dim).size_local
-        touching = wanted.reshape(-1, V.dofmap.bs).any(axis=1)[V.dofmap.list[:owned]].any(axis=1)
-        cells = _region(workspace, np.flatnonzero(touching).astype(np.int32))
-    one = workspace.symbol("one", value.ufl_shape)
-    mass = Vector(workspace, nodal_form(one, V, path, cells), workspace.symbol("z", V))
-    diagonal = halo.spread(halo.collect(mass(lambda _: np.ones((1, 1, 1)))[0, 0]))
-    scale: Array = np.divide(1, diagonal, out=np.zeros(halo.size), where=wanted & (diagonal != 0))
-    return FormOperator(symbols, nodal_form(value, V, path, cells), scale)
+
+    def __init__(
+        self,
+        symbols: Symbols,
+        value: Expr,
+        V: fem.FunctionSpace,
+        *,
+        path: Sequence[int] = (),
+        dofs: Indices | None = None,
+    ) -> None:
+        workspace = symbols.workspace
+        halo, cells = workspace.halo(V), None
+        wanted = np.ones(halo.size, bool)
+        if dofs is not None:
+            wanted = np.isin(np.arange(halo.size), dofs)
+            owned = slice(V.mesh.topology.index_map(V.mesh.topology.dim).size_local)
+            touching = np.flatnonzero(wanted[cell_entries(V, owned)].any(axis=1)).astype(np.int32)
+            # The same cells give the same object, so that forms over them are built once.
+            key = ("region", *workspace.comm.allgather(hash(touching.tobytes())))
+            cells = workspace.keep(key, lambda: [(1, touching)])
+        one = workspace.symbol("one", value.ufl_shape)
+        mass = Vector(workspace, nodal_form(one, V, path, cells), workspace.symbol("z", V))
+
+        def inverse_mass() -> Array:
+            diagonal = halo.spread(halo.collect(mass(lambda _: np.ones((1, 1, 1)))[0, 0]))
+            return np.divide(1, diagonal, out=np.zeros(halo.size), where=wanted & (diagonal != 0))
+
+        self._inverse_mass = PerGeometry(V.mesh, inverse_mass)
+        super().__init__(symbols, nodal_form(value, V, path, cells), self._inverse_mass())
+
+    def bind(self, parameters: Mapping[str, Array]) -> BoundForm:
+        self.scale = self._inverse_mass()
+        return super().bind(parameters)
 
 
-def _region(workspace: Workspace, cells: Indices) -> list[tuple[int, Indices]]:
-    """The same object for the same cells, so that forms over them are built once."""
-    key = ("region", *workspace.comm.allgather(hash(cells.tobytes())))
-    return workspace.keep(key, lambda: [(1, cells)])
+interpolation = Interpolation

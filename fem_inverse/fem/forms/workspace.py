@@ -17,8 +17,11 @@ from mpi4py import MPI
 
 from .assembly import Kernel, Matrix, Pattern
 from .compiler import compile_form
+from .elements import components
 from .halo import Halo
 from .motion import geometry_version
+from .numbering import DofNumbering
+from .quadrature_spaces import flat_components, with_own_rules
 from .symbolic import Expr, Form, form_of, inputs
 
 T = TypeVar("T")
@@ -58,6 +61,9 @@ class Workspace:
 
     def halo(self, V: fem.FunctionSpace) -> Halo:
         return self.keep(("halo", id(V)), lambda: (Halo(V), V))[0]
+
+    def numbering(self, V: fem.FunctionSpace) -> DofNumbering:
+        return self.keep(("numbering", id(V)), lambda: DofNumbering(V, self.halo(V)))
 
     def space(self, element: Any) -> fem.FunctionSpace:
         return self.keep(("space", element), lambda: fem.functionspace(self.mesh, element))
@@ -101,7 +107,7 @@ class Workspace:
         key = (form.signature(), *map(id, [*inputs(form), *spaces]), *regions, facets)
 
         def make() -> Kernel:
-            compiled = compile_form(form, self.comm)
+            compiled = compile_form(with_own_rules(form), self.comm)
             coupled = facets or bool(form.integrals_by_type("interior_facet"))
             pattern = self.pattern(spaces[0], spaces[1], coupled) if len(spaces) == 2 else None
             dofs = spaces[0].dofmap.index_map
@@ -113,13 +119,12 @@ class Workspace:
         """One pattern serves all matrices between two spaces, so that they add up as arrays."""
 
         def make() -> Pattern:
-            v, u = (first_component(ufl.Argument(V, i)) for i, V in enumerate((rows, columns)))
+            v, u = (_any_component(ufl.Argument(V, i)) for i, V in enumerate((rows, columns)))
             form = u * v * ufl.dx(self.mesh, degree=0)
             if facets:
                 form += ufl.avg(u) * ufl.avg(v) * ufl.dS(self.mesh, degree=0)
-            return Pattern(
-                compile_form(form, self.comm), self.halo(rows), self.halo(columns), facets
-            )
+            compiled = compile_form(with_own_rules(form), self.comm)
+            return Pattern(compiled, self.halo(rows), self.halo(columns), facets)
 
         return self.keep(("pattern", id(rows), id(columns), facets), make)
 
@@ -157,5 +162,9 @@ def _has_tag(tags: Any, tag: int) -> bool:
     return tags is not None and len(tags.find(tag)) > 0
 
 
-def first_component(expression: Expr) -> Expr:
-    return expression[(0,) * len(expression.ufl_shape)] if expression.ufl_shape else expression
+def _any_component(argument: ufl.Argument) -> Expr:
+    """One component, and if possible one that has values on facets."""
+    at_quadrature = [
+        leaf.element.is_quadrature for leaf in components(argument.ufl_function_space())
+    ]
+    return flat_components(argument)[int(np.argmin(at_quadrature))]

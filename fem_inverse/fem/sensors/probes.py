@@ -1,32 +1,45 @@
 """From the description of an observation to a probe: an operator, a matrix and weights in time."""
 
-import itertools
 from collections.abc import Callable
-from dataclasses import replace
 from functools import singledispatch
+from typing import Any
 
 import basix.ufl
 import numpy as np
 import ufl
 from dolfinx import fem
 from scipy import sparse
+from ufl.algorithms import (
+    estimate_total_polynomial_degree,
+    expand_derivatives,
+    extract_elements,
+    extract_type,
+)
+from ufl.checks import is_cellwise_constant
 
 from fem_inverse.fem.fields import block_of
+from fem_inverse.fem.files.meshes import tag_groups
 from fem_inverse.fem.forms.derivatives import Vector
-from fem_inverse.fem.forms.halo import unroll
-from fem_inverse.fem.forms.interpolation import interpolation
+from fem_inverse.fem.forms.elements import cell_entries, is_affine, leaves
+from fem_inverse.fem.forms.interpolation import Interpolation, check_real
 from fem_inverse.fem.forms.operators import FormOperator, Symbols
-from fem_inverse.fem.forms.symbolic import Expr
+from fem_inverse.fem.forms.point_values import CellPoints
+from fem_inverse.fem.forms.quadrature_spaces import check_readable, flat_components
+from fem_inverse.fem.forms.symbolic import Expr, degree_in
 from fem_inverse.problem.observations import Functional, Observation, Patches, Points, WholeField
 from fem_inverse.spaces import Array, Block, Indices, allsum
 from fem_inverse.stepping.steps import Probe
 
-from .points import evaluation_matrix, locate
+from .boxes import locate_boxes
+from .expressions import PointOperator
+from .points import checked_components, evaluation_matrix, locate
 
 Sensors = tuple[FormOperator | None, sparse.csr_array, Indices]
 """An operator, a matrix from its owned output to sensors, and the sensor of each reading."""
 Clock = Callable[[Observation], tuple[Indices, Array]]
 """For each time of an observation, the two levels around it and their weights."""
+HIGHEST_INTERPOLATION = 6
+"""A polynomial up to this degree is read from its interpolant, which is exact and is a matrix."""
 
 
 def build_probe(observation: Observation, symbols: Symbols, clock: Clock) -> tuple[Probe, Block]:
@@ -36,23 +49,35 @@ def build_probe(observation: Observation, symbols: Symbols, clock: Clock) -> tup
     halo = symbols.workspace.halo(V)
     matrix.resize((matrix.shape[0], halo.size if operator is None else operator.size))
     levels, weights = clock(observation)
-    repeats, whole = len(levels), isinstance(observation, WholeField)
+    repeats = len(levels)
     if not observation.paired:
         moments = np.repeat(np.arange(repeats), len(sensors))
         sensors, levels, weights = np.tile(sensors, repeats), levels[moments], weights[moments]
-    block = Block(len(sensors))
-    if whole:
-
-        def labels() -> Indices:
-            return (halo.labels * repeats + np.arange(repeats)[:, None]).ravel()
-
-        block = replace(
-            block_of(V), size=len(sensors), distributed=repeats * halo.total, labels=labels
-        )
+    whole = isinstance(observation, WholeField)
+    block = _repeated(block_of(V), repeats) if whole else Block(len(sensors))
     rows, side = np.nonzero(weights)
     return Probe(
         operator, matrix, rows, sensors[rows], levels[rows, side], weights[rows, side]
     ), block
+
+
+def _repeated(field: Any, repeats: int) -> Block:
+    """The block that holds a field at several times, one after another."""
+
+    def each_time(labels: Callable[[], Indices]) -> Callable[[], Indices]:
+        return lambda: (labels() * repeats + np.arange(repeats)[:, None]).ravel()
+
+    def frame() -> sparse.csr_array | None:
+        once = field.frame()
+        return None if once is None else sparse.block_diag([once] * repeats, "csr")
+
+    return Block(
+        repeats * field.size,
+        distributed=repeats * field.distributed,
+        labels=each_time(field.labels),
+        format_1_labels=each_time(field.format_1_labels),
+        frame=frame,
+    )
 
 
 @singledispatch
@@ -84,6 +109,7 @@ def _quantity(observation: Points | Patches, symbols: Symbols) -> Expr:
     quantity = symbols.call(observation.of, "of=", "u, p", "u, p, t")
     if not isinstance(quantity, ufl.core.expr.Expr):
         raise TypeError(f"of= must give a UFL expression, not {quantity!r}.")
+    check_real(quantity, "what of= gives")
     return quantity
 
 
@@ -106,21 +132,23 @@ def _(observation: Patches, symbols: Symbols) -> Sensors:
         )
     if quantity.ufl_shape:
         raise ValueError("Patches read a scalar. Choose one with of=lambda u, p: u[0].")
-    present = np.unique(np.concatenate(workspace.comm.allgather(np.unique(marked.values))))
-    tags = present if observation.tags is None else np.array(observation.tags)
-    if len(missing := np.setdiff1d(tags, present)):
-        raise ValueError(f"No cell has the tag {missing[0]}. The tags are {present.tolist()}.")
-    Q = _broken_space(symbols, 0, ())
-    q, owned = ufl.TestFunction(Q), marked.indices < topology.index_map(topology.dim).size_local
-    where = (
-        np.searchsorted(present, marked.values[owned]),
-        Q.dofmap.list[marked.indices[owned], 0],
-    )
-    matrix = sparse.csr_array((np.ones(owned.sum()), where), (len(present), workspace.halo(Q).size))
-    if observation.mean:
-        volumes = Vector(workspace, q * ufl.dx, workspace.symbol("z", Q))(symbols.p.__getitem__)
-        matrix = sparse.diags_array(1 / allsum(workspace.comm, matrix @ volumes[0, 0])) @ matrix
-    return FormOperator(symbols, quantity * q * ufl.dx), matrix, np.searchsorted(present, tags)
+    groups = tag_groups(marked)
+    tags = list(groups) if observation.tags is None else np.ravel(observation.tags).tolist()
+    if missing := [tag for tag in tags if tag not in groups]:
+        raise ValueError(f"No cell has the tag {missing[0]}. The tags are {list(groups)}.")
+    Q, owned = _broken_space(symbols, 0, ()), topology.index_map(topology.dim).size_local
+    cells = [groups[tag][groups[tag] < owned] for tag in tags]
+    starts = np.cumsum([0, *map(len, cells)])
+    entries = np.ones(starts[-1]), Q.dofmap.list[np.concatenate(cells), 0], starts
+    matrix = sparse.csr_array(entries, (len(tags), workspace.halo(Q).size))
+    q = ufl.TestFunction(Q)
+    operator = FormOperator(symbols, quantity * q * ufl.dx)
+    if observation.mean and operator.functional:
+        # With the rule of the quantity, the mean of a constant is exact on curved cells too.
+        dx = ufl.dx(metadata=operator.functional.integrals()[0].metadata())
+        volumes = Vector(workspace, q * dx, operator.z)(symbols.p.__getitem__)[0, 0]
+        matrix = sparse.diags_array(1 / allsum(workspace.comm, matrix @ volumes)) @ matrix
+    return operator, matrix, np.arange(len(tags))
 
 
 @_sensors.register
@@ -130,34 +158,48 @@ def _(observation: Points, symbols: Symbols) -> Sensors:
     if observation.paired:  # a table repeats each sensor for every time
         keys = x if component is None else np.column_stack([x, component])
         _, first, sensors = np.unique(keys, axis=0, return_index=True, return_inverse=True)
-    offsets, weights = _box(observation.width, x.shape[1])
-    nodes = (x[first, None] + offsets).reshape(-1, x.shape[1])
-    located = locate(V.mesh, nodes, lambda i: observation.label(int(first[i // len(weights)])))
-    operator = None
-    if observation.of is not None:
-        quantity = _quantity(observation, symbols)
-        estimate = ufl.algorithms.estimate_total_polynomial_degree
-        degree = min(6, max(1, estimate(ufl.algorithms.expand_derivatives(quantity))))
-        V = _broken_space(symbols, degree, quantity.ufl_shape)
-        dofs = unroll(V.dofmap.list[np.unique(located.cells)], V.dofmap.bs)
-        operator = interpolation(symbols, quantity, V, dofs=dofs)
-    if component is None and V.value_size > 1:
+    quantity = _quantity(observation, symbols)
+    parts = flat_components(quantity)
+    if component is None and len(parts) > 1:
         raise ValueError(
-            f"What the sensors read has {V.value_size} components. Choose one with "
+            f"What the sensors read has {len(parts)} components. Choose one with "
             "Points(x, component=0) or a table's component column, or several at every sensor "
             "with component=[[0, 1]]."
         )
-    components = None if component is None else np.repeat(component[first], len(weights))
-    matrix = evaluation_matrix(V, located, components)
-    if len(weights) > 1:
-        matrix = sparse.kron(sparse.eye_array(len(first)), weights[None], format="csr") @ matrix
-    return operator, matrix, sensors
+    wanted = checked_components(component, len(parts), len(x))[first]
+    read, place = np.unique(wanted, return_inverse=True)
+    quantity = ufl.as_vector([parts[number] for number in read])
+    check_readable(quantity)
+    degree, polynomial = _degree(quantity, V.mesh)
+
+    def label(sensor: int) -> str:
+        return observation.label(int(first[sensor]))
+
+    if observation.width is None or not np.any(observation.width):
+        located = locate(V.mesh, x[first], label)
+    else:
+        width = np.broadcast_to(np.asarray(observation.width, float), x.shape[1])
+        located = locate_boxes(V.mesh, x[first], width, degree, polynomial, label)
+    if observation.of is None:
+        return None, evaluation_matrix(V, located, wanted), sensors
+    if polynomial and degree <= HIGHEST_INTERPOLATION:
+        Q = _broken_space(symbols, max(1, degree), quantity.ufl_shape)
+        dofs = cell_entries(Q, np.unique(located.cells))
+        operator = Interpolation(symbols, quantity, Q, dofs=dofs)
+        return operator, evaluation_matrix(Q, located, place), sensors
+    points = CellPoints(V.mesh, located.cells, located.reference)
+    return PointOperator(symbols, quantity, points, place[located.rows]), located.sums(), sensors
 
 
-def _box(width: object, dimension: int) -> tuple[Array, Array]:
-    """Offsets and weights for the mean over a box."""
-    if width is None:
-        return np.zeros((1, dimension)), np.ones(1)
-    nodes, weights = np.polynomial.legendre.leggauss(4)
-    corners = np.array(list(itertools.product(range(4), repeat=dimension)))
-    return nodes[corners] * np.asarray(width) / 2, (weights[corners] / 2).prod(axis=1)
+def _degree(quantity: Expr, mesh: Any) -> tuple[int, bool]:
+    """A quantity's estimated degree, and whether it is a polynomial on the reference cell."""
+    expanded = expand_derivatives(quantity)
+    polynomial = degree_in(expanded, lambda terminal: not is_cellwise_constant(terminal)) < np.inf
+    elements = [leaf.element for e in extract_elements(expanded) for leaf in leaves(e)]
+    elements = [element for element in elements if not element.is_quadrature]
+    polynomial &= all(element.polyset_type == basix.PolysetType.standard for element in elements)
+    if not is_affine(mesh):  # gradients and Piola maps then divide by a determinant that varies
+        found = extract_type(expanded, (ufl.classes.Grad, ufl.classes.GeometricQuantity))
+        polynomial &= all(isinstance(node, ufl.SpatialCoordinate) for node in found)
+        polynomial &= all(element.map_type == basix.MapType.identity for element in elements)
+    return estimate_total_polynomial_degree(expanded), polynomial
