@@ -25,7 +25,7 @@ from .fem_methods import norms  # noqa: F401 (tells the studies how fields are m
 from .fem_methods.galerkin import stochastic_galerkin
 from .fem_methods.network_terms import network_term, nonlinearity_samples
 from .maps import Map
-from .methods.bayes.laplace import laplace
+from .methods.bayes.laplace import laplace, ranges_around
 from .methods.bayes.prior import sample_prior
 from .methods.bayes.sampling import sample
 from .methods.control.kinked import directional_derivative
@@ -48,7 +48,6 @@ from .methods.studies.rates import error_sweep, fit_rate
 from .methods.surrogates.chaos import polynomial_chaos
 from .methods.surrogates.expansion import Expansion
 from .methods.surrogates.polynomials import Basis
-from .methods.surrogates.ranges import ranges_around
 from .methods.surrogates.surrogate import ExtrapolationWarning, Surrogate
 from .methods.verify import check_derivatives
 from .models.mri.bloch import Bloch, LearnedBloch

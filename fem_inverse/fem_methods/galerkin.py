@@ -1,13 +1,14 @@
 """Stochastic Galerkin finite elements, for any model that is linear in its state.
 
 The state is `Σ uⱼ ψⱼ(θ)`, and the residual is made orthogonal to every ψᵢ. The coefficients uⱼ lie
-along the axis that the sweeps keep for directions, so the model's own steps march them.
+along the axis that the sweeps keep for directions, so the model's own steps march them. See
+Ghanem and Spanos, "Stochastic Finite Elements: A Spectral Approach", 1991.
 """
 
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
-from dataclasses import dataclass
 from functools import cached_property
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -17,13 +18,14 @@ from fem_inverse.fem.forms.assembly import Matrix
 from fem_inverse.fem.solvers.pool import Identity
 from fem_inverse.maps import Map
 from fem_inverse.methods.surrogates.polynomials import Basis
-from fem_inverse.methods.surrogates.surrogate import Runner, Surrogate, run_all
+from fem_inverse.methods.surrogates.surrogate import Surrogate, resumable, surrogate_run
 from fem_inverse.methods.surrogates.triple_products import TripleProducts
 from fem_inverse.problem.observations import WholeField
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import Named
+from fem_inverse.results.run import Run
 from fem_inverse.runtime.memory import check_memory
-from fem_inverse.runtime.progress import progress_bar
+from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array, Seed
 from fem_inverse.stepping.memory import Budget
 from fem_inverse.stepping.plan import Plan, Readout, Sample
@@ -34,7 +36,7 @@ from fem_inverse.stepping.sweeps import SteppedMap
 from .kronecker import RESTART, KroneckerSolver, KroneckerSum, compact, multiply
 
 
-class Projected:
+class ProjectedOperator:
     """An affine operator `K u + M u_t + f`, projected onto the basis. See `steps.Operator`."""
 
     def __init__(self, operator: Any, system: "GalerkinSystem") -> None:
@@ -47,7 +49,7 @@ class Projected:
         self.steady = [operator.has_constant_slopes([slot]) for slot in SLOTS]
         self._slopes: dict[int, tuple[float | None, KroneckerSum]] = {}
 
-    def bind(self, parameters: Mapping[str, Array]) -> "Projected":
+    def bind(self, parameters: Mapping[str, Array]) -> "ProjectedOperator":
         return self
 
     def is_linear(self, slots: Iterable[int]) -> bool:
@@ -87,9 +89,9 @@ class Projected:
 
 
 class ProjectedLevels:
-    """What a forward sweep needs of `steps.Evaluation`."""
+    """A projected operator at some time levels: the part of `steps.Evaluation` that marches."""
 
-    def __init__(self, projected: Projected, times: Array) -> None:
+    def __init__(self, projected: ProjectedOperator, times: Array) -> None:
         self.projected, self.times, self.source = projected, times, projected.source(times)
 
     def value(self) -> Array | None:
@@ -132,7 +134,9 @@ class GalerkinSystem:
         if not isinstance(solver, Identity):
             solver = KroneckerSolver(solver, self.halo, len(self.basis))
             cleanup.enter_context(closing(solver))
-        operators: list[Any] = [Projected(f, self) for f in (equation.residual, *equation.boundary)]
+        operators: list[Any] = [
+            ProjectedOperator(f, self) for f in (equation.residual, *equation.boundary)
+        ]
         return Equation(operators[0], solver, equation.fixed, tuple(operators[1:]))
 
     def _march(self, plan: Plan) -> Iterator[Array]:
@@ -165,11 +169,11 @@ class GalerkinSystem:
             row[:] = 0.0 if outputs is None else sample.read(outputs, 1)[0]
         return projection @ values
 
-    def solve(self, progress: bool) -> Array:
+    def solve(self, run: Run) -> Array:
         """March through the steps, and give the coefficients of the readings."""
         model, halo, terms = self.model, self.halo, len(self.basis)
         size = max(1, terms * max(halo.comm.allgather(halo.size)))
-        length = int(np.clip(2**22 // size, 1, 64))  # each state is many vectors: short windows
+        length = int(np.clip(2**22 // size, 1, 64))  # a window holds about 32 MB of states
         held = 8.0 * size * (RESTART + 6 * length + 12)
         what = f"A Galerkin system with {terms} terms"
         check_memory(halo.comm, held, what, "Lower the degree, or use polynomial_chaos.")
@@ -180,19 +184,18 @@ class GalerkinSystem:
             stages = [(equations[w.equation], w.steps) for w in model.plan.windows]
             plan = Plan(stages, halo, Budget(states=5 * length))
             readout = Readout(plan, model.readout.probes, model.codomain)
-            bar = cleanup.enter_context(progress_bar(halo.comm, "Galerkin", progress, plan.count))
             marched = zip(plan.windows, readout.samples, self._march(plan), strict=True)
             for window, samples, states in marched:
                 for sample in samples:
                     times = plan.times[window.first + sample.levels]
                     block = readings[:, readout.places[sample.probe]]
                     block[:, sample.rows] += self._read(sample, states[sample.levels], times)
-                bar.update(len(states))
+                run.step(steps=len(states))
         return readout.finish(readings)
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Galerkin(Surrogate):
+@record("Galerkin")
+class GalerkinSurrogate(Surrogate):
     """The result of `stochastic_galerkin`."""
 
     method = "Stochastic Galerkin"
@@ -202,13 +205,15 @@ class Galerkin(Surrogate):
         return 2 * degree + 6  # exact for coefficients of degree 2p + 11
 
     @staticmethod
-    def expand(readings: Map, basis: Basis, runner: Runner, progress: bool) -> Array:
+    def expand(readings: Map, basis: Basis, run: Run) -> Array:
         if type(readings) is not SteppedMap:
             raise TypeError(
                 "The stochastic Galerkin method needs the form of a Steady or Transient model. "
                 "Use polynomial_chaos for others."
             )
-        return GalerkinSystem(readings, basis).solve(progress)
+        # The polynomials' recurrences tell whether stored coefficients are for the same basis.
+        solve, recurrences = GalerkinSystem(readings, basis).solve, np.append(basis.a, basis.b)
+        return resumable(run, readings, lambda _: solve(run), recurrences[None])[0]
 
     def moments(self, time: float | None = None, stage: int | None = None) -> Named:
         """The `mean` and `std` of the state at a time, or at the end, as new Functions."""
@@ -228,13 +233,16 @@ def stochastic_galerkin(
     outside: str = "model",
     experiment: str | None = None,
     seed: Seed = 0,
+    checkpoint: str | Path | None = None,
     progress: bool = True,
-) -> Galerkin:
+) -> GalerkinSurrogate:
     """A polynomial surrogate from one coupled solve for all values of the unknowns. Collective.
 
     The model must be linear in its state. Its unknowns must be scalars, and may enter the form,
     the boundary and initial values and the readings in any smooth way. The arguments are those of
-    `polynomial_chaos`.
+    `polynomial_chaos`; `checkpoint` keeps the solve of each degree, and the runs of the test.
     """
-    settings = (degree, (tolerance, noise_tolerance), tests, outside, experiment, seed)
-    return Galerkin.build(problem, over, *settings, run_all, progress)
+    options = {"checkpoint": checkpoint, "progress": progress}
+    with surrogate_run("stochastic_galerkin", problem, experiment, None, **options) as run:
+        settings = (degree, (tolerance, noise_tolerance), tests, outside, experiment, seed)
+        return GalerkinSurrogate.build(run, problem, over, *settings)

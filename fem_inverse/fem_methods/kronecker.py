@@ -4,6 +4,7 @@ A vector is an array with one row for each term of the polynomial basis.
 """
 
 from collections.abc import Callable, Hashable
+from contextlib import ExitStack
 from functools import cached_property
 from typing import Any
 
@@ -20,6 +21,9 @@ from fem_inverse.spaces import Array, allsum
 from fem_inverse.stepping.steps import Solver
 
 RESTART = 40
+"""GMRES keeps this many vectors. With the preconditioner, most solves end before a restart."""
+TOLERANCE = 1e-11
+"""The relative residual of GMRES, which is below the error of a surrogate of any useful degree."""
 KroneckerSum = list[tuple[Any, Matrix]]
 """Pairs of a small G, which couples the rows, and a finite element matrix K."""
 
@@ -47,6 +51,7 @@ class KroneckerSolver:
     def __init__(self, solver: Solver, halo: Halo, rows: int) -> None:
         self.solver, self.halo, self.shape = solver, halo, (rows, halo.owned)
         self.system: KroneckerSystem | None = None
+        self._cleanup = ExitStack()
 
     def factorize(self, key: Hashable | None, assemble: Callable) -> "KroneckerSystem":
         return KroneckerSystem(self, assemble())
@@ -64,8 +69,11 @@ class KroneckerSolver:
         ksp.setType("gmres")
         ksp.getPC().setType("none")
         ksp.setGMRESRestart(RESTART)
-        ksp.setTolerances(rtol=1e-11, atol=0, max_it=4000)
-        return ksp, *operator.createVecs()
+        ksp.setTolerances(rtol=TOLERANCE, atol=0, max_it=4000)
+        vectors = operator.createVecs()
+        for held in (operator, ksp, *vectors):
+            self._cleanup.callback(held.destroy)
+        return ksp, *vectors
 
     def mult(self, matrix: Any, x: Any, y: Any) -> None:
         """PETSc's call for the preconditioned operator."""
@@ -75,15 +83,16 @@ class KroneckerSolver:
 
     def close(self) -> None:
         """Free what PETSc holds. It refers back to this solver, so it would never be collected."""
-        if "krylov" in vars(self):
-            ksp, *vectors = vars(self).pop("krylov")
-            for held in (ksp.getOperators()[0], ksp, *vectors):
-                held.destroy()
+        self._cleanup.close()
         self.system = None
 
 
 class KroneckerSystem:
-    """One such sum, with Ullmann's preconditioner: the nearest `G ⊗ K` with the mean K."""
+    """One such sum, with Ullmann's preconditioner: the nearest `G ⊗ K` with the mean K.
+
+    Ullmann, "A Kronecker product preconditioner for stochastic Galerkin finite element
+    discretizations", SIAM Journal on Scientific Computing 32, 2010.
+    """
 
     def __init__(self, solver: KroneckerSolver, terms: KroneckerSum) -> None:
         if not terms:

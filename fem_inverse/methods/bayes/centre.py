@@ -8,7 +8,7 @@ import numpy as np
 
 from fem_inverse.optimize.descent import descend
 from fem_inverse.problem.objective import Point
-from fem_inverse.problem.priors.gaussian import CHUNK
+from fem_inverse.problem.priors.gaussian import CHUNK, row_pairs
 from fem_inverse.problem.problem import Problem
 from fem_inverse.spaces import Array
 
@@ -23,8 +23,8 @@ def unknown_levels(problem: Problem) -> dict[str, list[str]]:
     """For each unknown noise level, the names of the measurements that have it."""
     levels: dict[str, list[str]] = {}
     for name, noise in problem.noise.items():
-        if noise.unknown is not None and noise.unknown in problem.parameters:
-            levels.setdefault(noise.unknown, []).append(name)
+        if noise.level is not None:
+            levels.setdefault(noise.level, []).append(name)
     return levels
 
 
@@ -33,13 +33,18 @@ def spent_readings(problem: Problem, x: Array, laplace: LowRankGaussian) -> dict
 
     They are its part of the trace of the hat matrix, which maps readings to fitted readings.
     """
-    linear, sigmas = problem.forward.at(x), problem.noise_levels(x)
-    spent = dict.fromkeys(problem.noise, 0.0)
+    linear, noises, split = (
+        problem.forward.at(x),
+        problem.noise_at(x),
+        problem.forward.codomain.split,
+    )
+    spent, predicted = dict.fromkeys(noises, 0.0), split(linear.value)
     for start in range(0, len(laplace.values), CHUNK):
         rows = slice(start, start + CHUNK)
-        changes = problem.forward.codomain.split(linear.tangent(laplace.vectors[rows]))
-        for name, noise in problem.noise.items():
-            squares = noise.space.pair(changes[name] ** 2, (noise.weights / sigmas[name]) ** 2)
+        changes = split(linear.tangent(laplace.vectors[rows]))
+        for name, noise in noises.items():
+            whitened = noise.whitening(predicted[name]).values(changes[name])
+            squares = row_pairs(noise.space, whitened, whitened)
             spent[name] += float(squares @ (1 / (1 + laplace.values[rows])))
     return spent
 
@@ -71,9 +76,9 @@ def centre(target: TargetDensity, x: Array) -> Point:
         readings = problem.forward.codomain.split(problem.forward.at(x).value)
         settled = True
         for level, names in levels.items():
-            squares = sum(problem.noise[n].sum_of_squares(readings[n]) for n in names)
+            chi2 = sum(held.problem.noise[n].chi2(readings[n]) for n in names)
             left = counts[level] - sum(spent[n] for n in names)
-            sigma = _likeliest(target, level, before[level][0], squares, left)
+            sigma = _likeliest(problem, level, before[level][0], chi2, left)
             # Settled means that the level moved by under a third of its standard deviation.
             settled &= 2 * counts[level] * np.log(sigma / before[level][0]) ** 2 < 0.1
             x[space.slices[level]] = np.log(sigma) if problem.parameters[level].log else sigma
@@ -87,18 +92,22 @@ def _mode(target: TargetDensity, x: Array) -> Point:
     return descend(target, x, "gauss_newton", 1e-6, 50).point
 
 
-def _likeliest(
-    target: TargetDensity, level: str, sigma: float, squares: float, left: float
-) -> float:
-    """The noise level that best explains the readings that are left, within a factor of ten."""
+def _likeliest(problem: Problem, level: str, sigma: float, chi2: float, left: float) -> float:
+    """The noise level at the peak of its marginal, within a factor of ten of `sigma`.
+
+    Args:
+        chi2: The readings' χ² at the level `sigma`.
+        left: Their number, less the degrees of freedom that the fit spends on them.
+    """
     from scipy.optimize import minimize_scalar
 
-    place, log = target.space.slices[level].start, target.problem.parameters[level].log
-    bounds = np.array([target.space.lower[place], target.space.upper[place]])
-    ends = np.clip([sigma / 10, sigma * 10], *(np.exp(bounds) if log else bounds))
+    law = problem.distribution(level)
+    log, bounds = law.parameter.log, np.append(law.lower, law.upper)
+    ends = np.clip([0.1, 10], *(np.exp(bounds) if log else bounds) / sigma)
 
     def potential(s: float) -> float:
-        prior = target.prior_costs(level, np.array([[s if log else np.exp(s)]]))[0]
-        return squares * np.exp(-2 * s) / 2 + left * s + prior - (0 if log else s)
+        """That of `s = log(level / sigma)`, which has no unit."""
+        prior = law.costs(np.array([[np.log(sigma) + s if log else sigma * np.exp(s)]]))[0]
+        return chi2 * np.exp(-2 * s) / 2 + left * s + prior - (0 if log else s)
 
-    return float(np.exp(minimize_scalar(potential, bounds=np.log(ends)).x))
+    return sigma * float(np.exp(minimize_scalar(potential, bounds=np.log(ends)).x))

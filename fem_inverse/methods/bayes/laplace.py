@@ -25,7 +25,7 @@ from fem_inverse.spectrum import Spectrum
 from .centre import spent_readings, unknown_levels
 from .existence import find_open_tail
 from .low_rank import LowRankGaussian, curvatures, gaussian_priors, informed
-from .summaries import Prediction, named
+from .summaries import SURROGATE_TESTS, Prediction, named, surrogate_doubts
 from .target import TargetDensity
 
 EXACT_UP_TO = 20_000
@@ -131,7 +131,7 @@ class Laplace(Result):
 
     def predict(self, observation: Observation, experiment: str | None = None) -> Prediction:
         """Any readings at the fit, and their standard deviations by linearisation."""
-        readings = self.problem.observe(observation, experiment)
+        readings = self.problem.exact.observe(observation, experiment)
         linear, space, size = readings.at(self.x), self.problem.space, readings.codomain.size
         if readings.codomain.replicated and size <= SAMPLES:
             units = (np.eye(min(CHUNK, size - i), size, i) for i in range(0, size, CHUNK))
@@ -226,6 +226,10 @@ def laplace(
         checked = f"the limited rank puts standard deviations at most {result.error:.2%} off"
         own = (Doubt(kind, text, "laplace") for kind, text in _doubts(result, checked))
         inherited = () if fit.converged else (Doubt("fit", fit.reason, "minimize"),)
+        if fit.problem.exact is not fit.problem:
+            inherited += surrogate_doubts(
+                fit.problem, fit.problem.space.clip(result.sample(SURROGATE_TESTS))
+            )
         return run.finish(replace(result, doubts=(*inherited, *own), checked=checked))
 
 
@@ -246,10 +250,28 @@ def gaussian_at(problem: Problem, x: Array, exact: bool = False, **options: Any)
     return Laplace(problem, x, spectrum, scalars, lent)
 
 
+def ranges_around(fit: Fit, deviations: float = 8.0) -> dict[str, tuple[Any, Any]]:
+    """Ranges for a surrogate that hold the posterior, as far as it is near to normal. Collective.
+
+    They reach this many standard deviations of the Laplace approximation to each side of a fit, in
+    the logarithm where `log=True`, and keep within the bounds.
+    """
+    if not 0 < deviations < np.inf:
+        raise ValueError(f"deviations must be a positive number, not {deviations}.")
+    return ranges_at(fit.problem, fit.x, deviations)
+
+
+def ranges_at(problem: Problem, x: Array, deviations: float = 8.0) -> dict[str, tuple[Any, Any]]:
+    """`ranges_around` for any point `x`."""
+    reach = deviations * np.sqrt(gaussian_at(problem, x, above=0.01).variance())
+    lower, upper = (problem.unpack(problem.space.clip(x + sign * reach)) for sign in (-1, 1))
+    return {name: (lower[name], upper[name]) for name in problem.parameters}
+
+
 def _doubts(result: Laplace, rank_error: str) -> Iterator[tuple[str, str]]:
     """The kind and the message of each reason why the Gaussian may not be the posterior."""
     problem, x, spectrum = result.problem, result.x, result.spectrum
-    if tail := find_open_tail(problem, x, result.covariance):
+    if tail := find_open_tail(problem.exact, x, result.covariance):
         yield "improper", tail.message
     if not spectrum.converged:
         yield "max_rank", f"{rank_error}. Raise max_rank or the tolerance"

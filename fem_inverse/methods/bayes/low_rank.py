@@ -1,14 +1,14 @@
 """Gaussians on all unknowns of a problem: the prior, and its low-rank update by the data."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
 
 import numpy as np
 
-from fem_inverse.problem.objective import Objective, Point
-from fem_inverse.problem.priors.gaussian import CHUNK, GaussianMeasure, row_pairs
-from fem_inverse.problem.priors.prior import Normal, Quadratic
+from fem_inverse.problem.objective import Objective, Point, is_few
+from fem_inverse.problem.priors.gaussian import CHUNK, GaussianMeasure, diagonal, row_pairs
+from fem_inverse.problem.priors.prior import Action, Normal, Quadratic
 from fem_inverse.spaces import Array, Seed, Space
 from fem_inverse.spectrum import Spectrum, eigenpairs
 
@@ -49,19 +49,17 @@ class LowRankGaussian:
             else (np.zeros(0), none, none)
         )
 
-    def _blockwise(self, action: str, rows: Array) -> Array:
+    def _blockwise(self, action: Callable[[GaussianMeasure], Action], rows: Array) -> Array:
         parts = self.space.split(rows).items()
-        return self.space.join(
-            {n: getattr(self.measures[n], action)(x) for n, x in parts}, len(rows)
-        )
+        return self.space.join({n: action(self.measures[n])(x) for n, x in parts}, len(rows))
 
     def precision(self, rows: Array) -> Array:
         update = self.space.pair(rows, self.duals) * self.values @ self.duals
-        return self._blockwise("precision", rows) + update
+        return self._blockwise(lambda prior: prior.precision, rows) + update
 
     def covariance(self, duals: Array) -> Array:
         along = self.space.pair(duals, self.vectors) * self.values / (1 + self.values)
-        return self._blockwise("covariance", duals) - along @ self.vectors
+        return self._blockwise(lambda prior: prior.covariance, duals) - along @ self.vectors
 
     def potentials(self, points: Array) -> Array:
         """The negative log density at each row, up to a constant."""
@@ -69,7 +67,7 @@ class LowRankGaussian:
 
     def deviations(self, seed: Seed, count: int) -> Array:
         """Samples less the mean, one in each row."""
-        prior = self._blockwise("correlate", self.space.normal(seed, count))
+        prior = self._blockwise(lambda prior: prior.correlate, self.space.normal(seed, count))
         along = self.space.pair(prior, self.duals) * (1 - (1 + self.values) ** -0.5)
         return prior - along @ self.vectors
 
@@ -93,18 +91,24 @@ class LowRankGaussian:
 
 def curvatures(objective: Objective, point: Point) -> dict[str, Array]:
     """The Hessian's diagonal for each unknown that has to be lent a Gaussian prior."""
-    found, space = objective.scalar_curvatures(point), objective.space
-    others = [n for n in space.blocks if not isinstance(objective.prior.get(n), Quadratic)]
-    for name in others:
-        if space.blocks[name].distributed is not None:
+    space, found = objective.space, {}
+    for name, block in space.blocks.items():
+        prior, own = objective.prior.get(name), Space(space.comm, {name: block})
+        gaussian = prior is not None and prior.quadratic
+        if not (gaussian or own.replicated):
             raise ValueError(
                 f"This method needs a Gaussian prior for the field {name!r}, such as Matern."
             )
-    for name, curvature in found.items():
-        prior = objective.prior.get(name)
-        if isinstance(prior, Normal) and (curvature * prior.std**2 > MAX_DATA_TO_PRIOR).any():
-            others.append(name)
-    return {name: found.get(name, space.weights[space.slices[name]]) for name in others}
+        if not gaussian or is_few(own):
+            part = space.slices[name]
+            hessian = lambda rows: point.gauss_newton(space.join({name: rows}, len(rows)))[:, part]  # noqa: B023
+            entries = diagonal(hessian, own)
+            if (
+                not gaussian
+                or (entries * GaussianMeasure(prior, own).variance()).max() > MAX_DATA_TO_PRIOR
+            ):
+                found[name] = np.where(entries > 0, entries, block.weights)
+    return found
 
 
 def gaussian_priors(

@@ -14,7 +14,7 @@ from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array, Vector
 
-from .chains import Chains, RunningMoments
+from .chains import ChainRunner, Chains, RunningMoments
 from .diagnostics import mixing
 from .summaries import Prediction, named
 
@@ -47,6 +47,7 @@ class Posterior(Result):
             support, "failed" to solve or "divergent", and the same for "coarse ...".
         work: The numbers of "evaluations" and "gradients", warm-up included, and the same for
             "coarse ...".
+        title: Says what the chains ran on, if a surrogate's error had to be corrected.
     """
 
     problem: Problem
@@ -58,10 +59,11 @@ class Posterior(Result):
     step_size: float
     tally: dict[str, int]
     work: dict[str, int]
+    title: str = "chains"
 
     @classmethod
     def of(
-        cls, problem: Problem, method: str, chains: Chains, table: Any, doubts: tuple[Doubt, ...]
+        cls, runner: ChainRunner, method: str, chains: Chains, table: Any, doubts: tuple[Doubt, ...]
     ) -> "Posterior":
         """The result of finished chains. It adds the doubts that their proposals give."""
         for name, count in chains.tally.items():
@@ -72,7 +74,10 @@ class Posterior(Result):
                 doubts += (Doubt(event, f"{which} {EVENTS[event]}", "sample"),)
         moments = sum(chains.moments[1:], chains.moments[0])
         draws = np.concatenate(chains.traces, axis=1), moments, np.concatenate(chains.snapshots)
-        effort = chains.tuning.step, chains.tally, chains.work
+        problem, effort = (
+            runner.traces.problem,
+            (chains.tuning.step, chains.tally, chains.work, runner.key),
+        )
         return cls(problem, method, table, *draws, *effort, doubts=doubts, checked=mixing(table))
 
     @property
@@ -129,8 +134,11 @@ class Posterior(Result):
         return np.quantile(self.draws[name], [(1 - level) / 2, (1 + level) / 2], axis=(0, 1))
 
     def predict(self, observation: Observation, experiment: str | None = None) -> Prediction:
-        """The mean and standard deviation of any readings, by one solve for each of `samples`."""
-        readings = self.problem.observe(observation, experiment).values(self.samples)
+        """The mean and standard deviation of any readings, by one solve for each of `samples`.
+
+        The full model is solved even if the chains ran on a surrogate.
+        """
+        readings = self.problem.exact.observe(observation, experiment).values(self.samples)
         spread = readings.std(axis=0, ddof=1)
         return Prediction(readings.mean(axis=0), spread, len(readings), doubts=self.doubts)
 
@@ -148,7 +156,7 @@ class Posterior(Result):
         delayed = " with delayed acceptance" if "coarse proposed" in self.tally else ""
         counts = ", ".join(f"{n} {kind}" for kind, n in (self.tally | self.work).items())
         table = self.table[:-1].to_string(float_format="{:.4g}".format, max_rows=PRINTED_ROWS)
-        headline = f"{chains} chains of {steps} steps, {self.method}{delayed}"
+        headline = f"{chains} {self.title}, {steps} steps each, {self.method}{delayed}"
         return [headline, f"{self.acceptance:.0%} accepted: {counts}", *table.splitlines()]
 
     def to_frame(self) -> Any:

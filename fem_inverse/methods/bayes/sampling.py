@@ -12,17 +12,21 @@ from fem_inverse.errors import collectively
 from fem_inverse.optimize.fit import Fit
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results.run import Run
+from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.memory import check_memory
 from fem_inverse.spaces import Array, Seed
 
 from .centre import centre
 from .chains import SNAPSHOTS, ChainRunner, Chains, Traces
+from .correction import attempts
 from .delayed import DelayedAcceptance
 from .dense import check_dense_size
 from .diagnostics import diagnose, mixing_doubts
 from .existence import check_existence, refuse_runaway
+from .kernel import TransitionKernel
 from .posterior import Posterior
 from .samplers import METHODS, default_method, make_sampler, scattered_starts
+from .summaries import surrogate_doubts
 from .target import TargetDensity
 
 WARMUP_WINDOWS = (1, 1, 2, 4, 6, 2)
@@ -46,6 +50,7 @@ def sample(
     start: Start | list[Start] | None = None,
     coarse: Problem | None = None,
     subchain: int | None = None,
+    correct_surrogate: bool = True,
     seed: Seed = 0,
     ensemble: Ensemble | None = None,
     checkpoint: str | Path | None = None,
@@ -69,6 +74,9 @@ def sample(
         coarse: A cheaper problem with the same unknowns. It makes the proposals, and delayed
             acceptance removes its error.
         subchain: The number of steps on `coarse` for each solve of the problem itself.
+        correct_surrogate: If the problem's model is a surrogate that is too far off where the
+            posterior is, rebuild it there, and failing that use delayed acceptance. With False,
+            its error stays in the result, as a doubt.
         ensemble: Shares the chains out between its groups. The draws do not depend on the groups.
         checkpoint: A folder in which to keep the chains, and from which to resume or extend them.
     """
@@ -82,7 +90,13 @@ def sample(
     starts = np.array([problem.vector(x) for x in (start if isinstance(start, list) else [start])])
     method = method or default_method(TargetDensity(coarse or problem), starts[0])
     entropy = np.random.default_rng(seed).integers(2**32, size=4).tolist()
-    options = ChainOptions(method, chains, steps, max_steps, ess, warmup, step_size, subchain)
+    lengths, given = (
+        (chains, steps, max_steps, ess, warmup),
+        starts if isinstance(start, list) else None,
+    )
+    options = ChainOptions(
+        method, *lengths, step_size, subchain, correct_surrogate, starts[0], given
+    )
     settings = {"sampler": method, "chains": chains, "warmup": warmup, "step_size": step_size}
     settings |= {"seed": entropy, "subchain": subchain}
     if checkpoint is not None:
@@ -90,14 +104,22 @@ def sample(
         settings |= {f"coarse: {k}": v for k, v in (coarse.fingerprint if coarse else {}).items()}
     shared: dict = {"checkpoint": checkpoint, "ensemble": problem.tasks(ensemble)}
     with Run("sample", problem, settings, progress=progress, total=steps, **shared) as run:
-        runner = ChainRunner(Traces(problem), run, "chains", entropy)
-        given = starts if isinstance(start, list) else None
-        return run.finish(_run_chains(runner, problem, coarse, options, starts[0], given))
+        for key, sampled, proposing in attempts(problem, coarse, starts[0], ensemble):
+            runner = ChainRunner(Traces(problem), run, key, entropy)
+            if posterior := _run_chains(runner, sampled, proposing, options):
+                break
+        assert posterior, "the last attempt has no surrogate, and so always gives a posterior"
+        return run.finish(posterior)
 
 
 @dataclass(frozen=True)
 class ChainOptions:
-    """The arguments of `sample` that say how the chains move and how long they run."""
+    """The arguments of `sample` that say how the chains move and how long they run.
+
+    Attributes:
+        guess: Where the search for the mode starts.
+        starts: Where each chain starts, if that was given.
+    """
 
     method: str
     chains: int
@@ -107,6 +129,9 @@ class ChainOptions:
     warmup: int | None
     step_size: float | None
     subchain: int | None
+    correct_surrogate: bool
+    guess: Array
+    starts: Array | None
 
     def __post_init__(self) -> None:
         smallest = {"chains": 1, "steps": 8, "max_steps": 8, "warmup": 0, "subchain": 1}
@@ -151,56 +176,77 @@ def _check_problems(problem: Problem, coarse: Problem | None) -> None:
 
 
 def _run_chains(
-    runner: ChainRunner,
-    problem: Problem,
-    coarse: Problem | None,
-    options: ChainOptions,
-    guess: Array,
-    starts: Array | None,
-) -> Posterior:
-    """Start the chains or resume them, warm them up, and draw from them."""
-    size = 24 * options.limit * len(runner.traces.labels) + 32 * (SNAPSHOTS + 2) * len(guess)
+    runner: ChainRunner, problem: Problem, coarse: Problem | None, options: ChainOptions
+) -> Posterior | None:
+    """Start the chains or resume them, warm them up, and draw from them.
+
+    It gives None as soon as it is clear that a surrogate's error has to be corrected.
+    """
+    size = (
+        24 * options.limit * len(runner.traces.labels) + 32 * (SNAPSHOTS + 2) * problem.space.size
+    )
     what = f"Keeping {options.chains} chains of {options.limit} steps"
     remedy = "Ask for fewer chains, steps or max_steps."
     check_memory(problem.comm, options.chains * size, what, remedy)
+    if "pcn" not in options.method:
+        check_dense_size(problem.space, options.chains)
+    target, state = TargetDensity(problem, "", runner.poll), runner.run.load(runner.key)
+    proposing = target if coarse is None else TargetDensity(coarse, "coarse ", runner.poll)
     # One group may meet SIGTERM here before the others, which must not be left waiting for it.
     with collectively(runner.ensemble.across):
-        target, state = TargetDensity(problem, "", runner.poll), runner.run.load(runner.key)
-        proposing = target if coarse is None else TargetDensity(coarse, "coarse ", runner.poll)
-        if "pcn" not in options.method:
-            check_dense_size(problem.space, options.chains)
-        mode = centre(target, guess) if state is None else target.at(state.mode)
-        refuse_runaway(problem, guess, mode.x)
+        mode = centre(target, options.guess) if state is None else target.at(state.mode)
+        if options.correct_surrogate and surrogate_doubts(problem, mode.x[None]):
+            return None
+        refuse_runaway(problem, options.guess, mode.x)
         inner, tuning, laplace = make_sampler(options.method, proposing, mode, options.step_size)
         kernel = inner if coarse is None else DelayedAcceptance(target, inner, options.subchain)
-        improper = check_existence(problem, mode.x, laplace.covariance)
+        doubts = check_existence(problem.exact, mode.x, laplace.covariance)
         if state is None:
+            starts = options.starts
             if starts is None:
                 starts = scattered_starts(kernel, mode, laplace, options.chains, runner.seed)
             kernel.check_starts(starts)
             state = Chains.starting(mode.x, starts, tuning)
+    state = _warm_up(runner, state, kernel, inner, options)
+    state, table, unmixed = _draw_until_mixed(runner, state, kernel, options)
+    biased = surrogate_doubts(problem, np.concatenate(state.snapshots))
+    if biased and options.correct_surrogate:
+        return None
+    return Posterior.of(runner, options.method, state, table, doubts + biased + unmixed)
+
+
+def _warm_up(
+    runner: ChainRunner,
+    state: Chains,
+    kernel: TransitionKernel,
+    inner: TransitionKernel,
+    options: ChainOptions,
+) -> Chains:
+    """The legs of the warm-up that are still to do. All but the last use the `inner` kernel."""
     warmup = inner.warmup if options.warmup is None else options.warmup
     windows = [-(-warmup * share // 16) for share in WARMUP_WINDOWS if warmup]
     for leg in range(state.legs, len(windows)):
-        # With delayed acceptance, only the last leg of the warm-up solves the problem itself.
         last, tune = leg == len(windows) - 1, options.step_size is None
-        state = runner.warm(
-            state, kernel if last else inner, windows[leg], tune, leg > 0 and not last
-        )
+        learn = leg > 0 and not last
+        state = runner.warm(state, kernel if last else inner, windows[leg], tune, learn)
+    return state
+
+
+def _draw_until_mixed(
+    runner: ChainRunner, state: Chains, kernel: TransitionKernel, options: ChainOptions
+) -> tuple[Chains, Any, tuple[Doubt, ...]]:
+    """The chains once they have mixed or reached their limit, with their table and doubts."""
     while True:
         if state.steps >= options.limit or (options.steps is None and _diagnosis_due(state)):
-            draws = np.concatenate(state.traces, axis=1)
-            table = diagnose(draws, runner.traces.labels)
+            table = diagnose(np.concatenate(state.traces, axis=1), runner.traces.labels)
             limit = "steps" if options.steps else "max_steps"
-            doubts = mixing_doubts(problem.space, table, state.moments, options.ess, limit)
+            doubts = mixing_doubts(kernel.target.space, table, state.moments, options.ess, limit)
             runner.figures["ess"] = round(table.ess[:-1].min())
             if not doubts or state.steps >= options.limit:
-                break
+                return runner.save(state, force=True), table, doubts
         # The legs of cheap chains grow, since the meetings between legs would dominate the time.
-        length = np.clip(state.steps // 8, kernel.pace, kernel.pace * 100**target.vectorized)
+        length = np.clip(state.steps // 8, kernel.pace, kernel.pace * 100**kernel.target.vectorized)
         state = runner.draw(state, kernel, int(min(length, options.limit - state.steps)))
-    runner.save(state, force=True)
-    return Posterior.of(runner.traces.problem, options.method, state, table, improper + doubts)
 
 
 def _diagnosis_due(state: Chains) -> bool:

@@ -1,6 +1,5 @@
-"""What the Laplace approximation and the chains both give: values by name, and predictions."""
+"""What the Laplace approximation and the chains both give: values, predictions and doubts."""
 
-from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -11,8 +10,13 @@ from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import Named
 from fem_inverse.results import plot
 from fem_inverse.results.result import Result
+from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array
+
+SURROGATE_TESTS = 8
+"""The number of a posterior's samples at which a surrogate is compared with its model. The error
+varies smoothly over the posterior, and each test costs a solve."""
 
 
 def named(problem: Problem, values: Array) -> Named:
@@ -21,17 +25,12 @@ def named(problem: Problem, values: Array) -> Named:
     return Named({name: problem.parameters[name].wrap(part, name) for name, part in parts})
 
 
-def field_panels(problem: Problem, vectors: dict[str, Array]) -> list[plot.Panel]:
-    """A picture of each field in each vector. A vector's key is its title, with {} for the name."""
-    observations = (data.observation for data in problem.data.values())
-    sensors = next((where.x for where in observations if hasattr(where, "x")), None)
-    return [
-        partial(plot.field, picture=picture, title=pattern.format(title), sensors=sensors)
-        for name, parameter in problem.parameters.items()
-        if parameter.block.distributed is not None
-        for pattern, vector in vectors.items()
-        for title, picture in parameter.pictures(vector[problem.space.slices[name]], name).items()
-    ]
+def surrogate_doubts(problem: Problem, samples: Array) -> tuple[Doubt, ...]:
+    """The doubts at the first of a few of the samples where a surrogate is off. Collective."""
+    if problem.exact is problem:
+        return ()
+    tested = samples[:: -(-len(samples) // SURROGATE_TESTS)]
+    return next(filter(None, map(problem.doubts_at, tested)), ())
 
 
 @record("Prediction")

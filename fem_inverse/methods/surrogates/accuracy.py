@@ -6,21 +6,26 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fem_inverse.problem.noise.noise import Noise
+from fem_inverse.problem.priors.gaussian import row_pairs
 from fem_inverse.results.plot import Panel, plain
+from fem_inverse.runtime.doubts import Doubt
+from fem_inverse.runtime.records import stored
 from fem_inverse.spaces import Array, Space
 
 from .polynomials import Basis
-from .ranges import Trials
+from .ranges import ValidationPoints
 
 
+@stored("Errors")
 class Errors(NamedTuple):
     """A surrogate's error in one block of readings, at points that it was not built from.
 
     Each is a Euclidean norm over the block.
 
     Attributes:
-        relative: The root mean square at random points, over that of the readings' variation.
-        worst: The largest at those points and at the edges of the region, over the same.
+        relative: The root mean square at random points, divided by the readings' own variation.
+        worst: The largest at those points and at the edges of the region, divided by the same.
         noise: The root mean square of error / σ. It bounds the shift of a posterior mean, in
             standard deviations. An estimated σ has its starting value; zero without measurements.
     """
@@ -33,26 +38,41 @@ class Errors(NamedTuple):
 def _squares(space: Space, name: str, rows: Array) -> Array:
     """The squared norms of rows of one block. Collective."""
     block = Space(space.comm, {name: space.blocks[name]})
-    return block.pair(np.square(rows), np.ones(block.size))
+    return row_pairs(block, rows, rows)
+
+
+def squares_over_noise(noise: Noise, predicted: Array, misses: Array) -> Array:
+    """The squared norm of error / σ for each row of errors in one block. Collective."""
+    whitened = noise.whitening(predicted).values(misses)
+    return row_pairs(noise.space, whitened, whitened)
 
 
 def errors(
-    space: Space, test: Trials, values: Array, exact: Array, precisions: Mapping[str, Array]
+    space: Space, test: ValidationPoints, values: Array, exact: Array, noises: Mapping[str, Noise]
 ) -> dict[str, Errors]:
-    """Compare the readings of a test, block by block; `precisions` holds 1/σ. Collective."""
+    """Compare a surrogate's values at the test points with the exact ones, by block. Collective."""
     misses, mean, found = space.split(values - exact), test.weights, {}
     for name, readings in space.split(exact).items():
         variation = mean @ _squares(space, name, readings - mean @ readings)
         # Readings that do not vary are judged against their rounding.
         scale = max(variation, 1e-12 * mean @ _squares(space, name, readings)) or 1.0
         relative = _squares(space, name, misses[name]) / scale
-        noise = _squares(space, name, precisions.get(name, 0.0) * misses[name])
+        noise = (
+            squares_over_noise(noises[name], mean @ readings, misses[name])
+            if name in noises
+            else 0 * mean
+        )
         found[name] = Errors(*map(math.sqrt, (mean @ relative, relative.max(), mean @ noise)))
     return found
 
 
-def meets(found: Mapping[str, Errors], tolerances: tuple[float, float]) -> bool:
-    return all(e.relative <= tolerances[0] and e.noise <= tolerances[1] for e in found.values())
+def verdict(found: Mapping[str, Errors], tolerances: tuple[float, float]) -> dict[str, Any]:
+    """The `doubts` and `checked` of a surrogate with these errors."""
+    limits = "{:g} of the variation and {:g} of the noise".format(*tolerances)
+    if all(e.relative <= tolerances[0] and e.noise <= tolerances[1] for e in found.values()):
+        return {"doubts": (), "checked": f"the error is within {limits}"}
+    message = f"the error is not within {limits}. Narrow the ranges, or raise the degree"
+    return {"doubts": (Doubt("surrogate_tolerance", message, "surrogate"),), "checked": ""}
 
 
 def panels(

@@ -1,38 +1,34 @@
-"""Non-intrusive polynomial chaos: a surrogate from runs of any model."""
+"""Non-intrusive polynomial chaos: a surrogate from runs of any model.
+
+Xiu and Karniadakis, "The Wiener-Askey polynomial chaos for stochastic differential equations",
+SIAM Journal on Scientific Computing 24, 2002.
+"""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, NamedTuple
-
-import numpy as np
+from typing import Any
 
 from fem_inverse.ensemble import Ensemble
 from fem_inverse.maps import Map
 from fem_inverse.problem.problem import Problem
-from fem_inverse.results.checkpoint import Checkpoint
-from fem_inverse.runtime.progress import progress_bar
-from fem_inverse.spaces import Array, Readings, Seed
+from fem_inverse.results.run import Run
+from fem_inverse.runtime.records import record
+from fem_inverse.spaces import Array, Seed
 
 from .polynomials import Basis
-from .surrogate import Runner, Surrogate, run
+from .surrogate import Surrogate, run_model, surrogate_run
 
 
-class ChaosRun(NamedTuple):
-    point: Array
-    readings: Readings
-
-
-@dataclass(frozen=True, eq=False, repr=False)
-class Chaos(Surrogate):
+@record("Chaos")
+class ChaosSurrogate(Surrogate):
     """The result of `polynomial_chaos`."""
 
     method = "Polynomial chaos"
 
     @staticmethod
-    def expand(readings: Map, basis: Basis, runner: Runner, progress: bool) -> Array:
+    def expand(readings: Map, basis: Basis, run: Run) -> Array:
         points, weights = basis.design()
-        return basis.projection(points, weights) @ runner(readings, points)
+        return basis.projection(points, weights) @ run_model(run, readings, points)
 
 
 def polynomial_chaos(
@@ -49,7 +45,7 @@ def polynomial_chaos(
     ensemble: Ensemble | None = None,
     checkpoint: str | Path | None = None,
     progress: bool = True,
-) -> Chaos:
+) -> ChaosSurrogate:
     """A polynomial surrogate of any model whose unknowns are scalars, from runs of it. Collective.
 
     Args:
@@ -62,31 +58,12 @@ def polynomial_chaos(
         tests: The number of random points at which it is compared with the model.
         outside: Beyond its region, "model" runs the full model, warns once and counts; "raise"
             raises `SolveError`, so that a chain rejects the point.
-        experiment: Whose model it is, if there are several.
+        experiment: The experiment whose model it stands in for, if there are several.
         seed: Draws the points of the test.
         ensemble: Shares the runs out between its groups.
         checkpoint: A folder that keeps finished runs.
     """
-    if not isinstance(problem, Problem):
-        raise TypeError("A surrogate is built for a Problem. Give Problem(model, data).")
-    groups = problem.tasks(ensemble)
-
-    def runner(readings: Map, points: Array) -> Array:
-        with progress_bar(groups.everyone, "runs", progress, len(points)) as bar:
-
-            def task(point: Array) -> ChaosRun:
-                value = run(readings, point)
-                bar.update(groups.groups)
-                return ChaosRun(point, readings.codomain.split(value))
-
-            runs = saved.map(groups, task, list(points))
-        if len(runs) != len(points) or not np.allclose([r.point for r in runs], points, 1e-10, 0):
-            raise ValueError(
-                f"{checkpoint} holds runs at other points. Give the same ranges, degree and seed "
-                "as before, or another folder."
-            )
-        return np.array([readings.codomain.join(each.readings) for each in runs])
-
-    with Checkpoint(checkpoint, problem, "polynomial_chaos", {"experiment": experiment}) as saved:
+    options = {"checkpoint": checkpoint, "progress": progress}
+    with surrogate_run("polynomial_chaos", problem, experiment, ensemble, **options) as run:
         settings = (degree, (tolerance, noise_tolerance), tests, outside, experiment, seed)
-        return Chaos.build(problem, over, *settings, runner, progress)
+        return ChaosSurrogate.build(run, problem, over, *settings)

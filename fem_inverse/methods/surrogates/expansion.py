@@ -1,16 +1,15 @@
 """Polynomial chaos expansions of plain arrays, with their moments and sensitivities."""
 
-from dataclasses import dataclass
-
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array
 
 from .polynomials import Basis
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@record("Expansion")
 class Expansion:
     """An array as a polynomial in random variables. Nothing here communicates.
 

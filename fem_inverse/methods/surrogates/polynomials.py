@@ -4,7 +4,6 @@ import itertools
 import math
 import warnings
 from collections.abc import Sequence
-from dataclasses import dataclass
 from typing import Any
 
 import numpy as np
@@ -12,13 +11,14 @@ from mpi4py import MPI
 from numpy.typing import ArrayLike
 
 from fem_inverse.runtime.memory import check_memory
+from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array, Indices, Mask
 
 TAIL = 3.2e-5
 """The probability beyond each end of the region of an unbounded variable: 4 normal deviations."""
 
 
-@dataclass(frozen=True, eq=False)
+@record("Basis")
 class Basis:
     """Products of orthonormal polynomials, up to a total degree. Make one with `Basis.of`.
 
@@ -207,7 +207,11 @@ def _recurrence(distribution: Any, count: int) -> tuple[Array, Array, bool]:
 
 
 def _stieltjes(distribution: Any, count: int) -> tuple[Array, Array]:
-    """Orthonormalise on a fine rule: the atoms, or the tanh-sinh rule in the probability."""
+    """The recurrence by the discretised Stieltjes procedure, for any distribution.
+
+    It orthonormalises on the atoms of a discrete distribution, and otherwise on the tanh-sinh rule
+    in the probability. See Gautschi, "Orthogonal Polynomials: Computation and Approximation", 2004.
+    """
     if hasattr(distribution.dist, "xk"):
         x = np.asarray(distribution.dist.xk, float)
         x, weights = x + distribution.support()[0] - x[0], distribution.dist.pk
@@ -233,6 +237,7 @@ def _stieltjes(distribution: Any, count: int) -> tuple[Array, Array]:
                 following = following - (rows @ following) @ rows
             b[k + 1] = np.linalg.norm(following)
             rows = np.vstack([rows, following / b[k + 1]])
+    # A polynomial that has weight at the rule's last nodes has a norm that the rule cannot find.
     if not np.square(rows[-1, weights < 1e-45]).sum() < 1e-3:
         raise ValueError(
             f"The tails of the {_family(distribution)} distribution are too heavy for this degree. "

@@ -5,74 +5,45 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fem_inverse.methods.bayes.laplace import laplace
-from fem_inverse.optimize.fit import Fit
-from fem_inverse.problem.priors.distributions import Distribution
-from fem_inverse.problem.priors.prior import Normal, Penalty
+from fem_inverse.problem.priors.law import Law
 from fem_inverse.problem.unknowns import Parameter
+from fem_inverse.runtime.records import stored
 from fem_inverse.spaces import Array, Seed
 
 from .polynomials import TAIL
 
 
-def ranges_around(fit: Fit, deviations: float = 8.0) -> dict[str, tuple[Any, Any]]:
-    """Ranges for a surrogate that hold the posterior, as far as it is near to normal. Collective.
+def distributions(laws: Mapping[str, Law], over: Mapping[str, Any]) -> list[Any]:
+    """One SciPy distribution for each entry of the unknowns, on their natural scale.
 
-    They reach so many standard deviations of the Laplace approximation to each side of a fit, in
-    the logarithm where `log=True`, and keep within the bounds.
+    It is that of `over`, or else uniform between two finite bounds, or else the prior.
     """
-    if not 0 < deviations < np.inf:
-        raise ValueError(f"deviations must be a positive number, not {deviations}.")
-    problem = fit.problem
-    reach = deviations * np.sqrt(laplace(fit).variance())
-    lower, upper = (problem.unpack(problem.space.clip(fit.x + s * reach)) for s in (-1, 1))
-    return {name: (lower[name], upper[name]) for name in problem.parameters}
-
-
-def distributions(
-    parameters: Mapping[str, Parameter], priors: Mapping[str, Penalty], over: Mapping[str, Any]
-) -> list[Any]:
-    """One SciPy distribution for each entry of the unknowns, on their natural scale."""
     found = []
-    for name, parameter in parameters.items():
-        if parameter.block.distributed is not None:
+    for name, law in laws.items():
+        if not law.space.replicated:
             raise ValueError(
                 f"A polynomial surrogate cannot vary the field {name!r}. Fix it, or describe it by "
                 "a few scalars, such as Karhunen-Loève coefficients."
             )
-        given = over[name] if name in over else _default(name, parameter, priors.get(name))
-        found += _entries(name, parameter, given)
+        bounded = np.isfinite(law.space.upper - law.space.lower).all()
+        if name not in over and not bounded and (law.prior is None or law.marginal is None):
+            raise ValueError(
+                f"The surrogate needs a range for {name!r}, which has neither two bounds nor a "
+                f"prior distribution. Give over={{{name!r}: (lower, upper)}}, or a SciPy distribution."
+            )
+        given = over.get(name, law.parameter.limits if bounded else law.marginal)
+        found += _entries(name, law.parameter, given)
     if not found:
         raise ValueError("The model has no unknowns, so there is nothing for a surrogate to vary.")
     return found
-
-
-def _default(name: str, parameter: Parameter, prior: Penalty | None) -> Any:
-    """The bounds if they are finite, else the prior."""
-    from scipy import stats
-
-    block = parameter.block
-    if np.isfinite(block.upper - block.lower).all():
-        return parameter.limits
-    if isinstance(prior, Normal):
-        pairs = np.broadcast(prior.mean, prior.std, parameter.initial)
-        if parameter.log:
-            return [stats.lognorm(std, scale=np.exp(mean)) for mean, std, _ in pairs]  # type: ignore[call-overload]
-        return [stats.norm(mean, std) for mean, std, _ in pairs]
-    if isinstance(prior, Distribution):
-        return prior.distribution
-    raise ValueError(
-        f"The surrogate needs a range for {name!r}, which has neither two bounds nor a prior "
-        f"distribution. Give over={{{name!r}: (lower, upper)}}, or a SciPy distribution."
-    )
 
 
 def _entries(name: str, parameter: Parameter, given: Any) -> list[Any]:
     from scipy import stats
 
     if hasattr(given, "dist"):  # its own parameters may be arrays, with one entry for each
-        shapes = [parameter.flatten(value) for value in given.args]
-        named = {key: parameter.flatten(value) for key, value in given.kwds.items()}
+        shapes = [parameter.flatten(np.squeeze(value)) for value in given.args]
+        named = {key: parameter.flatten(np.squeeze(value)) for key, value in given.kwds.items()}
         return [
             given.dist(*(s[i] for s in shapes), **{key: v[i] for key, v in named.items()})
             for i in range(parameter.block.size)
@@ -94,14 +65,15 @@ def _entries(name: str, parameter: Parameter, given: Any) -> list[Any]:
     return [stats.loguniform(a, b) if parameter.log else stats.uniform(a, b - a) for a, b in pairs]
 
 
-class Trials(NamedTuple):
-    """Points for a test. Those of weight zero lie near the edge of the region."""
+@stored("Trials")
+class ValidationPoints(NamedTuple):
+    """Where a surrogate is tested. The points of weight zero lie near the edge of its region."""
 
     points: Array
     weights: Array
 
 
-def trials(variables: list[Any], count: int, seed: Seed) -> Trials:
+def trials(variables: list[Any], count: int, seed: Seed) -> ValidationPoints:
     """A weighted Latin hypercube sample, and the far tails along each axis."""
     from scipy.stats import norm, qmc
 
@@ -116,4 +88,6 @@ def trials(variables: list[Any], count: int, seed: Seed) -> Trials:
     drawn = np.column_stack([v.ppf(s) for v, s in zip(variables, shares.T, strict=True)])
     middle, axes = [v.median() for v in variables], np.eye(dimension, dtype=bool)
     ends = [np.where(axes, [v.ppf(q) for v in variables], middle) for q in (TAIL, 1 - TAIL)]
-    return Trials(np.vstack([drawn, *ends]), np.pad(weights / weights.sum(), (0, 2 * dimension)))
+    return ValidationPoints(
+        np.vstack([drawn, *ends]), np.pad(weights / weights.sum(), (0, 2 * dimension))
+    )

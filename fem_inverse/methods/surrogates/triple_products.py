@@ -19,8 +19,11 @@ from fem_inverse.spaces import Array, allsum
 from .polynomials import Basis
 
 ROUNDING = 1e-14
-SLACK = 1e-3  # of what the basis itself truncates: smaller interactions are left out
-MANY = 32  # beyond this rank, so are the arrays that matter as little
+"""The relative error of an assembled array: some tens of machine epsilons."""
+NEGLIGIBLE = 1e-3
+"""An interaction is dropped if it is below this share of the first term that the basis omits."""
+MAX_EXACT_RANK = 32
+"""Beyond this rank the products get costly, so negligible directions are dropped from it too."""
 Index = tuple[int, ...]
 
 
@@ -41,7 +44,7 @@ class TripleProducts:
 
     @cached_property
     def _norms(self) -> Array:
-        """Of each Newton polynomial: its root mean square, and the norm of its Galerkin matrix."""
+        """Each Newton polynomial's root mean square, and the norm of its Galerkin matrix."""
         means = np.sqrt(np.einsum("vkq,qv->vk", self.newton**2, self.weights))
         return np.array([means, np.linalg.norm(self.products, 2, axis=(2, 3))])
 
@@ -57,7 +60,7 @@ class TripleProducts:
     def _expand(self, f: Callable[[Array], Array], columns: int) -> tuple[Array, Array]:
         indices, surpluses, arrays = self._interpolate(f)
         terms = self.basis.indices
-        self._afford(len(arrays) + 3, len(terms) * columns)
+        self._check_memory(len(arrays) + 3, len(terms) * columns)
         matrices = np.zeros((len(arrays), len(terms), columns))
         for index, surplus in zip(indices, surpluses, strict=True):
             product = np.ones(matrices.shape[1:])
@@ -67,7 +70,7 @@ class TripleProducts:
                 matrices[r] += surplus[r] * product
         return matrices, arrays
 
-    def _afford(self, count: int, size: int) -> None:
+    def _check_memory(self, count: int, size: int) -> None:
         what = f"A Galerkin expansion of rank {count}"
         check_memory(
             self.comm, 16.0 * count * size, what, "Use polynomial_chaos, or lower the degree."
@@ -92,10 +95,10 @@ class TripleProducts:
             sizes, effects = np.linalg.norm(new, axis=1) * self._norms[:, self.axes, level].prod(2)
             rounding = max(rounding, 100 * ROUNDING * sizes.max())
             if sum(level[0]) == self.basis.degree + 1:
-                cut = SLACK * sizes.max()
+                cut = NEGLIGIBLE * sizes.max()
             mixed = np.count_nonzero(level, axis=1) > 1
             matters |= dict(zip(level, effects > np.maximum(cut * mixed, rounding), strict=True))
-        if cut and len(arrays) > MANY:  # as for exp(Σ θᵢ φᵢ(x)), where every term adds to the rank
+        if cut and len(arrays) > MAX_EXACT_RANK:  # as for exp(Σ θᵢ φᵢ(x))
             reach = self._norms[1, self.axes, list(matters)].prod(axis=1)
             _, effects, turns = np.linalg.svd(reach[:, None] * surpluses, full_matrices=False)
             surpluses, arrays = surpluses @ turns[effects > cut].T, turns[effects > cut] @ arrays
@@ -118,7 +121,7 @@ class TripleProducts:
         return [i for i in sorted(following) if max(i) < len(self.nodes) and wanted(i)]
 
     def _coordinates(self, value: Array, arrays: Array) -> tuple[Array, Array]:
-        """A value in terms of orthonormal arrays, with one more of these if it takes one."""
+        """A value's coordinates in orthonormal arrays, which grow by one if they do not span it."""
         size = np.sqrt(allsum(self.comm, value @ value))
         if not np.isfinite(size):
             raise SolveError("The form is not finite in all of the range. Narrow the range.")
@@ -129,7 +132,7 @@ class TripleProducts:
         rest = np.sqrt(allsum(self.comm, value @ value))
         if rest <= ROUNDING * size:
             return row, arrays
-        self._afford(len(arrays) + 1, len(value))
+        self._check_memory(len(arrays) + 1, len(value))
         return np.append(row, rest), np.vstack([arrays, value / rest])
 
 
@@ -138,7 +141,7 @@ def _widened(rows: Array, width: int) -> Array:
 
 
 def _leja(x: Array, weights: Array) -> tuple[list[int], Array]:
-    """An order of the nodes that keeps interpolation stable, and Newton's polynomials at them."""
+    """The nodes' weighted Leja order, which keeps interpolation stable, and Newton's polynomials."""
     order, rows, polynomial = [], [], np.ones(len(x))
     # The tilt breaks the ties of a symmetric rule.
     importance = np.sqrt(weights) * (1 + 1e-6 * np.arange(len(x)))
