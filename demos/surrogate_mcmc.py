@@ -62,7 +62,8 @@ def run(build, steps):
     start = perf_counter()
     own = problem.replace(model=build())
     built = perf_counter()
-    posterior = fi.sample(own, steps, chains=8, warmup=64, ess=100, ensemble=ensemble)
+    options = {"chains": 8, "warmup": 64, "ess": 100, "ensemble": ensemble}
+    posterior = fi.sample(own, steps, correct_surrogate=False, **options)  # to show its bias
     pace = (perf_counter() - built) / (steps + 64)
     lengths = np.unique(np.geomspace(10, steps, 30).round().astype(int))
     means = posterior.draws["theta"].cumsum(axis=1)[:, lengths - 1] / lengths

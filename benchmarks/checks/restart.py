@@ -17,7 +17,7 @@ import time
 import warnings
 from pathlib import Path
 
-import arviz  # noqa: F401 (imported once here, and not by each of the many workers)
+import arviz_stats.base  # noqa: F401 (imported once here, not by each of the many workers)
 import numpy as np
 import sklearn.gaussian_process  # noqa: F401
 import ufl

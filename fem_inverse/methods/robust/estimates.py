@@ -9,7 +9,6 @@ from typing import Any
 
 import numpy as np
 
-from fem_inverse.methods.bayes.summaries import field_panels
 from fem_inverse.optimize.fit import ConvergenceWarning, describe
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import Named
@@ -84,7 +83,7 @@ class RobustFit:
     def plot(self, path: str | Path | None = None) -> Any:
         """Draw the fields, the cost against the conditions, and the scenarios' own minimisers."""
         problem = self.problem
-        panels = field_panels(problem, {"{}": problem.natural.at(self.x).value})
+        panels = plot.field_panels(problem, {"{}": problem.natural.at(self.x).value})
 
         def against(axes: Any, label: str, values: Array) -> None:
             axes.plot(values, self.costs, ".")

@@ -29,7 +29,7 @@ def distributions(laws: Mapping[str, Law], over: Mapping[str, Any]) -> list[Any]
         if name not in over and not bounded and (law.prior is None or law.marginal is None):
             raise ValueError(
                 f"The surrogate needs a range for {name!r}, which has neither two bounds nor a "
-                f"prior distribution. Give over={{{name!r}: (lower, upper)}}, or a SciPy distribution."
+                f"prior distribution. Give over={{{name!r}: (lower, upper)}}, or a distribution."
             )
         given = over.get(name, law.parameter.limits if bounded else law.marginal)
         found += _entries(name, law.parameter, given)

@@ -141,7 +141,7 @@ def _widened(rows: Array, width: int) -> Array:
 
 
 def _leja(x: Array, weights: Array) -> tuple[list[int], Array]:
-    """The nodes' weighted Leja order, which keeps interpolation stable, and Newton's polynomials."""
+    """The weighted Leja order, which keeps interpolation stable, and Newton's polynomials."""
     order, rows, polynomial = [], [], np.ones(len(x))
     # The tilt breaks the ties of a symmetric rule.
     importance = np.sqrt(weights) * (1 + 1e-6 * np.arange(len(x)))

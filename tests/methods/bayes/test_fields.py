@@ -214,6 +214,21 @@ def test_laplace_takes_a_field_beside_a_scalar_without_a_gaussian_prior():
     assert result.interval("sigma", 0.9) == pytest.approx(ends, rel=1e-3)
 
 
+def test_laplace_doubts_bounds_that_cut_the_gaussian_of_a_field():
+    V = plane(4)
+    source = lambda u, v, p: (ufl.inner(ufl.grad(u), ufl.grad(v)) - p.f * v) * ufl.dx
+    data, prior = fi.Measurements([[0.3, 0.3]], [0.05], 0.05), {"f": fi.Matern(V, 1, 0.3, mean=1.0)}
+
+    def doubts(lowest):
+        field = fi.Field(V, 1.0, bounds=(lowest, None))
+        pde = fi.Steady(source, V, {"f": field}, bcs=[fi.dirichlet(V, 0.0)])
+        return [doubt.kind for doubt in fi.laplace(fi.Problem(pde, data, prior=prior)).doubts]
+
+    assert doubts(-4.0) == []
+    with pytest.warns(fi.ConvergenceWarning, match="of its samples break a bound"):
+        assert doubts(-0.5) == ["bounds"]
+
+
 def test_chains_of_a_field_start_where_the_noise_level_has_its_mass():
     # From 20 readings σ is known to about a quarter. The joint mode lies at zero.
     problem = conductivity(8, level=fi.Scalar(0.1, log=True))

@@ -9,7 +9,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
 from support import COMM
-from toys import CENTRE, COVARIANCE, Linear, gaussian, problem_of
+from toys import CENTRE, COVARIANCE, Curve, Linear, gaussian, problem_of
 
 import fem_inverse as fi
 from fem_inverse.methods.bayes.centre import centre
@@ -275,6 +275,15 @@ def test_chains_that_have_not_converged_say_so_everywhere(folder):
     assert str(loaded) == str(posterior) and np.array_equal(loaded.std["a"], posterior.std["a"])
     assert np.array_equal(posterior.to_arviz().posterior["a"], posterior.draws["a"])
     assert np.array_equal(posterior.samples[-4:], posterior.draws["a"][:, -1])
+
+
+def test_divergent_trajectories_are_a_doubt():
+    unknowns = {"a": fi.Scalar(0.0), "b": fi.Scalar(0.0)}
+    model = Curve(lambda a, b: [np.exp(a) * b], lambda a, b: [[np.exp(a) * b, np.exp(a)]], unknowns)
+    funnel = problem_of(model, [0.0], 1.0, a=fi.Normal(0, 1.5), b=fi.Normal(0, 1))
+    with pytest.warns(fi.ConvergenceWarning, match="diverged"):
+        posterior = fi.sample(funnel, method="hamiltonian", ess=200)
+    assert [doubt.kind for doubt in posterior.doubts] == ["divergent"]
 
 
 def test_chains_in_different_modes_are_not_converged():

@@ -5,6 +5,7 @@ import pytest
 import ufl
 from scipy import optimize, special, stats
 from support import COMM, close, space
+from toys import Curve, problem_of
 
 import fem_inverse as fi
 
@@ -53,6 +54,58 @@ def test_chains_on_a_surrogate_have_the_exact_mean(rod, case):
     if case == "corrected":  # there was something to correct
         biased = masses(rod, cheap.forward.values(THETA[:, None])) @ THETA
         assert abs(posterior.mean["theta"] - biased) > 4 * error
+
+
+@pytest.fixture(scope="module")
+def sharp(rod):
+    """Readings that are far more precise than the start of σ, which the surrogate is built for."""
+    values = np.exp(-0.9) * X * (1 - X) / 2 + 1e-5 * np.random.default_rng(0).normal(size=9)
+    sigma = fi.Scalar(0.1, log=True, bounds=(1e-7, 1))
+    problem = rod.replace(data=fi.Measurements(X, values, sigma))
+    shape = X * (1 - X) / 2
+    amplitude = shape @ values / (shape @ shape)
+    # With flat priors the amplitude has Student's distribution with n - 2 degrees of freedom.
+    std = np.linalg.norm(values - amplitude * shape) / np.linalg.norm(amplitude * shape) / 5**0.5
+    return problem.replace(model=fi.polynomial_chaos(problem)), -np.log(amplitude), std
+
+
+def kinds(result):
+    return [doubt.kind for doubt in result.doubts]
+
+
+def test_results_doubt_a_surrogate_that_is_off_for_the_noise_that_was_found(sharp):
+    cheap, mean, std = sharp
+    with pytest.warns(fi.ConvergenceWarning, match="times the noise"):
+        results = [fi.laplace(cheap), fi.sample(cheap, ess=50, correct_surrogate=False)]
+    assert cheap.model().converged and all(kinds(r) == ["surrogate_error"] for r in results)
+    assert all(abs(result.mean["theta"] - mean) > 10 * std for result in results)
+    assert kinds(results[0].predict(fi.Points([0.5]))) == ["surrogate_error"]
+
+
+def test_chains_rebuild_a_surrogate_that_is_off_and_resume_on_it(sharp, folder):
+    cheap, mean, std = sharp
+    with fi.count() as work:
+        posterior = fi.sample(cheap, checkpoint=folder)
+    assert posterior.converged and "rebuilt" in str(posterior) and work.steps < 400
+    assert abs(posterior.mean["theta"] - mean) < 4 * posterior.table.mcse["theta"]
+    assert posterior.std["theta"] == pytest.approx(std, rel=0.2)
+    longer = fi.sample(cheap, posterior.traces.shape[1] + 50, checkpoint=folder, ess=100)
+    assert np.array_equal(longer.traces[:, :-50], posterior.traces)
+    assert str(fi.load(fi.save(posterior, folder / "posterior.h5"), cheap)) == str(posterior)
+
+
+def test_delayed_acceptance_takes_over_where_no_polynomial_is_good_enough():
+    f = lambda a: a + 0.4 * np.sin(40 * a)
+    model = Curve(lambda a: [f(a)], lambda a: [[1]], {"a": fi.Scalar(0.1, bounds=(-1, 1))})
+    problem, a = problem_of(model, [0.2], 0.4), np.linspace(-1, 1, 2001)
+    density = np.exp(-(((f(a) - 0.2) / 0.4) ** 2) / 2)
+    with pytest.warns(fi.ConvergenceWarning, match="not within"):
+        cheap = problem.replace(model=fi.polynomial_chaos(problem, degree=1))
+    posterior = fi.sample(cheap)
+    assert posterior.converged and "delayed acceptance" in str(posterior)
+    ripple = lambda a: np.sin(40 * a) * (a - 0.2)  # its mean is zero on the surrogate
+    expected = density @ ripple(a) / density.sum()
+    assert ripple(posterior.draws["a"]).mean() == pytest.approx(expected, rel=0.3)
 
 
 def test_ranges_follow_the_fit_and_the_prior(rod):

@@ -1,5 +1,6 @@
 """Both kinds of surrogate, against closed forms, dense Galerkin systems and the full model."""
 
+import signal
 from functools import cache
 
 import numpy as np
@@ -14,7 +15,8 @@ from support import COMM, check_contract, close, noisy, on, space
 from ufl import ds, dx, exp
 
 import fem_inverse as fi
-from fem_inverse.maps import Map
+from fem_inverse.fem_methods.galerkin import GalerkinSystem
+from fem_inverse.methods.surrogates import surrogate as surrogates
 from fem_inverse.methods.surrogates.triple_products import TripleProducts
 
 METHODS = [fi.polynomial_chaos, fi.stochastic_galerkin]
@@ -160,7 +162,7 @@ def test_nothing_is_extrapolated():
 
 @pytest.mark.parametrize("method", METHODS)
 def test_a_poor_surrogate_says_so(method):
-    with pytest.warns(fi.ConvergenceWarning, match="NOT CONVERGED"):
+    with pytest.warns(fi.ConvergenceWarning, match="not within"):
         surrogate = method(rod(), degree=1)
     assert not surrogate.converged
     with pytest.warns(fi.ConvergenceWarning, match="misses new readings"):
@@ -170,15 +172,15 @@ def test_a_poor_surrogate_says_so(method):
 def test_runs_are_shared_out_and_resumed(folder, monkeypatch):
     whole = fi.polynomial_chaos(rod(), degree=2, tests=2, **ANY)
     settings = {"degree": 2, "tests": 2, "checkpoint": folder, "ensemble": fi.Ensemble(COMM)} | ANY
-    alone, run = rod("self"), fi.surrogates.chaos.run
+    alone, record = rod("self"), surrogates.ModelRun
 
-    def interrupted(readings: Map, point):
+    def interrupted(point, readings):
         if point[0] > 0.5:
             raise RuntimeError("interrupted")
-        return run(readings, point)
+        return record(point, readings)
 
     with monkeypatch.context() as patch, pytest.raises(RuntimeError, match="interrupted"):
-        patch.setattr(fi.surrogates.chaos, "run", interrupted)
+        patch.setattr(surrogates, "ModelRun", interrupted)
         fi.polynomial_chaos(alone, **settings)
     with fi.count() as work:
         resumed = fi.polynomial_chaos(alone, **settings)
@@ -186,6 +188,25 @@ def test_runs_are_shared_out_and_resumed(folder, monkeypatch):
     assert close(resumed.coefficients["data"], whole.coefficients["data"])
     with pytest.raises(ValueError, match="other points"):
         fi.polynomial_chaos(alone, {"theta": (0, 1)}, **settings)
+
+
+def test_galerkin_stops_on_sigterm_and_resumes_with_the_next_degree(folder, monkeypatch):
+    whole, solve, degrees = fi.stochastic_galerkin(rod()), GalerkinSystem.solve, []
+
+    def watched(system, run):
+        degrees.append(system.basis.degree)
+        if degrees == [1, 2, 3]:
+            signal.raise_signal(signal.SIGTERM)
+        return solve(system, run)
+
+    monkeypatch.setattr(GalerkinSystem, "solve", watched)
+    with pytest.raises(SystemExit, match="143"):
+        fi.stochastic_galerkin(rod(), checkpoint=folder)
+    resumed = fi.stochastic_galerkin(rod(), checkpoint=folder)
+    assert degrees[3:] == list(whole.history)[2:]
+    assert np.array_equal(resumed.coefficients["data"], whole.coefficients["data"])
+    with pytest.raises(ValueError, match="other points"):
+        fi.stochastic_galerkin(rod(), {"theta": (0, 1)}, checkpoint=folder)
 
 
 def test_what_galerkin_cannot_do_is_refused_and_chaos_does_it():

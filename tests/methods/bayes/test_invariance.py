@@ -1,0 +1,43 @@
+"""Posteriors and surrogates are the same in any units, in any order and on any ranks."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+from invariance import COMBINED, REFERENCE
+
+import fem_inverse as fi
+
+pytestmark = pytest.mark.filterwarnings("ignore::fem_inverse.ConvergenceWarning")
+short_chains = {"steps": 8, "chains": 2, "warmup": 0}
+
+
+def on_surrogates(problem):
+    ranges = fi.ranges_around(fi.minimize(problem))
+    ranges = {name: ranges[name] for name in problem.model("weak").parameters}
+    build = lambda name: fi.polynomial_chaos(problem, ranges, 3, tests=3, experiment=name)
+    return problem.replace(model={name: build(name) for name in problem.models})
+
+
+CASES = {
+    "laplace of scalars": lambda v: fi.laplace(v.problem(estimate_sigma=True)),
+    "laplace of a field": lambda v: fi.laplace(v.problem("kf"), accuracy=1e-4),
+    "hamiltonian": lambda v: fi.sample(v.problem("qb"), method="hamiltonian", **short_chains),
+    "laplace_pcn": lambda v: fi.sample(v.problem("kf"), method="laplace_pcn", **short_chains),
+    "random walk on surrogates": lambda v: fi.sample(on_surrogates(v.problem("kb", "k")), ess=50),
+}
+
+
+@cache
+def outcome(case, variant):
+    result = CASES[case](variant)
+    return variant.undo(result.mean), variant.undo(result.std), [d.kind for d in result.doubts]
+
+
+@pytest.mark.parametrize("variant", COMBINED, ids=str)
+@pytest.mark.parametrize("case", CASES)
+def test_the_answer_and_the_verdict_are_those_of_the_reference(case, variant):
+    (mean, std, doubts), expected = outcome(case, variant), outcome(case, REFERENCE)
+    assert np.abs((mean - expected[0]) / expected[1]).max() < 0.01
+    assert std == pytest.approx(expected[1], rel=0.01)
+    assert doubts == expected[2]
