@@ -7,9 +7,10 @@ unknowns as readings it matches all of them, and the mode lies at σ = 0.
 import numpy as np
 
 from fem_inverse.optimize.descent import descend
-from fem_inverse.problem.objective import Point
+from fem_inverse.problem.objective import Objective, Point
 from fem_inverse.problem.priors.gaussian import CHUNK, row_pairs
 from fem_inverse.problem.problem import Problem
+from fem_inverse.results.run import Run
 from fem_inverse.spaces import Array
 
 from .low_rank import LowRankGaussian, rough_laplace
@@ -61,12 +62,12 @@ def centre(target: TargetDensity, x: Array) -> Point:
     levels = unknown_levels(problem)
     counts = {level: sum(problem.noise[n].count for n in names) for level, names in levels.items()}
     if 4 * (space.dimension - len(levels)) < min(counts.values(), default=np.inf):
-        return _mode(target, x)
+        return find_mode(target, x)
     x = space.clip(x)
     for _ in range(MAX_ROUNDS):
         before = problem.entries(x)
         held = TargetDensity(problem.fix(**{level: before[level] for level in levels}))
-        point = _mode(held, held.space.join({n: space.split(x)[n] for n in held.space.blocks}))
+        point = find_mode(held, held.space.join({n: space.split(x)[n] for n in held.space.blocks}))
         x = space.join(space.split(x) | held.space.split(point.x))
         try:
             laplace = rough_laplace(held, point)
@@ -88,8 +89,10 @@ def centre(target: TargetDensity, x: Array) -> Point:
     return target.at(x)
 
 
-def _mode(target: TargetDensity, x: Array) -> Point:
-    return descend(target, x, "gauss_newton", 1e-6, 50).point
+def find_mode(objective: Objective, x: Array, tolerance: float = 1e-6) -> Point:
+    """Gauss-Newton's method, which SIGTERM can interrupt. It need not converge to be of use."""
+    with Run("mode", objective.space.comm) as run:
+        return descend(objective, x, "gauss_newton", tolerance, 50, run=run, key=None).point
 
 
 def _likeliest(problem: Problem, level: str, sigma: float, chi2: float, left: float) -> float:

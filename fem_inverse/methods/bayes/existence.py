@@ -14,13 +14,12 @@ import numpy as np
 
 from fem_inverse.errors import SolveError
 from fem_inverse.maps import Linear
-from fem_inverse.optimize.descent import descend
 from fem_inverse.problem.objective import Objective, Point
 from fem_inverse.problem.problem import Problem
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Array, Space
 
-from .centre import unknown_levels
+from .centre import find_mode, unknown_levels
 from .target import TargetDensity
 
 EXCLUDED_RISE = 50.0
@@ -33,6 +32,8 @@ REACHABLE_RISE = 20.0
 """Chains might cross a rise below this and never return. They would need e²⁰ steps for more."""
 INTEGRABLE_SLOPE = 1.1
 """The cost must grow faster than 1 × log(distance). The margin covers the error of the fits."""
+FIT_TOLERANCE = 1e-3
+"""The fits along a tail need give the cost to only a few digits."""
 RUNAWAY = 100.0
 """A chain whose logarithm is this far above the mode is held by nothing but overflow."""
 
@@ -177,4 +178,4 @@ def _fit_the_others(problem: Problem, support: Space, x: Array, name: str, index
     block = replace(support.blocks[name], lower=lower[part], upper=upper[part])
     held = Space(support.comm, support.blocks | {name: block})
     cost = problem.cost @ Linear(held, problem.space, np.array, np.array)
-    return descend(Objective(cost, problem.prior), x, "gauss_newton", 1e-4, 30).point
+    return find_mode(Objective(cost, problem.prior), x, FIT_TOLERANCE)

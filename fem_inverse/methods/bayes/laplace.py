@@ -224,13 +224,12 @@ def laplace(
         fit = minimize(fit) if isinstance(fit, Problem) else fit
         result = gaussian_at(fit.problem, fit.x, hessian == "full", **options)
         checked = f"the limited rank puts standard deviations at most {result.error:.2%} off"
-        own = (Doubt(kind, text, "laplace") for kind, text in _doubts(result, checked))
-        inherited = () if fit.converged else (Doubt("fit", fit.reason, "minimize"),)
+        own = [Doubt(kind, text, "laplace") for kind, text in _doubts(result, checked)]
         if fit.problem.exact is not fit.problem:
-            inherited += surrogate_doubts(
-                fit.problem, fit.problem.space.clip(result.sample(SURROGATE_TESTS))
-            )
-        return run.finish(replace(result, doubts=(*inherited, *own), checked=checked))
+            samples = fit.problem.space.clip(result.sample(SURROGATE_TESTS))
+            known = {doubt.kind for doubt in fit.doubts}
+            own += [d for d in surrogate_doubts(fit.problem, samples) if d.kind not in known]
+        return run.finish(replace(result, doubts=(*fit.doubts, *own), checked=checked))
 
 
 def gaussian_at(problem: Problem, x: Array, exact: bool = False, **options: Any) -> Laplace:
