@@ -78,7 +78,16 @@ class Segment:
             cause = (
                 "Its result is not finite. Check the form at these parameters, and the time step."
             )
-            raise self.failure(kind, pick(np.flatnonzero(~np.isfinite(totals))), cause)
+            level = pick(np.flatnonzero(~np.isfinite(totals)))
+            raise self.failure(kind, level, self._name_term(cause, level))
+
+    def _name_term(self, cause: object, level: int, slots: Sequence | None = None) -> str:
+        """Add to the cause of a failure the term that gives NaN, by default at the stored state."""
+        if slots is None:
+            finite = np.nan_to_num(self.states, posinf=0.0, neginf=0.0)
+            slots = [self.window.gather(slot, finite)[level] for slot in SLOTS]
+        terms = (found.undefined_term(level, *slots) for found in (*self.boundary, self.residual))
+        return f"{cause} {next(filter(None, terms), '')}".rstrip()
 
     def _breach(self, first: int, states: Array) -> tuple[int, str] | None:
         """The first of these levels to break a requirement of the model, and the message."""
@@ -123,7 +132,7 @@ class Segment:
                 self.factorizations[level] = factorization
             return factorization.solve(rhs, transpose)
         except SolveError as error:
-            raise self.failure(kind, level, error) from None
+            raise self.failure(kind, level, self._name_term(error, level)) from None
 
     def forward(self, jacobian: Factorization | None, solve: bool = True) -> Factorization | None:
         """Solve the steps, and write their states into `states`, which must hold zeros there.
@@ -171,7 +180,10 @@ class Segment:
             return 0 * du if change is None else change[0]
 
         if linear:
-            exact = bound.shared.get(weights) or factorize(new)
+            try:
+                exact = bound.shared.get(weights) or factorize(new)
+            except SolveError as error:
+                raise SolveError(self._name_term(error, level)) from None
             self.factorizations[level] = exact
             new -= exact.solve(self.residual.residual(level, *slots(new if lifted else None)))
             return None
@@ -193,7 +205,9 @@ class Segment:
         except SolveError as error:
             # Newton's method cannot reach states where the form is undefined, but heads for them.
             breach = self._breach(level, system.impose(start)[None])
-            raise SolveError(f"{breach[1]} {error}" if breach else str(error)) from None
+            if breach:
+                raise SolveError(f"{breach[1]} {error}") from None
+            raise SolveError(self._name_term(error, level, slots(system.impose(start)))) from None
         return jacobian
 
     def defects(self) -> Array:

@@ -77,6 +77,9 @@ class Evaluation(Protocol):
     def residual(self, level: int, u: Array | None, u_t: Array | None) -> Array:
         """The value at one level's time, with other contents in the slots."""
 
+    def undefined_term(self, level: int, u: Array | None, u_t: Array | None) -> str:
+        """A sentence that names a term whose value or slope is not finite there, or else ""."""
+
     def jacobian(self, level: int, weights: Weights) -> tuple[Hashable | None, Callable]:
         """A key that equal Jacobians share (None if unique), and a function that assembles it."""
 

@@ -7,6 +7,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 import ufl
 
+from fem_inverse.errors import SolveError
 from fem_inverse.spaces import Array
 from fem_inverse.stepping.segment import add
 from fem_inverse.stepping.steps import SLOTS, Curvature, Variable, Weights
@@ -206,7 +207,13 @@ class FormEvaluation:
 
     def adjoint(self, z: Array, variables: Iterable[Variable], once: bool) -> dict[Variable, Array]:
         kept = None if once else self.matrices
-        return self._derivatives(variables, {None: self._scaled(z)}, self.lookup, kept)
+        duals = self._derivatives(variables, {None: self._scaled(z)}, self.lookup, kept)
+        if self.operator.steep:  # the sweeps check the adjoint state, but not the gradient
+            broken = any(np.isnan(d).any() for name, d in duals.items() if isinstance(name, str))
+            if self.operator.workspace.comm.allreduce(broken):
+                term = self.operator.undefined_term(self.lookup)
+                raise SolveError(f"The gradient is not finite. {term}")
+        return duals
 
     def curvature(self, z: Array) -> Curvature:
         kept: dict[Mixed, Matrix | Dense] = {}

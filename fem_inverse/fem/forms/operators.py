@@ -168,13 +168,13 @@ class FormOperator:
         if not self._suspects:
             return ""
         for count, (_, term, _, cause) in zip(
-            allsum(self.workspace.comm, self._suspect_measures(lookup)[0, 0]),
+            allsum(self.workspace.comm, self._suspect_measures(lookup).sum(axis=(0, 1))),
             self._suspects,
             strict=True,
         ):
             if count > 0:
                 return (
-                    f"The term {describe(term, self._names)} {cause}. Start from another state, or "
+                    f"The term {describe(term, self._names)} {cause}. Start from other values, or "
                     "keep its argument away from there, as in sqrt(s + small)."
                 )
         return ""

@@ -60,6 +60,11 @@ def test_an_infinite_slope_is_an_error_that_names_the_term(V):
     model = fi.Steady(lambda u, v, p: (u + sqrt(u) - 1) * v * dx, V)
     with pytest.raises(fi.SolveError, match=r"sqrt\(u\) has an infinite slope"):
         model.solve()
+    model = fi.Steady(lambda u, v, p: (u - sqrt(p.k)) * v * dx, V, {"k": fi.Scalar(0.0)})
+    with pytest.raises(fi.SolveError, match=r"sqrt\(p.k\) has an infinite slope"):
+        model.observe({"r": TOTAL}).at(np.zeros(1)).pull(np.ones((1, 1)))
+    with pytest.raises(fi.SolveError, match=r"sqrt\(p.k\) is undefined"):
+        model.solve(k=-1.0)
 
 
 def test_many_named_scalars_share_one_kernel_for_their_second_derivatives(V):
