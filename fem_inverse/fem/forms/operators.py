@@ -139,18 +139,24 @@ class FormOperator:
         if self.functional is None:
             return []
         identity: list[Any] = [signature_of(self.functional, self._names)]
-        for symbol, value in self._read().items():
-            rows, space = np.atleast_2d(value), None
-            if isinstance(symbol, fem.Function):
-                halo = self.workspace.halo(symbol.function_space)
-                block = Block(halo.owned, distributed=halo.total, labels=lambda h=halo: h.labels)
-                rows, space = rows[:, : halo.owned], Space(halo.comm, {"values": block})
-            identity.append(digest(np.random.default_rng(0).normal(size=len(rows)) @ rows, space))
+        identity += [self._digest(symbol, value) for symbol, value in self._read().items()]
         identity += [[digest(series.times), series.stepwise] for series in self.series.values()]
         regions = {(i.integral_type(), i.subdomain_id()): i for i in self.functional.integrals()}
         return identity + [
             self._region(i) for (_, tag), i in regions.items() if tag != "everywhere"
         ]
+
+    def _digest(self, symbol: Expr, value: Array) -> list[Any]:
+        """The identity of a symbol's value, or of a random combination of a table's rows."""
+        rows = np.atleast_2d(value)
+        combined = np.random.default_rng(0).normal(size=len(rows)) @ rows
+        if not isinstance(symbol, fem.Function):
+            return digest(combined)
+        V = symbol.function_space
+        halo, numbering = self.workspace.halo(V), self.workspace.numbering(V)
+        labels, frame = lambda: numbering.labels, lambda: numbering.frame
+        block = Block(halo.owned, distributed=halo.total, labels=labels, frame=frame)
+        return digest(combined[: halo.owned], Space(halo.comm, {"values": block}))
 
     def _region(self, integral: ufl.Integral) -> list[Any]:
         """The identity of a tagged region, from the midpoints of its cells or facets."""
