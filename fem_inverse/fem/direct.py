@@ -8,7 +8,7 @@ import numpy as np
 from dolfinx import fem
 from scipy import sparse
 
-from fem_inverse.maps import Linear, Map, Stack, on_rows
+from fem_inverse.maps import Linear, Linearization, Map, Stack, on_rows
 from fem_inverse.problem.model import Model
 from fem_inverse.problem.observations import Observation, Points
 from fem_inverse.problem.priors.prior import Action
@@ -70,26 +70,23 @@ class Direct(Model):
         return kept[points]
 
     def _read(self, name: str, points: Any) -> Map:
-        """The linear Map from the field to its values at the points."""
-        self._matrix(points)  # refuses points outside the mesh at once
-        count = len(points.x)
-        own = lambda rows: slice(None) if len(rows) == count else rows
+        """The linear Map from the field to its values at the points, as the mesh lies now."""
+        (rows, matrix), count = self._matrix(points), len(points.x)
+        mine = slice(None) if len(rows) == count else rows
 
         def push(x: Array) -> Array:
-            (rows, matrix), readings = self._matrix(points), np.zeros((len(x), count))
-            readings[:, own(rows)] = (matrix @ self.halo.spread(x).T).T
+            readings = np.zeros((len(x), count))
+            readings[:, mine] = (matrix @ self.halo.spread(x).T).T
             return allsum(self.comm, readings)
 
-        def pull(w: Array) -> Array:
-            rows, matrix = self._matrix(points)
-            return self.halo.collect(w[:, own(rows)] @ matrix)
-
         domain = Space(self.comm, {self.name: self.field.block})
+        pull = lambda w: self.halo.collect(w[:, mine] @ matrix)
         return Linear(domain, Space(self.comm, {name: Block(count)}), push, pull)
 
     def observe(self, observations: Mapping[str, Observation], losses: Sequence[str] = ()) -> Map:
         """The Map from the field to one block of readings for each observation."""
-        return self.with_fixed(Stack([self._read(name, at) for name, at in observations.items()]))
+        build = lambda: Stack([self._read(name, points) for name, points in observations.items()])
+        return self.with_fixed(_Current(PerGeometry(self.V.mesh, build)))
 
     def preconditioner(self, problem: Problem, x: Array, free: Mask | None) -> Action | None:
         """The inverse of the whole Hessian, where the penalty's is sparse too."""
@@ -112,12 +109,24 @@ class Direct(Model):
         common factor at most, and good enough for a preconditioner otherwise.
         """
         data, noise, kept = problem.data[name], problem.noise[name], self._matrices()
-        sensors = self._read(name, data.observation)
-        precisions = noise.precisions(noise.values if noise.gaussian else sensors.at(x).value)
+        predict = lambda: self._read(name, data.observation).at(x).value
+        precisions = noise.precisions(noise.values if noise.gaussian else predict())
+        total = precisions.sum()
         if data not in kept:
             rows, matrix = self._matrix(data.observation)
-            weights = sparse.diags_array(precisions[rows] / precisions.sum())
+            weights = sparse.diags_array(precisions[rows] / total)
             kept[data] = (matrix.T @ (weights @ matrix)).tocoo()
         normal, entries = kept[data], np.zeros(len(pattern.indices))
         entries[places(pattern, normal.row, normal.col)] = normal.data
-        return precisions.sum(), Matrix(pattern, entries)
+        return total, Matrix(pattern, entries)
+
+
+class _Current(Map):
+    """A Map that is built again whenever the mesh has moved."""
+
+    def __init__(self, build: PerGeometry) -> None:
+        self._build, first = build, build()
+        self.domain, self.codomain = first.domain, first.codomain
+
+    def at(self, x: Array) -> Linearization:
+        return self._build().at(x)

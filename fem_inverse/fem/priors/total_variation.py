@@ -30,6 +30,7 @@ class _Quadrature(NamedTuple):
         dofs: For each point, the local entries of the field on which its slope depends.
         stencils: For each point, the small matrix that takes those entries to the slope.
         volumes: The quadrature weights, times the weight of the penalty.
+        epsilon: The slope below which the penalty is quadratic.
         volume: The sum of the quadrature weights over all ranks.
         mass: The mass matrix, whose pattern the Hessian shares.
         places: Where each point's block of the Hessian lies in that pattern.
@@ -38,9 +39,14 @@ class _Quadrature(NamedTuple):
     dofs: Indices
     stencils: Array
     volumes: Array
+    epsilon: float
     volume: float
     mass: Matrix
     places: Indices
+
+    def sizes(self, slopes: Array) -> Array:
+        """`√(|slope|² + ε²)` at each point, as a column."""
+        return np.sqrt(np.square(slopes).sum(axis=1, keepdims=True) + self.epsilon**2)
 
 
 class TotalVariation(OnField):
@@ -71,10 +77,6 @@ class TotalVariation(OnField):
         self.weight, self.smoothing, self._margin = weight, smoothing, LARGEST_MARGIN
         self._iterate: tuple[Array, Array] | None = None  # the slopes, and the dual variable
 
-    @property
-    def epsilon(self) -> float:
-        return self.smoothing / self.width
-
     @per_geometry
     def _points(self) -> _Quadrature:
         u, v = ufl.TrialFunction(self.space), ufl.TestFunction(self.space)
@@ -82,7 +84,8 @@ class TotalVariation(OnField):
         dofs, stencils, volumes = self._jumps() if self._constant else self._gradients()
         blocks = places(mass.pattern, *np.broadcast_arrays(dofs[:, :, None], dofs[:, None, :]))
         volume = float(allsum(self.halo.comm, volumes.sum()))
-        return _Quadrature(dofs, stencils, self.weight * volumes, volume, mass, blocks)
+        epsilon = self.smoothing / self.width
+        return _Quadrature(dofs, stencils, self.weight * volumes, epsilon, volume, mass, blocks)
 
     def _gradients(self) -> tuple[Indices, Array, Array]:
         """The entries, stencils and weights of the quadrature points of a continuous space."""
@@ -114,19 +117,17 @@ class TotalVariation(OnField):
         stencils = np.array([[1.0, -1.0]]) / distances[:, None, None]
         return pairs[facets], stencils, -areas.data[facets] * distances
 
-    def _slopes(self, x: Array) -> Array:
-        points = self._points
-        return np.einsum(
-            "pdk,pk->pd", points.stencils, self.halo.spread(x - self.mean)[points.dofs]
-        )
+    def _slopes(self, x: Array, points: _Quadrature) -> Array:
+        local = self.halo.spread(x - self.mean)
+        return np.einsum("pdk,pk->pd", points.stencils, local[points.dofs])
 
-    def _sizes(self, slopes: Array) -> Array:
-        return np.sqrt(np.square(slopes).sum(axis=1, keepdims=True) + self.epsilon**2)
+    def _hessian(self, slopes: Array, points: _Quadrature) -> Matrix:
+        """The Hessian, with the dual variable in the place of one unit slope if there is one.
 
-    def _hessian(self, slopes: Array, dual: Array) -> Matrix:
-        """The Hessian if `dual` is the unit slope, and semidefinite for any in the unit ball."""
-        points = self._points
-        sizes, stencils = self._sizes(slopes), points.stencils
+        It is semidefinite for any dual variable in the unit ball.
+        """
+        sizes, stencils = points.sizes(slopes), points.stencils
+        dual = slopes / sizes if self._iterate is None else self._iterate[1]
         along, across = (np.einsum("pd,pdk->pk", w, stencils) for w in (slopes / sizes, dual))
         coupling = along[:, :, None] * across[:, None, :]
         blocks = stencils.mT @ stencils - (coupling + coupling.mT) / 2
@@ -134,19 +135,16 @@ class TotalVariation(OnField):
         data = np.bincount(points.places, blocks.ravel(), len(points.mass.data))
         return Matrix(points.mass.pattern, data.astype(float))
 
-    def _dual(self, slopes: Array) -> Array:
-        return slopes / self._sizes(slopes) if self._iterate is None else self._iterate[1]
-
     def at(self, x: Array, space: Space) -> Linearization:
-        slopes, points = self._slopes(x), self._points
-        sizes = self._sizes(slopes)
-        excess = np.square(slopes).sum(axis=1) / (sizes[:, 0] + self.epsilon)  # sizes - ε
+        slopes = self._slopes(x, points := self._points)
+        sizes = points.sizes(slopes)
+        excess = np.square(slopes).sum(axis=1) / (sizes[:, 0] + points.epsilon)  # sizes - ε
         loads = np.einsum("pd,pdk->pk", points.volumes[:, None] * slopes / sizes, points.stencils)
         gradient = np.bincount(points.dofs.ravel(), loads.ravel(), self.halo.size).astype(float)
         matrices: list[Matrix] = []
 
         def hessian(dx: Array, exact: bool) -> Array:
-            matrices[:] = matrices or [self._hessian(slopes, self._dual(slopes))]
+            matrices[:] = matrices or [self._hessian(slopes, points)]
             return self._times(matrices[0], dx)
 
         value = float(allsum(space.comm, points.volumes @ excess))
@@ -154,10 +152,12 @@ class TotalVariation(OnField):
 
     def sparse_hessian(self, x: Array) -> Matrix:
         """The Hessian, with enough mass that constants leave it regular."""
-        slopes, points = self._slopes(x), self._points
-        typical = allsum(self.halo.comm, points.volumes @ self._sizes(slopes)[:, 0]) / points.volume
+        slopes = self._slopes(x, points := self._points)
+        typical = (
+            allsum(self.halo.comm, points.volumes @ points.sizes(slopes)[:, 0]) / points.volume
+        )
         mass = self.weight**2 / (float(typical) * self.width**2)
-        return Matrix.sum([(1.0, self._hessian(slopes, self._dual(slopes))), (mass, points.mass)])
+        return Matrix.sum([(1.0, self._hessian(slopes, points)), (mass, points.mass)])
 
     def preconditioner(self, x: Array, free: Mask | None) -> Action:
         return self.inverse(self.sparse_hessian(x), free)
@@ -169,9 +169,9 @@ class TotalVariation(OnField):
 
     def advance(self, x: Array, fraction: float) -> None:
         """A Newton step on `dual √(|∇m|² + ε²) = ∇m`, and back into the unit ball."""
-        slopes = self._slopes(x)
+        slopes = self._slopes(x, points := self._points)
         before, dual = self._iterate or (slopes, np.zeros_like(slopes))
-        sizes = self._sizes(before)
+        sizes = points.sizes(before)
         growth = (before * (slopes - before)).sum(axis=1, keepdims=True) / sizes
         dual = (slopes - dual * growth) / sizes
         # On the sphere there is no curvature along a slope, and steps are wild. So the dual keeps

@@ -236,6 +236,8 @@ class NegativeLogLikelihood(Map):
             terms.append((places, term.hessian))
 
         def hessian(dx: Array, exact: bool) -> Array:
+            if len(space.blocks) == len(terms) == 1:  # spares two passes over many readings
+                return terms[0][1]([dx], exact)[0]
             action = np.zeros_like(dx)
             for places, own in terms:
                 for place, part in zip(places, own([dx[:, p] for p in places], exact), strict=True):
