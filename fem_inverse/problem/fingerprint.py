@@ -13,12 +13,12 @@ if TYPE_CHECKING:
     from .problem import Problem
 
 
-def by_unknown(space: Space, x: Array) -> dict[str, Any]:
-    """The identity of each block of a vector. Collective."""
+def by_unknown(space: Space, x: Array, field: bool = True) -> dict[str, Any]:
+    """The identity of each block of a vector; `field` is that of `digest`. Collective."""
     found = {}
     for name, entries in space.split(x).items():
         block = Space(space.comm, {name: space.blocks[name]})
-        found[name] = entrywise(entries) if block.replicated else digest(entries, block)
+        found[name] = entrywise(entries) if block.replicated else digest(entries, block, field)
     return found
 
 
@@ -29,7 +29,7 @@ def of_declarations(problem: "Problem") -> dict[str, Any]:
         "their unknowns": [[n, p.block.dimension, p.log] for n, p in problem.parameters.items()],
         "the sensors or their times": {n: o.identity() for n, o in problem.observations.items()},
         "the starting values": by_unknown(space, problem.initial),
-        "the bounds": [by_unknown(space, space.lower), by_unknown(space, space.upper)],
+        "the bounds": [by_unknown(space, end, field=False) for end in (space.lower, space.upper)],
     }
 
 

@@ -5,6 +5,7 @@ them. It is the same on any number of ranks, except that its floats may differ b
 """
 
 from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -20,7 +21,7 @@ LISTED_UP_TO = 50
 """So few scalars are compared one by one; more get a digest, to keep files small."""
 
 
-def digest(values: Any, space: Space | None = None) -> list[Any]:
+def digest(values: Any, space: Space | None = None, field: bool = True) -> list[Any]:
     """The identity of an array: its size, and random projections of its entries.
 
     The finite entries are projected apart from the places of the others, so that NaN, the two
@@ -29,12 +30,18 @@ def digest(values: Any, space: Space | None = None) -> list[Any]:
     Args:
         space: The layout of a vector that the ranks share, which makes the call collective. Leave
             it out for an array that every rank holds whole.
+        field: False for numbers that only belong to the entries of a field, such as their σ.
     """
     x = np.ravel(values).astype(float)
     space = space or Space(MPI.COMM_SELF, {"values": Block(x.size)})
     others = np.isnan(x) + 2.0 * np.isposinf(x) + 4.0 * np.isneginf(x)
-    rows = np.array([np.where(others, 0.0, x), others])
-    return [space.dimension, *space.pair(rows, space.normal(0)).tolist()]
+    finite = np.where(others, 0.0, x)
+    # The entries of some fields, such as Raviart-Thomas ones, depend on the partition.
+    for name, block in space.blocks.items():
+        if field and block.frame and (frame := block.frame()) is not None:
+            finite[space.slices[name]] = frame @ finite[space.slices[name]]
+    plain = Space(space.comm, {name: replace(b, frame=None) for name, b in space.blocks.items()})
+    return [space.dimension, *space.pair(np.array([finite, others]), plain.normal(0)).tolist()]
 
 
 def entrywise(values: Any) -> list[Any]:
@@ -61,7 +68,10 @@ def probes(space: Space, start: Array, distances: Sequence[float]) -> Array:
     Args:
         distances: For each point, the most by which an entry moves, in units of its scale.
     """
-    steps = (3 + np.tanh(space.normal(0, len(distances)))) / 4 * space.scales
+    shares = (3 + np.tanh(space.normal(0, len(distances)))) / 4
+    # The entries of some fields have signs that depend on the partition. Those are only scaled.
+    signed = {name: bool(b.frame and b.frame() is not None) for name, b in space.blocks.items()}
+    steps = np.where(space.join(signed), start, shares * space.scales)
     return space.clip(start + np.reshape(distances, (-1, 1)) * steps)
 
 

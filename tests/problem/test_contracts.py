@@ -6,6 +6,7 @@ import numpy as np
 import pytest
 import ufl
 from extending import own
+from mpi4py import MPI
 from scipy import linalg, stats
 from support import COMM, close, space
 
@@ -112,7 +113,8 @@ def test_noise(noise, reference):
 
     # Whitened residuals of its own samples are uncorrelated, with mean 0 and variance 1.
     samples = known.draw(mu, known.space.normal(1, 1500))
-    attached = (known.on(known.space, y, data.observation) for y in samples)
+    alone = fi.Space(MPI.COMM_SELF, known.space.blocks)
+    attached = (known.on(alone, y, data.observation) for y in samples)
     residuals = np.array([sample.residuals(mu) for sample in attached])
     assert np.abs(residuals.mean(axis=0)).max() < 0.1
     assert np.abs(np.cov(residuals.T) - np.eye(6)).max() < 0.15

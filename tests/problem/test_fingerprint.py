@@ -10,6 +10,7 @@ from support import COMM, space
 from toys import MATRIX, VALUES, Linear
 
 import fem_inverse as fi
+from fem_inverse import maps
 from fem_inverse.problem.identity import same
 
 parallel = pytest.mark.skipif(COMM.size == 1, reason="ranks can differ only if there are several")
@@ -76,6 +77,19 @@ def test_the_fingerprint_of_a_field_is_the_same_on_any_ranks_and_sees_its_prior(
     assert differences(field(), field(start=lambda x: x[1]))[0] == "the starting values"
     for prior in (lambda V: fi.Matern(V, 1.1, 0.3), lambda V: fi.Matern(V, 1.0, 0.3, mean=1.0)):
         assert differences(field(), field(prior=prior)) == ["the priors"]
+
+
+@pytest.mark.parametrize("element", [("RT", 1), ("N1curl", 2)])
+def test_the_fingerprint_of_a_flux_is_the_same_on_any_ranks(element):
+    def problem(comm_name):
+        V, flux = space(2, 4, element, comm_name), lambda x: np.array([x[1] ** 2, np.sin(x[0])])
+        unknown = fi.Field(V, flux)
+        vectors = fi.Space(V.mesh.comm, {"q": unknown.block})
+        model = fi.MapModel(maps.Linear(vectors, vectors, np.array, np.array), {"q": unknown})
+        data = fi.Measurements(fi.Output(), unknown.initial, 0.1)
+        return fi.Problem(model, data, prior={"q": fi.L2(V, 1.0, mean=flux)})
+
+    assert not differences(problem("world"), problem("self"))
 
 
 @parallel

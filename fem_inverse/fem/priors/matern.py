@@ -17,7 +17,7 @@ from fem_inverse.problem.priors.prior import Action, Quadratic
 from fem_inverse.runtime.arguments import real_array
 from fem_inverse.spaces import Array, Mask, Seed, Space
 
-from .penalties import OnField, components, per_geometry
+from .penalties import OnField, per_geometry, subspaces
 
 WHOLE_UP_TO = 200_000
 """Up to so many unknowns, each rank may hold and factorise a whole matrix to find the variances."""
@@ -60,7 +60,7 @@ class BiLaplacian(OnField, Quadratic):
         mean: Any = 0.0,
     ) -> None:
         super().__init__(space, mean, gamma=gamma, delta=delta)
-        if not self.continuous or len(components(space)) != np.prod(space.value_shape):
+        if not self.continuous or len(subspaces(space)) != np.prod(space.value_shape):
             raise ValueError(
                 f"{type(self).__name__} needs a space whose components are all continuous and "
                 "independent, such as Lagrange elements without symmetry. On others, such as DG, "

@@ -14,7 +14,7 @@ from fem_inverse.fem.fields import Field, entries_of
 from fem_inverse.fem.forms.assembly import Matrix, Pattern
 from fem_inverse.fem.forms.motion import PerGeometry
 from fem_inverse.fem.forms.workspace import Workspace
-from fem_inverse.fem.sensors.points import bounding_box
+from fem_inverse.fem.geometry import bounding_box
 from fem_inverse.fem.solvers.engines import Options
 from fem_inverse.fem.solvers.pool import Pool
 from fem_inverse.problem.identity import digest, entrywise
@@ -49,9 +49,9 @@ def per_geometry(method: Callable[[Any], Any]) -> Any:
     return property(get)
 
 
-def components(space: fem.FunctionSpace) -> list[fem.FunctionSpace]:
+def subspaces(space: fem.FunctionSpace) -> list[fem.FunctionSpace]:
     """The subspaces that cannot be split further: one for each component of a Lagrange space."""
-    parts = [components(space.sub(i)) for i in range(space.num_sub_spaces)]
+    parts = [subspaces(space.sub(i)) for i in range(space.num_sub_spaces)]
     return [leaf for part in parts for leaf in part] or [space]
 
 
@@ -115,7 +115,7 @@ class OnField(Prior):
         """One number as it is, or one for each component as an array over the local entries."""
         if np.size(value) == 1:
             return float(np.ravel(value)[0])
-        parts, entries = components(self.space), np.ones(self.halo.size)
+        parts, entries = subspaces(self.space), np.ones(self.halo.size)
         if np.size(value) != len(parts):
             raise ValueError(
                 f"{name} has {np.size(value)} values, but the space splits into {len(parts)}. Give "
@@ -244,7 +244,7 @@ class H1(SparsePenalty):
     ) -> None:
         super().__init__(space, weight, mean, **({} if length is None else {"length": length}))
         self._length, self._ignores_constants = length, length == np.inf
-        if any(part.ufl_element().is_quadrature for part in components(space)):
+        if any(part.ufl_element().is_quadrature for part in subspaces(space)):
             raise ValueError("H1 needs a gradient, which a quadrature element lacks. Use L2.")
 
     @property

@@ -99,5 +99,5 @@ class GaussianNoise(Noise):
 
     def identity(self) -> Any:
         # Readings may have different units. Weighted, the large ones do not hide the small.
-        weighted = self.weights, self.weights * self.values
-        return [*super().identity(), *(digest(entries, self.space) for entries in weighted)]
+        weights = digest(self.weights, self.space, field=False)
+        return [*super().identity(), weights, digest(self.weights * self.values, self.space)]

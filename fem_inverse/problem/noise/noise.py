@@ -183,8 +183,8 @@ class Noise(ABC):
 
     def identity(self) -> Any:
         """What tells this noise from others, as plain JSON data; see `identity.py`."""
-        entries = lambda known: np.where(self.present, known, 0.0)
-        known = {argument: digest(entries(k), self.space) for argument, k in self.known.items()}
+        entries = lambda known: digest(np.where(self.present, known, 0.0), self.space, field=False)
+        known = {argument: entries(values) for argument, values in self.known.items()}
         return [type(self).__name__, known | self.unknown_names]
 
     space: Space

@@ -116,7 +116,7 @@ class Prior(ABC):
 
         By default it is the support, and the cost at fixed points near to `start` and far from it.
         """
-        ends = [digest(np.broadcast_to(end, space.size), space) for end in self.support(space)]
+        ends = [digest(end + 0 * start, space, field=False) for end in self.support(space)]
         with np.errstate(all="ignore"):
             return [*ends, entrywise(self.costs(probes(space, start, PROBE_DISTANCES), space))]
 
