@@ -13,7 +13,7 @@ from fem_inverse.stepping.steps import Equation, Factorization, Requirements, So
 
 from .boundary import Dirichlet, prescribe
 from .fields import mass_matrix
-from .forms.interpolation import as_expression, interpolation, is_nodal
+from .forms.interpolation import Interpolation, as_expression, is_nodal
 from .forms.motion import PerGeometry
 from .forms.operators import FormOperator, Symbols
 from .forms.symbolic import Expr, Form
@@ -35,7 +35,7 @@ def _nodal(symbols: Symbols, value: Any, what: str) -> FormOperator:
     """The operator that interpolates a value into the state's space."""
     if not is_nodal(symbols.workspace.V):
         raise ValueError(f"{what} needs an element whose dofs are point values, such as Lagrange.")
-    return interpolation(symbols, _as_state(symbols, value, what), symbols.workspace.V)
+    return Interpolation(symbols, _as_state(symbols, value, what), symbols.workspace.V)
 
 
 def _null_space(symbols: Symbols, vectors: Sequence[Any]) -> NullSpace:
@@ -141,7 +141,7 @@ def assignment(symbols: Symbols, value: Any, budget: Budget) -> Equation:
         return Equation(FormOperator(symbols, None), Identity(identity.halo, False), everything)
     value = _as_state(symbols, value, "the initial state")
     if is_nodal(workspace.V):
-        return Equation(interpolation(symbols, symbols.u_t - value, workspace.V), identity, NONE)
+        return Equation(Interpolation(symbols, symbols.u_t - value, workspace.V), identity, NONE)
     form = ufl.inner(symbols.u_t - value, ufl.TestFunction(workspace.V)) * ufl.dx
     pool = Pool.shared(workspace, NONE, False, None, budget, False)
     return Equation(FormOperator(symbols, form), pool, NONE)

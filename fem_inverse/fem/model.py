@@ -10,6 +10,7 @@ import numpy as np
 from dolfinx import fem
 from numpy.typing import ArrayLike
 
+from fem_inverse.problem.identity import digest
 from fem_inverse.problem.model import Model
 from fem_inverse.problem.observations import Observation
 from fem_inverse.problem.unknowns import Scalar, merge
@@ -23,6 +24,7 @@ from fem_inverse.stepping.steps import RATE, STATE, DofLayout, Equation, Probe
 from fem_inverse.stepping.sweeps import SteppedMap, Trajectory
 from fem_inverse.stepping.timeline import Phase, Timeline
 
+from . import identity
 from .boundary import Dirichlet
 from .equations import MANY_SOLVES, assignment, pde
 from .fields import Field, entries_of
@@ -155,6 +157,17 @@ class PDEModel(Model):
 
     write = staticmethod(write_paraview)
     kinks, on_kink = kinks_of, on_kink
+
+    @exclusive
+    def identity(self, observations: Mapping[str, Observation]) -> Any:
+        """The mesh, the forms, the conditions and the times, with the values that they read now."""
+        workspace, spaces = self.workspace, {n: p.block for n, p in self.declared.items()}
+        return [
+            identity.of_space(workspace),
+            [identity.of_phase(workspace, phase) for phase in self.phases],
+            [identity.of_reading(workspace, o, self._probe(o)[0]) for o in observations.values()],
+            {n: digest(v, Space(self.comm, {n: spaces[n]})) for n, v in self.fixed.items()},
+        ]
 
     def flatten(self, states: Any) -> Array:
         """This rank's entries of one state or of a list of them, as `WholeField` reads them."""

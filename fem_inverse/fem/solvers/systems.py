@@ -167,10 +167,11 @@ class System:
                 solution = self.engine.solve(rhs, transpose and not self.symmetric)
                 self._checked = self._checked or self._check(rhs[0], solution[0], transpose)
                 return solution
-            except SolveError:
+            except (SolveError, PETSc.Error) as error:
                 if len(self._choices) == 1:
                     self.engine, self._ready = proven, False
-                    raise
+                    # MUMPS may report only in the solve that its factorisation has failed.
+                    raise error if isinstance(error, SolveError) else SolveError(SINGULAR) from None
                 self._choices, self._ready = self._choices[1:], False
 
     def _check(self, b: Array, x: Array, transpose: bool) -> bool:

@@ -1,6 +1,7 @@
 """A PETSc that lacks some of the packages for factorisations."""
 
 import basix.ufl
+import numpy as np
 import pytest
 import ufl
 from support import check_contract, noisy, on, space
@@ -34,3 +35,13 @@ def test_saddle_points_and_their_adjoints_need_neither_mumps_nor_suitesparse(
 def test_packages_are_found_only_if_petsc_has_them():
     assert engines._has_package("lu", "petsc")
     assert not engines._has_package("lu", "no_such_package")
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_wild_coefficients_raise_nothing_but_solve_errors(seed):
+    V = space(1, 16)
+    pde = fi.models.heat_conduction(V, fi.Field(V), source=1.0, bcs=[fi.dirichlet(V, 0.0)])
+    problem = fi.Problem(pde, fi.Measurements([0.5], [0.1], 0.1))
+    wild = 200 * problem.space.normal(seed, 10)
+    assert np.isnan(problem.forward.values(wild)).any()
+    assert problem.forward.at(problem.initial).value == pytest.approx(1 / 8)
