@@ -13,6 +13,7 @@ from .fem.fields import Field
 from .fem.files.meshes import read_mesh, tag_groups
 from .fem.files.output import write_paraview
 from .fem.forms.interpolation import as_expression
+from .fem.forms.switches import smooth_step
 from .fem.geometry import extreme_facets, random_points
 from .fem.model import Steady, Transient
 from .fem.priors.matern import BiLaplacian, Matern
@@ -168,6 +169,7 @@ __all__ = [
     "save",
     "semismooth_newton",
     "simulate",
+    "smooth_step",
     "sqp",
     "stochastic_galerkin",
     "sweep_weights",

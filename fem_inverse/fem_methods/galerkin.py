@@ -107,6 +107,10 @@ class ProjectedLevels:
         total = total if scale is None else scale * total
         return total if self.source is None else total + self.source[level % len(self.source)]
 
+    def undefined_term(self, level: int, u: Array | None, u_t: Array | None) -> str:
+        """No single term is to blame for a failure of the projected equations."""
+        return ""
+
     def jacobian(self, level: int, weights: Weights) -> tuple[Hashable | None, Callable]:
         projected, slots = self.projected, [slot for slot in SLOTS if weights[slot]]
 
