@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import expit
 
+from fem_inverse.runtime.records import stored
 from fem_inverse.spaces import Array, Seed
 
 # Each gives the value, and its first and second derivatives from the argument z and the value a.
@@ -30,6 +31,7 @@ def activation_of(name: str) -> tuple[Callable, Callable, Callable]:
     return ACTIVATIONS[name]
 
 
+@stored("Network")
 @dataclass(frozen=True, eq=False, repr=False)
 class Network:
     """A multilayer perceptron, whose last layer is linear. Nothing here is collective.
@@ -80,7 +82,10 @@ class Network:
 
     @classmethod
     def random(cls, sizes: Sequence[int], activation: str = "tanh", *, seed: Seed = 0) -> "Network":
-        """An untrained network with these widths, from input to output, for inputs of size 1."""
+        """An untrained network with these widths, from input to output.
+
+        Its weights are scaled for inputs whose magnitude is about 1.
+        """
         if len(sizes) < 2 or min(sizes) < 1:
             raise ValueError(f"Give positive widths, from the inputs to the outputs, not {sizes}.")
         rng, shapes = np.random.default_rng(seed), list(zip(sizes[1:], sizes, strict=False))

@@ -30,7 +30,8 @@ def train_network(
     """Fit a network to samples by least squares. Every rank that calls it gets the same one.
 
     SciPy's L-BFGS-B moves the hidden layers, and the last layer is solved for exactly at each step
-    (variable projection). The samples are standardised, and the scales folded into the weights.
+    (variable projection: G. H. Golub and V. Pereyra, SIAM J. Numer. Anal. 10 (1973), 413-432). The
+    samples are standardised, and the scales are folded into the weights afterwards.
     Judge the result by its `error`: training stops after `max_iterations` at the latest.
 
     Args:
@@ -69,7 +70,9 @@ def train_network(
     def loss(theta: Array) -> tuple[float, Array]:
         network, layers, errors = complete(theta)
         value = np.mean(errors**2) + (RIDGE + decay) * np.sum(network.weights[-1] ** 2)
-        value += decay * theta @ theta + 1e-30
+        value += (
+            decay * theta @ theta + np.finfo(float).eps ** 2
+        )  # an exact fit has a logarithm too
         back, parts = 2 * errors / y.size, [np.zeros(0)]
         for number in range(len(layers) - 1, 0, -1):
             back = (back @ network.weights[number]) * slope(*layers[number])
@@ -91,10 +94,11 @@ def train_network(
 
 
 def _standardized(samples: ArrayLike) -> tuple[Array, Array, Array]:
+    """The samples with mean 0 and variance 1, and their mean and standard deviation."""
     rows = np.array(samples, dtype=float)
     rows = rows[:, None] if rows.ndim == 1 else rows
     if rows.ndim != 2 or len(rows) < 2 or not np.isfinite(rows).all():
         raise ValueError("Give at least two samples, one in each row, and only finite values.")
     mean, std = rows.mean(axis=0), rows.std(axis=0)
-    std = np.where(std > 1e-14 * np.abs(mean), std, 1.0)
+    std = np.where(std > 1e-14 * np.abs(mean), std, 1.0)  # else it is rounding error
     return (rows - mean) / std, mean, std

@@ -3,7 +3,7 @@
 import tracemalloc
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import ExitStack, suppress
-from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -16,9 +16,10 @@ from fem_inverse.optimize.descent import Descent, Iterate, descend
 from fem_inverse.problem.objective import Objective, Point
 from fem_inverse.problem.priors.prior import Penalties
 from fem_inverse.problem.problem import Problem
-from fem_inverse.results.checkpoint import Checkpoint
+from fem_inverse.results.run import Run
+from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.memory import check_memory
-from fem_inverse.runtime.progress import progress_bar
+from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array, Block, Seed, Space, Vector
 
 from . import criteria
@@ -27,8 +28,19 @@ from .criteria import Criterion
 from .estimates import ParetoFront, RobustFit, mode, undominated
 from .smoothing import Statistic
 
+CLIMBS = 4
+"""The worst case is sought from so many of the worst scenarios, as the cost may have many peaks."""
+WORSE_BY = 1e-3
+"""A peak is a new worst case if it tops the others by this share of the costs' spread, which is
+the width over which their maximum is rounded off at last."""
+COST_ACCURACY = 1e-9
+"""A smaller relative difference of two costs may be the error of the solves."""
 
-class Costs(Stack):
+Minimizer = Callable[..., Descent]
+"""`descend`, with the options and the run of one calibration."""
+
+
+class ScenarioCosts(Stack):
     """The Map from the controls to the cost in each scenario. Groups share the scenarios out."""
 
     def __init__(self, conditions: Conditions, scenarios: Array, ensemble: Ensemble) -> None:
@@ -51,21 +63,26 @@ class Costs(Stack):
         return Stacked(self, self.ensemble.share(solve, range(len(self.maps))))
 
 
-@dataclass(frozen=True, eq=False)
+@record("ScenarioMinimum")
 class ScenarioMinimum:
-    """The best controls in one scenario."""
+    """The best controls in one scenario, and the cost there."""
 
     x: Vector
     cost: float
     converged: bool
 
 
-def scenario_minimum(
-    conditions: Conditions, scenario: Array, start: Array, **options: Any
-) -> ScenarioMinimum:
-    """Fit the controls to one scenario. Collective."""
-    descent = descend(conditions.fix(scenario), start, **options)
+def scenario_minimum(fixed: Problem, start: Array, **options: Any) -> ScenarioMinimum:
+    """Fit the controls in one scenario. Collective."""
+    descent = descend(fixed, start, **options)
     return ScenarioMinimum(descent.point.x, descent.point.value, descent.converged)
+
+
+def missed_minima(converged: Sequence[bool]) -> list[Doubt]:
+    """One doubt for all the scenarios whose own fits did not converge."""
+    missed = len(converged) - sum(converged)
+    message = f"the fits of {missed} scenarios did not converge. Try minimize in one of them"
+    return [Doubt("scenario_fits", message)] if missed else []
 
 
 def calibrate(
@@ -103,72 +120,49 @@ def calibrate(
     criterion = criteria.Mean() if criterion is None else criterion
     criteria.check_criterion(criterion)
     split, groups = Conditions(problem, conditions), problem.tasks(ensemble)
-    nominal, drawn = split.nominal, not isinstance(scenarios, Mapping)
-    x = split.controls(start)
+    nominal, x = split.nominal, split.controls(start)
     if criterion.over != "mean":
         _check_room(split, criterion, x, split.count(scenarios), groups)
-    if criterion.over == "mean":
-        sample = split.mean[None]
-    elif criterion.over == "box" and drawn:
-        sample = split.spanning(scenarios, design, seed)  # type: ignore[arg-type]
-    else:
-        sample = split.draw(scenarios, design, seed)
+    sample = split.sample(criterion.over, scenarios, design, seed)
     settings = {"criterion": criterion, "scenarios": sample, "the start": nominal.digest(x)}
     settings |= {"method": method, "tolerance": tolerance}
     options: Any = {"method": method, "tolerance": tolerance, "max_iterations": max_iterations}
+    new_run = partial(Run, "calibrate", settings=settings, checkpoint=checkpoint, progress=progress)
     # The groups take each step together, so they must also save, and stop, together.
-    shared = nominal if groups.groups == 1 else nominal.replace(ensemble=groups)
-    together = Checkpoint(checkpoint, shared, "calibrate", settings)
-    with progress_bar(groups.everyone, "calibrate", progress) as bar:
-
-        def report(point: Point, iterate: Iterate) -> None:
-            bar.set_postfix(cost=iterate.cost, refresh=False)
-            bar.update()
-            if callback is not None:
-                callback(point, iterate)
-
-        def run(objective: Objective, x: Array, key: str) -> Descent:
-            with together:
-                return descend(objective, x, callback=report, saved=together, key=key, **options)
-
+    shared = lambda whole: whole if groups.groups == 1 else whole.replace(ensemble=groups)
+    with new_run(shared(nominal)) as run:
+        minimize = partial(descend, callback=callback, run=run, **options)
         if start is None and criterion.over != "mean":
-            x = run(nominal, x, "mean conditions").point.x
-        units, minimizers, missed = np.ones(1), None, 0
-        if criterion.relative or isinstance(criterion, criteria.MostLikelyMinimizer):
-            with Checkpoint(checkpoint, nominal, "calibrate", settings) as apart:
-                fit = lambda u: (scenario_minimum(split, u, x, **options), bar.update())[0]
-                minima = apart.map(groups, fit, sample)
-            minimizers, missed = (
-                np.array([m.x for m in minima]),
-                sum(not m.converged for m in minima),
-            )
+            x = minimize(nominal, x, key="mean conditions").point.x
+        units, minimizers, doubts = np.ones(1), None, []
+        if criterion.relative or criterion.modal:
+            with new_run(nominal, total=len(sample), ensemble=groups) as apart:
+                minima = apart.map(lambda u: scenario_minimum(split.fix(u), x, **options), sample)
+            minimizers = np.array([minimum.x for minimum in minima])
+            doubts = missed_minima([minimum.converged for minimum in minima])
             if criterion.relative:
-                units = criteria.check_positive(np.array([m.cost for m in minima]))
-        costs = Costs(split, sample, groups)
-        if isinstance(criterion, criteria.MostLikelyMinimizer):
-            assert minimizers is not None
-            x, verdict = mode(minimizers, nominal.space), (True, "the mode of the scenarios' fits")
-        elif isinstance(criterion, criteria.GlobalMinimum):
-            x, best, verdict = _jointly(split, x, sample[costs.at(x).value.argmin()], options)
-            costs = Costs(split, best[None], groups)
+                units = criteria.check_positive(np.array([minimum.cost for minimum in minima]))
+        costs, own, checked = ScenarioCosts(split, sample, groups), (), "the mode of their fits"
+        if criterion.modal and minimizers is not None:
+            x = mode(minimizers, nominal.space)
+        elif criterion.extreme < 0:
+            with new_run(
+                shared(problem), checkpoint=checkpoint and Path(checkpoint, "all")
+            ) as joint:
+                x, costs, own, checked = _fit_jointly(costs, x, partial(minimize, run=joint))
         else:
-            x, costs, verdict = _sharpen(costs, criterion, units, x, run, drawn)
-    if missed:
-        verdict = (False, f"the fits of {missed} scenarios did not converge")
-    found = costs.at(x).value
-    outcome = (float(criterion.value(found / units)), *verdict)
-    if isinstance(criterion, criteria.Probability | criteria.RelativeRegret) and not outcome[0]:
-        outcome = (0.0, False, "no scenario meets the threshold. Raise it")
-    if len(sample) * (tail := 1 - (getattr(criterion, "level", None) or 0)) < 0.5:
-        reason = f"{len(sample)} scenarios do not reach that level. Give {10 / tail:.0f} or more"
-        outcome = (outcome[0], False, reason)
-    return RobustFit.of(split, criterion, x, outcome, costs.scenarios, found, minimizers)
+            exchange = criterion.extreme > 0 and not isinstance(scenarios, Mapping)
+            x, costs, own, checked = _sharpen(costs, criterion, units, x, minimize, exchange)
+        found = costs.at(x).value
+        doubts += [*own, *criterion.doubts(found / units), *nominal.doubts_at(x)]
+        outcome = (float(criterion.value(found / units)), costs.scenarios, found, minimizers)
+        return run.finish(RobustFit.of(split, criterion, x, *outcome, doubts, checked))
 
 
 def _check_room(
     split: Conditions, criterion: Criterion, x: Array, count: int, groups: Ensemble
 ) -> None:
-    """All scenarios keep their states at once, so measure the arrays that one holds."""
+    """Refuse more scenarios than fit in memory, judging by the arrays that one of them holds."""
     held, tracing = 0, tracemalloc.is_tracing()
     with suppress(SolveError), ExitStack() as cleanup:
         split.nominal.at(x)  # the first solve also fills caches
@@ -179,39 +173,56 @@ def _check_room(
         _point = split.fix(split.mean).at(x)
         held = tracemalloc.get_traced_memory()[0] - before
     size = held * count / groups.groups
-    if isinstance(criterion, criteria.MostLikelyMinimizer):
-        size += 40.0 * count**2
+    if criterion.modal:
+        size += 40.0 * count**2  # `mode` holds five square matrices
     remedy = "Take fewer, share them over more machines with ensemble=, or give the model a Budget."
     check_memory(groups.everyone, size, f"Keeping {count} scenarios", remedy)
 
 
+Optimum = tuple[Array, ScenarioCosts, tuple[Doubt, ...], str]
+"""The controls, the scenarios that chose them, the doubts of the search, and what it checked."""
+
+
 def _sharpen(
-    costs: Costs, criterion: Criterion, units: Array, x: Array, run: Callable, exchange: bool
-) -> tuple[Array, Costs, tuple[bool, str]]:
-    """Minimise ever sharper statistics. For the worst case, add worse scenarios while found."""
+    costs: ScenarioCosts,
+    criterion: Criterion,
+    units: Array,
+    x: Array,
+    minimize: Minimizer,
+    exchange: bool,
+) -> Optimum:
+    """Minimise ever sharper versions of a statistic of the costs divided by `units`.
+
+    Args:
+        exchange: Then seek worse scenarios, add them and minimise again, until none is found. This
+            is the exchange method of J. W. Blankenship and J. E. Falk, "Infinitely constrained
+            optimization problems", J. Optim. Theory Appl. 19 (1976), 261-281.
+    """
     split, last = costs.conditions, criterion.stages - 1
     values = costs.at(x).value if last else np.zeros(0)
     for number in range(criterion.stages + EXCHANGES):
         smooth = criterion.smooth(values / units, min(number, last))
         statistic = Statistic(costs.codomain, smooth, units) @ costs
-        descent = run(Objective(statistic, split.nominal.prior), x, f"stage {number}")
+        descent = minimize(Objective(statistic, split.nominal.prior), x, key=f"stage {number}")
         x, values = descent.point.x, descent.point.linearization.inner.value
-        verdict = descent.converged, descent.reason
+        doubts, checked = descent.doubts, descent.checked
         del descent  # its trajectories would double the memory
         if number < last:
             continue
-        if not (exchange and isinstance(criterion, criteria.WorstCase)):
-            return x, costs, verdict
-        starts = costs.scenarios[np.argsort(-values, kind="stable")[:4]]
-        peaks = costs.ensemble.map(lambda u, x=x: _climb(split, x, u), starts)  # type: ignore[misc]
-        worse = [
-            u for u, cost in peaks if cost > values.max() + 1e-3 * values.std() + 1e-9 * abs(cost)
-        ]
-        if not worse:
-            return x, costs, verdict
-        costs = Costs(split, np.vstack([costs.scenarios, *worse]), costs.ensemble)
+        if not (exchange and (worse := _worse_scenarios(costs, x, values))):
+            return x, costs, doubts, checked
+        costs = ScenarioCosts(split, np.vstack([costs.scenarios, *worse]), costs.ensemble)
         values = costs.at(x).value
-    return x, costs, (False, f"worse scenarios were still found after {EXCHANGES} rounds")
+    message = f"worse scenarios were still found after {EXCHANGES} rounds. Give more scenarios"
+    return x, costs, (*doubts, Doubt("exchanges", message)), checked
+
+
+def _worse_scenarios(costs: ScenarioCosts, x: Array, values: Array) -> list[Array]:
+    """The peaks near the worst scenarios whose costs top all `values`."""
+    starts = costs.scenarios[np.argsort(-values, kind="stable")[:CLIMBS]]
+    peaks = costs.ensemble.map(partial(_climb, costs.conditions, x), starts)
+    bar = values.max() + WORSE_BY * values.std()
+    return [scenario for scenario, cost in peaks if cost > bar + COST_ACCURACY * abs(cost)]
 
 
 def _climb(split: Conditions, x: Array, scenario: Array) -> tuple[Array, float]:
@@ -222,16 +233,16 @@ def _climb(split: Conditions, x: Array, scenario: Array) -> tuple[Array, float]:
     return split.space.join(held.entries(top.x)), split.nominal.penalty.at(x).value[0] - top.value
 
 
-def _jointly(
-    split: Conditions, x: Array, scenario: Array, options: Any
-) -> tuple[Array, Array, tuple[bool, str]]:
-    """Fit controls and conditions together."""
+def _fit_jointly(costs: ScenarioCosts, x: Array, minimize: Minimizer) -> Optimum:
+    """Fit controls and conditions together, starting from the scenario of least cost."""
+    split, scenario = costs.conditions, costs.scenarios[costs.at(x).value.argmin()]
     problem, prior = split.problem, split.nominal.prior
     cost = split.confine(Sum([problem.likelihood, Penalties(problem.space, prior)]))
-    descent = descend(Objective(cost, prior), split.join(x, scenario), **options)
+    descent = minimize(Objective(cost, prior), split.join(x, scenario))
     entries = problem.entries(descent.point.x)
     best = split.space.join({name: entries[name] for name in split.space.blocks})
-    return split.controls(descent.point.x), best, (descent.converged, descent.reason)
+    costs = ScenarioCosts(split, best[None], costs.ensemble)
+    return (split.controls(descent.point.x), costs, descent.doubts, descent.checked)
 
 
 def pareto_front(
@@ -253,14 +264,15 @@ def pareto_front(
         folder = None if checkpoint is None else Path(checkpoint) / f"point {number}"
         return calibrate(problem, conditions, criterion, checkpoint=folder, **options)
 
-    fits = [fit(criteria.Mean(), 0)]
-    options["scenarios"] = fits[0].scenarios
-    default = np.geomspace(0.1, 100, 7) / (fits[0].costs.std() or 1.0)
-    for weight in np.sort(default if weights is None else weights):
-        options["start"] = fits[-1]
-        fits.append(fit(criteria.MeanVariance(float(f"{weight:.6g}")), len(fits)))
-    means, variances = np.array([(f.costs.mean(), f.costs.var()) for f in fits]).T
-    kept, missed = undominated(means, variances), sum(not f.converged for f in fits)
-    reason = f"{len(fits) - missed} of {len(fits)} weighted sums converged"
-    x = np.array([f.x for f in fits])
-    return ParetoFront(problem, x[kept], means[kept], variances[kept], not missed, reason)
+    with Run("pareto_front", problem) as run:
+        fits = [fit(criteria.Mean(), 0)]
+        options["scenarios"] = fits[0].scenarios
+        default = np.geomspace(0.1, 100, 7) / (fits[0].costs.std() or 1.0)
+        for weight in np.sort(default if weights is None else weights):
+            options["start"] = fits[-1]
+            # A checkpoint compares criteria as they print, so rounding must not change the weight.
+            fits.append(fit(criteria.MeanVariance(float(f"{weight:.6g}")), len(fits)))
+        means, variances = np.array([(f.costs.mean(), f.costs.var()) for f in fits]).T
+        kept, doubts = undominated(means, variances), tuple(d for f in fits for d in f.doubts)
+        points = np.array([f.x for f in fits])[kept], means[kept], variances[kept]
+        return run.finish(ParetoFront(problem, *points, doubts=doubts))

@@ -10,19 +10,25 @@ from fem_inverse.spaces import Array
 
 from .conditions import Conditions
 
-HIGHEST = 12
+MAX_DEGREE = 12
+"""Least squares on scattered points is too ill-conditioned beyond this degree."""
+RUNS_PER_TERM = 1.5
+"""With fewer runs for each coefficient, the leave-one-out error is itself unreliable."""
 
 
-class Chaos:
-    """The expansion in controls and conditions whose degree predicts left-out runs best."""
+class CostPolynomial:
+    """A polynomial chaos expansion of the cost in the controls and the conditions.
+
+    Its degree is the one with the least leave-one-out error.
+    """
 
     def __init__(self, conditions: Conditions, points: Array, costs: Array) -> None:
         from scipy.stats import uniform
 
         space, fits = conditions.nominal.space, []
         controls = [uniform(a, b - a) for a, b in zip(space.lower, space.upper, strict=True)]
-        for degree in range(1, HIGHEST + 1):
-            if 1.5 * comb(points.shape[1] + degree, degree) > len(points):
+        for degree in range(1, MAX_DEGREE + 1):
+            if RUNS_PER_TERM * comb(points.shape[1] + degree, degree) > len(points):
                 break
             try:
                 basis = Basis.of([*controls, *conditions.marginals], degree)

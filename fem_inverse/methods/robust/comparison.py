@@ -1,8 +1,7 @@
 """Estimates side by side, judged on fresh scenarios."""
 
-import warnings
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass
+from collections.abc import Iterator, Mapping, Sequence
+from dataclasses import replace
 from functools import partial
 from pathlib import Path
 from typing import Any
@@ -11,25 +10,31 @@ import numpy as np
 
 from fem_inverse.ensemble import Ensemble
 from fem_inverse.errors import SolveError
-from fem_inverse.optimize.fit import ConvergenceWarning
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results import plot
-from fem_inverse.results.checkpoint import Checkpoint
+from fem_inverse.results.result import Result
+from fem_inverse.results.run import Run
+from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.memory import check_memory
-from fem_inverse.runtime.progress import progress_bar
+from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array, Seed
 
 from . import criteria as kinds
-from .averages import scenario_minimum
+from .averages import missed_minima, scenario_minimum
 from .conditions import Conditions, Distributions
 from .criteria import Criterion
 
-RESAMPLES, BATCHES = 400, 8
+RESAMPLES = 400
+"""So many bootstrap resamples give a standard error to about 4%."""
+BATCHES = 8
+"""The points of a design depend on each other, so this many whole designs are resampled instead."""
+FEWEST_BATCHES = 5
+"""From fewer independent scenarios or designs, the bootstrap gives no standard error."""
 USUAL = (kinds.Mean(), kinds.Variance(), kinds.ConditionalValueAtRisk(), kinds.WorstCase())
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Comparison:
+@record("Comparison", lambda old: old | {"doubts": tuple(Doubt("stored", n) for n in old["notes"])})
+class Comparison(Result):
     """The result of `compare`. Its DataFrames have a row for each estimate.
 
     Attributes:
@@ -38,7 +43,6 @@ class Comparison:
         gaps, gap_errors: The differences from the first row. All rows share their scenarios, so
             these errors are mostly far smaller.
         costs: For each estimate the cost in each scenario; infinite where the model failed.
-        notes: What did not converge or failed.
     """
 
     problem: Problem
@@ -47,27 +51,36 @@ class Comparison:
     gaps: Any
     gap_errors: Any
     costs: Array
-    notes: list[str]
 
-    def __repr__(self) -> str:
+    @property
+    def notes(self) -> list[str]:
+        """What did not converge or failed."""
+        return list(map(str, self.doubts))
+
+    def lines(self) -> list[str]:
         def table(values: Any, errors: Any) -> str:
             plus = errors.map(lambda e: f" ± {e:.2g}" if np.isfinite(e) else "")
             return (values.map("{:.5g}".format) + plus).to_string()
 
-        parts = [f"On {self.costs.shape[1]} fresh scenarios:", table(self.values, self.errors)]
+        parts = [
+            f"comparison on {self.costs.shape[1]} fresh scenarios",
+            table(self.values, self.errors),
+        ]
         if len(self.values) > 1:
             parts += [f"Less {self.values.index[0]}:", table(self.gaps[1:], self.gap_errors[1:])]
-        return "\n".join(parts + self.notes)
+        return "\n".join(parts).splitlines()
 
-    def plot(self, path: str | Path | None = None) -> Any:
-        """Draw each criterion with two standard errors of its gap to the first row. Collective."""
+    def to_frame(self) -> Any:
+        """The `values`."""
+        return self.values
+
+    def panels(self) -> list[plot.Panel]:
+        """The costs' distributions, and each criterion with two standard errors of its gap."""
         names = [plot.plain(name) for name in self.values.index]
 
         def column(axes: Any, title: str) -> None:
-            for i, (v, e) in enumerate(
-                zip(self.values[title], self.gap_errors[title], strict=True)
-            ):
-                axes.errorbar(v, i, xerr=2 * e, fmt="o", color=f"C{i}")
+            for i, (value, error) in enumerate(np.c_[self.values[title], self.gap_errors[title]]):
+                axes.errorbar(value, i, xerr=2 * error, fmt="o", color=f"C{i}")
             axes.set_yticks(range(len(names)), names)
             axes.set(title=title, ylim=(len(names) - 0.5, -0.5))
             axes.locator_params(axis="x", nbins=4)
@@ -78,8 +91,7 @@ class Comparison:
                 axes.step(np.sort(costs), shares, where="post")
             axes.set(xlabel="cost", ylabel="share of scenarios below", title="distributions")
 
-        panels: list[plot.Panel] = [distributions, *(partial(column, title=t) for t in self.values)]
-        return plot.figure(self.problem.everyone, panels, path, "; ".join(self.notes))
+        return [distributions, *(partial(column, title=title) for title in self.values)]
 
 
 def compare(
@@ -106,73 +118,83 @@ def compare(
         design: With "sobol" or "lhs" the scenarios are eight independent designs, which are
             resampled whole. That gives far smaller errors where the conditions are few.
     """
-    import pandas as pd
-
     if not isinstance(estimates, Mapping) or not estimates:
         raise TypeError('Give estimates by name, as in {"classical": fit, "robust": robust_fit}.')
     for criterion in criteria:
         kinds.check_criterion(criterion)
-        if isinstance(criterion, kinds.MeanConditions | kinds.MostLikelyMinimizer):
+        if criterion.modal or criterion.over == "mean":
             raise ValueError(f"{criterion} is no statistic of the costs. Leave it out.")
     split, groups = Conditions(problem, conditions), problem.tasks(ensemble)
     count = split.count(scenarios)
     held = 8.0 * count * (2 * RESAMPLES + 8 * len(estimates))
     check_memory(problem.comm, held, f"Resampling {count} scenarios", 'Take fewer, with "sobol".')
     rng = np.random.default_rng([int(np.random.default_rng(seed).integers(2**32)), 1])
-    if design == "random" or isinstance(scenarios, Mapping) or count < 2:
-        sample = split.draw(scenarios, "random", rng)
-        batches = np.arange(len(sample))[:, None]
-    else:
-        size = max(2, -(-count // BATCHES))
-        sample = np.vstack([split.draw(size, design, rng) for _ in range(BATCHES)])
-        batches = np.arange(len(sample)).reshape(BATCHES, size)
-    controls = [split.controls(estimate) for estimate in estimates.values()]
+    batches = _fresh_scenarios(split, scenarios, design, rng)
+    sample, controls = np.vstack(batches), list(map(split.controls, estimates.values()))
     relative = any(criterion.relative for criterion in criteria)
     settings = {f"estimate {i}": split.nominal.digest(x) for i, x in enumerate(controls)}
-    with (
-        Checkpoint(
-            checkpoint, problem, "compare", settings | {"in": (sample.tolist(), relative)}
-        ) as saved,
-        progress_bar(groups.everyone, "compare", progress, len(sample)) as bar,
-    ):
 
-        def judge(scenario: Array) -> tuple[Array, float, bool]:
-            fixed = split.fix(scenario)
-            costs = np.array([_cost(fixed, x) for x in controls])
-            bar.update(groups.groups)
-            if not relative or np.isinf(costs).all():
-                return costs, 1.0, True
-            least = scenario_minimum(split, scenario, controls[costs.argmin()], tolerance=1e-4)
-            return costs, least.cost, least.converged
+    def judge(scenario: Array) -> tuple[Array, float, bool]:
+        """Each estimate's cost and, if it is needed, the least cost and whether that converged."""
+        fixed = split.fix(scenario)
+        costs = np.array([_cost(fixed, x) for x in controls])
+        if not relative or np.isinf(costs).all():
+            return costs, 1.0, True
+        least = scenario_minimum(fixed, controls[costs.argmin()], tolerance=1e-4)
+        return costs, least.cost, least.converged
 
-        rows, least, converged = map(np.array, zip(*saved.map(groups, judge, sample), strict=True))
-    costs, units = rows.T, kinds.check_positive(least)
-    penalties = np.array([split.nominal.penalty.at(x).value for x in controls])
-    columns = {str(c): (c, costs / units if c.relative else costs) for c in criteria}
-    if split.nominal.prior:
-        columns["misfit"] = (kinds.Mean(), costs - penalties)
+    settings |= {"in": (sample.tolist(), relative)}
+    options: Any = {"checkpoint": checkpoint, "progress": progress, "ensemble": groups}
+    with Run("compare", problem, settings, total=len(sample), **options) as run:
+        rows, least, converged = map(np.array, zip(*run.map(judge, sample), strict=True))
+        costs, units = rows.T, kinds.check_positive(least)
+        columns = {str(c): (c, costs / units if c.relative else costs) for c in criteria}
+        if split.nominal.prior:
+            penalties = np.array([split.nominal.penalty.at(x).value for x in controls])
+            columns["misfit"] = (kinds.Mean(), costs - penalties)
+        tables = _bootstrap(columns, list(estimates), len(batches), rng)
+        doubts = (*_doubts(estimates, costs), *split.surrogate_doubts(controls[0]))
+        doubts += tuple(missed_minima(converged.tolist()))
+        return run.finish(Comparison(problem, *tables, costs, doubts=doubts))
+
+
+def _fresh_scenarios(split: Conditions, scenarios: Any, design: str, rng: Seed) -> Array:
+    """Independent batches of scenarios, with the axes (batch, scenario, entry)."""
+    count = split.count(scenarios)
+    if design == "random" or isinstance(scenarios, Mapping) or count < 2:
+        return split.draw(scenarios, "random", rng)[:, None]
+    return np.array([split.draw(max(2, -(-count // BATCHES)), design, rng) for _ in range(BATCHES)])
+
+
+def _bootstrap(
+    columns: Mapping[str, tuple[Criterion, Array]], names: list[str], batches: int, rng: Any
+) -> tuple[Any, Any, Any, Any]:
+    """Tables of each criterion of its costs and of its gaps to the first row, each with errors."""
+    import pandas as pd
+
     # Resampling one batch fewer than there are makes the variance of a mean unbiased.
-    resamples = rng.choice(batches, (RESAMPLES, len(batches) - 1)).reshape(RESAMPLES, -1)
-    tables: list[dict] = [{}, {}, {}, {}]
-    for title, (criterion, seen) in columns.items():
+    resamples, found = rng.choice(batches, (RESAMPLES, batches - 1)), {}
+    for title, (criterion, costs) in columns.items():
+        parts = costs.reshape(len(names), batches, -1)
         with np.errstate(invalid="ignore"):
-            value = criterion.value(seen)
-            again = np.array([criterion.value(seen[:, chosen]) for chosen in resamples])
-            again = again * (np.nan if criterion.over == "box" or len(batches) < 5 else 1.0)
-            found = value, again.std(axis=0), value - value[0], (again - again[:, :1]).std(axis=0)
-        for table, column in zip(tables, found, strict=True):
-            table[title] = column
-    notes = [
-        f"{n}: NOT CONVERGED" for n, e in estimates.items() if not getattr(e, "converged", True)
-    ]
-    failed = zip(estimates, np.isinf(costs).sum(axis=1), strict=True)
-    trouble = [f"{name}: the model FAILED in {count} scenarios" for name, count in failed if count]
-    if not converged.all():
-        trouble.append(f"NOT CONVERGED: the least costs of {np.sum(~converged)} scenarios")
-    if trouble:
-        warnings.warn("; ".join(trouble), ConvergenceWarning, 2)
-    values, errors, gaps, gap_errors = (pd.DataFrame(t, index=list(estimates)) for t in tables)
-    return Comparison(problem, values, errors, gaps, gap_errors, costs, notes + trouble)
+            value = criterion.value(costs)
+            again = np.array(
+                [criterion.value(parts[:, r].reshape(len(names), -1)) for r in resamples]
+            )
+            # The bootstrap does not work for extremes.
+            again = again * (np.nan if criterion.extreme or batches < FEWEST_BATCHES else 1.0)
+            found[title] = value, again.std(0), value - value[0], (again - again[:, :1]).std(0)
+    table = lambda i: pd.DataFrame({title: four[i] for title, four in found.items()}, index=names)
+    return table(0), table(1), table(2), table(3)
+
+
+def _doubts(estimates: Mapping[str, Any], costs: Array) -> Iterator[Doubt]:
+    """The estimates' own doubts, and their failures in the fresh scenarios, under their names."""
+    for (name, estimate), failures in zip(estimates.items(), np.isinf(costs).sum(1), strict=True):
+        if isinstance(estimate, Result):
+            yield from (replace(doubt, source=str(name)) for doubt in estimate.doubts)
+        if failures:
+            yield Doubt("failed_solves", f"the model FAILED in {failures} scenarios", str(name))
 
 
 def _cost(problem: Problem, x: Array) -> float:

@@ -10,6 +10,8 @@ import numpy as np
 from fem_inverse.maps import Linear, Map
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import check_names
+from fem_inverse.results.result import Result
+from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Array, Seed, Space
 
 Distributions = Mapping[str, Any]
@@ -51,6 +53,7 @@ class Conditions:
     A scenario is a row with the natural value of every entry of every condition.
 
     Attributes:
+        space, labels: The Space of the scenarios, and the name of each of its entries.
         marginals: The distribution of each entry.
         mean, lower, upper: The mean scenario, and the box in which extremes are sought.
         nominal: The problem at mean conditions. Its unknowns are the controls.
@@ -64,6 +67,7 @@ class Conditions:
             raise ValueError("Every unknown is a condition, so none is left to calibrate.")
         self.problem = problem
         self.space = Space(problem.comm, {n: problem.space.blocks[n] for n in distributions})
+        self.labels = labels(self.space)
         self.marginals = [m for n, d in distributions.items() for m in self._marginals(n, d)]
         self.mean = np.array([marginal.mean() for marginal in self.marginals])
         ends = np.array([marginal.support() for marginal in self.marginals])
@@ -99,10 +103,6 @@ class Conditions:
             raise ValueError(f"{name!r} has {block.size} entries, but {len(given)} distributions.")
         return list(given) * (block.size // len(given))
 
-    @property
-    def labels(self) -> list[str]:
-        return labels(self.space)
-
     def fix(self, scenario: Array) -> Problem:
         """The problem in one scenario."""
         return self.problem.fix(**self.space.split(scenario))
@@ -134,10 +134,14 @@ class Conditions:
             )
         return self.space.join({n: v.reshape(count, -1) for n, v in given.items()}, count)
 
-    def spanning(self, count: int, design: str, seed: Seed, corners: int = 8) -> Array:
-        """Scenarios that fill the box evenly, and its extremes: up to so many `corners`."""
-        size = self.space.size
-        shares = np.vstack([extremes(size, corners), unit_design(design, count, size, seed)])
+    def sample(self, over: str, scenarios: Any, design: str, seed: Seed, corners: int = 8) -> Array:
+        """The scenarios for a criterion `over` the "mean", the "box" or the "distribution"."""
+        if over == "mean":
+            return self.mean[None]
+        if over != "box" or isinstance(scenarios, Mapping):
+            return self.draw(scenarios, design, seed)
+        size = self.space.size  # the box is filled evenly, and its extremes are added
+        shares = np.vstack([extremes(size, corners), unit_design(design, scenarios, size, seed)])
         return self.lower + shares * (self.upper - self.lower)
 
     def join(self, controls: Array, scenario: Array | None = None) -> Array:
@@ -149,12 +153,19 @@ class Conditions:
 
     def controls(self, given: Any) -> Array:
         """The controls in a result, in values by name, or in the whole problem's `x`."""
-        if hasattr(given, "problem"):
+        if isinstance(given, Result):
             parts = given.problem.space.split(given.x)
         else:
             parts = self.problem.space.split(self.problem.vector(given))
         check_names(self.nominal.parameters, parts)
         return self.nominal.space.join({name: parts[name] for name in self.nominal.parameters})
+
+    def surrogate_doubts(self, controls: Array) -> tuple[Doubt, ...]:
+        """The doubts of a model that stands in for another, at mean conditions.
+
+        Methods that take no derivatives ask for these alone, as a kink does them no harm.
+        """
+        return () if self.problem.exact is self.problem else self.nominal.doubts_at(controls)
 
     def confine(self, cost: Map, sign: float = 1.0) -> Map:
         """`sign` times a cost, as a Map whose bounds keep the conditions in their box."""

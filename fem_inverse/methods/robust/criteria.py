@@ -1,17 +1,23 @@
-"""What "best" means when the cost J(k, U) of the controls k depends on random conditions U."""
+"""What "best" means when the cost J(k, U) of the controls k depends on random conditions U.
+
+The criteria follow V. Trappler, É. Arnaud, L. Debreu and A. Vidard, "Parameter control in the
+presence of uncertainties" (2018).
+"""
 
 from collections.abc import Callable
 from dataclasses import dataclass
 from functools import partial
-from typing import Any, ClassVar
+from typing import Any, ClassVar, dataclass_transform
 
 import numpy as np
 from scipy.special import ndtr
 
+from fem_inverse.runtime.doubts import Doubt
+from fem_inverse.runtime.records import Kind, stored
 from fem_inverse.spaces import Array
 
 from . import smoothing
-from .smoothing import Smooth
+from .smoothing import TINY, Smooth
 
 __all__ = [
     "ConditionalValueAtRisk",
@@ -29,8 +35,12 @@ __all__ = [
 
 
 def expected_improvement(gain: Array, std: Array) -> Array:
-    """The mean positive part of a normal variable."""
-    z = gain / np.maximum(std, 1e-100)
+    """The mean positive part of a normal variable with the mean `gain`.
+
+    D. R. Jones, M. Schonlau and W. J. Welch, "Efficient global optimization of expensive black-box
+    functions", Journal of Global Optimization 13 (1998), 455-492.
+    """
+    z = gain / np.maximum(std, TINY)
     return gain * ndtr(z) + std * np.exp(-(np.minimum(np.abs(z), 40) ** 2) / 2) / np.sqrt(2 * np.pi)
 
 
@@ -39,15 +49,23 @@ class Criterion:
 
     Attributes:
         over: Which scenarios count: the "distribution", the whole "box", or the "mean" one.
+        extreme: For a criterion over the box, 1 if it takes the greatest cost and -1 if the least.
         relative: Whether each cost is first divided by the least that its scenario allows.
+        modal: Whether the controls are the mode of the scenarios' own minimisers, and so do not
+            minimise a statistic at all.
         stages: How many ever sharper `smooth` versions are minimised in turn.
+        weights: If the criterion is a weighted sum of the mean and the variance, their weights.
     """
 
     over: ClassVar[str] = "distribution"
+    extreme: ClassVar[int] = 0
     relative: ClassVar[bool] = False
+    modal: ClassVar[bool] = False
     stages: ClassVar[int] = 1
+    weights: Any = None
 
     def value(self, costs: Array) -> Array:
+        """The statistic as it is reported."""
         return costs.mean(axis=-1)
 
     def loss(self, costs: Array) -> Array:
@@ -55,7 +73,7 @@ class Criterion:
         return self.value(costs)
 
     def smooth(self, costs: Array, stage: int) -> Callable[[Array], Smooth]:
-        """The loss with derivatives, rounded off to suit these costs."""
+        """The loss with two derivatives, its kinks rounded off over a width that suits `costs`."""
         return partial(smoothing.moments, of_mean=1.0, of_variance=0.0)
 
     def worse(self, costs: Array) -> Array:
@@ -66,17 +84,34 @@ class Criterion:
         """How much a run in each scenario would tell, if its cost is known to `std`."""
         return std
 
+    def doubts(self, costs: Array) -> list[Doubt]:
+        """Why the costs of these scenarios cannot decide the criterion, if they cannot."""
+        return []
+
+
+def _beyond_the_sample(level: float, costs: Array) -> list[Doubt]:
+    """A quantile is not known if less than half a scenario lies beyond it."""
+    count, enough = len(costs), 10 / (1 - level)
+    message = f"{count} scenarios do not reach that level. Give {enough:.0f} or more"
+    return [Doubt("few_scenarios", message)] * (count * (1 - level) < 0.5)
+
+
+@dataclass_transform(frozen_default=True)
+def _criterion(kind: Kind) -> Kind:
+    """Make a criterion plain data, which compares by value and is stored under its name."""
+    return stored(kind.__name__)(dataclass(frozen=True)(kind))
+
 
 def _check(name: str, value: Any, low: float, high: float) -> None:
     if not (isinstance(value, int | float | np.number) and low < value < high):
         raise ValueError(f"{name} must lie between {low:g} and {high:g}, not {value!r}.")
 
 
-@dataclass(frozen=True)
+@_criterion
 class GlobalMinimum(Criterion):
     """`min over u of J(k, u)`: the conditions are fitted too. Not robust."""
 
-    over = "box"
+    over, extreme = "box", -1
 
     def value(self, costs: Array) -> Array:
         return costs.min(axis=-1)
@@ -85,18 +120,18 @@ class GlobalMinimum(Criterion):
         return expected_improvement(costs.min() - costs, std)
 
 
-@dataclass(frozen=True)
+@_criterion
 class MeanConditions(Criterion):
     """`J(k, E U)`: the classical fit. Not robust."""
 
     over = "mean"
 
 
-@dataclass(frozen=True)
+@_criterion
 class WorstCase(Criterion):
     """`max over u of J(k, u)`. An unbounded distribution is cut off where 0.1% lies beyond."""
 
-    over, stages = "box", smoothing.STAGES
+    over, extreme, stages = "box", 1, smoothing.STAGES
 
     def value(self, costs: Array) -> Array:
         return costs.max(axis=-1)
@@ -108,10 +143,8 @@ class WorstCase(Criterion):
         return expected_improvement(costs - costs.max(), std)
 
 
-class Moments(Criterion):
-    """A sum of mean and variance, with these `weights`."""
-
-    weights: Any
+class MomentSum(Criterion):
+    """A sum of mean and variance, with the `weights` that a subclass gives."""
 
     def value(self, costs: Array) -> Array:
         moments = zip(self.weights, (costs.mean(axis=-1), costs.var(axis=-1)), strict=True)
@@ -130,22 +163,22 @@ class Moments(Criterion):
         return std * np.abs(self._slopes(costs))
 
 
-@dataclass(frozen=True)
-class Mean(Moments):
+@_criterion
+class Mean(MomentSum):
     """`E J(k, U)`."""
 
     weights = (1.0, 0.0)
 
 
-@dataclass(frozen=True)
-class Variance(Moments):
+@_criterion
+class Variance(MomentSum):
     """`Var J(k, U)`. Penalties do not vary, so nothing regularises a field here."""
 
     weights = (0.0, 1.0)
 
 
-@dataclass(frozen=True)
-class MeanVariance(Moments):
+@_criterion
+class MeanVariance(MomentSum):
     """`E J + weight Var J`: a point of their Pareto front."""
 
     weight: float
@@ -158,7 +191,7 @@ class MeanVariance(Moments):
         return 1.0, self.weight
 
 
-@dataclass(frozen=True)
+@_criterion
 class ConditionalValueAtRisk(Criterion):
     """The mean of the costs above their `level` quantile: for 0.9, of the worst tenth."""
 
@@ -178,10 +211,13 @@ class ConditionalValueAtRisk(Criterion):
         return partial(smoothing.tail_mean, level=self.level, width=width)
 
     def interest(self, costs: Array, std: Array) -> Array:
-        return std * ndtr((costs - np.quantile(costs, self.level)) / np.maximum(std, 1e-100))
+        return std * ndtr((costs - np.quantile(costs, self.level)) / np.maximum(std, TINY))
+
+    def doubts(self, costs: Array) -> list[Doubt]:
+        return _beyond_the_sample(self.level, costs)
 
 
-@dataclass(frozen=True)
+@_criterion
 class Probability(Criterion):
     """`P[J(k, U) ≤ threshold]`, which is maximised."""
 
@@ -195,10 +231,11 @@ class Probability(Criterion):
         return (costs <= self.threshold).mean(axis=-1)
 
     def loss(self, costs: Array) -> Array:
-        # Ties are broken by the cost that is next to pass, or else the last that did.
+        # A share of scenarios is constant between its steps. To guide a search there, less than one
+        # step is added for the distance of the nearest cost above the threshold, or of the largest.
         following = np.where(costs > self.threshold, costs, costs.max(axis=-1, keepdims=True))
         gap = following.min(axis=-1) - self.threshold
-        tie = gap / (np.abs(gap) + abs(self.threshold) + 1e-100)
+        tie = gap / (np.abs(gap) + abs(self.threshold) + TINY)
         return tie / costs.shape[-1] - self.value(costs)
 
     def smooth(self, costs: Array, stage: int) -> Callable[[Array], Smooth]:
@@ -207,10 +244,14 @@ class Probability(Criterion):
 
     def interest(self, costs: Array, std: Array) -> Array:
         """High where it is in doubt on which side of the threshold a cost lies."""
-        return std**3 / (std**2 + (costs - self.threshold) ** 2 + 1e-100)
+        return std**3 / (std**2 + (costs - self.threshold) ** 2 + TINY)
+
+    def doubts(self, costs: Array) -> list[Doubt]:
+        unmet = Doubt("threshold", "no scenario meets the threshold. Raise it")
+        return [] if self.value(costs) else [unmet]
 
 
-@dataclass(frozen=True, repr=False)
+@_criterion
 class RelativeRegret(Criterion):
     """How `J(k, U)` compares with `J*(U)`, the least cost in each scenario, which must be positive.
 
@@ -252,10 +293,17 @@ class RelativeRegret(Criterion):
     def interest(self, costs: Array, std: Array) -> Array:
         return Probability(self.alpha or float(self.value(costs))).interest(costs, std)
 
+    def doubts(self, costs: Array) -> list[Doubt]:
+        if self.level is None:
+            return Probability(self.alpha).doubts(costs)
+        return _beyond_the_sample(self.level, costs)
 
-@dataclass(frozen=True)
+
+@_criterion
 class MostLikelyMinimizer(Criterion):
     """The mode of the distribution of `argmin J(·, U)`. The value reported is the mean cost."""
+
+    modal = True
 
 
 def check_criterion(criterion: Any) -> None:

@@ -1,26 +1,29 @@
 """The results of robust calibration, by either route."""
 
-import warnings
 from collections.abc import Iterable
-from dataclasses import dataclass
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fem_inverse.optimize.fit import ConvergenceWarning, describe
+from fem_inverse.optimize.fit import describe
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import Named
 from fem_inverse.results import plot
+from fem_inverse.results.result import Result
+from fem_inverse.runtime.doubts import Doubt
+from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array, Space, Vector
 
 from .conditions import Conditions, labels
 from .criteria import Criterion
 
+MEAN_SHIFT_STEPS = 200
+"""Mean shift converges linearly, and its steps need no solve."""
 
-@dataclass(frozen=True, eq=False, repr=False)
-class RobustFit:
+
+@record("RobustFit")
+class RobustFit(Result):
     """The controls that are best by one criterion. Printing is not collective; all else is.
 
     Attributes:
@@ -35,8 +38,6 @@ class RobustFit:
     criterion: Criterion
     x: Vector
     value: float
-    converged: bool
-    reason: str
     scenarios: dict[str, Array]
     costs: Array
     minimizers: Vector | None
@@ -48,22 +49,22 @@ class RobustFit:
         conditions: Conditions,
         criterion: Criterion,
         controls: Array,
-        outcome: tuple[float, bool, str],
+        value: float,
         scenarios: Array,
         costs: Array,
-        minimizers: Array | None = None,
+        minimizers: Array | None,
+        doubts: Iterable[Doubt],
+        checked: str,
     ) -> "RobustFit":
-        """Put it together, and warn if it did not converge."""
-        value, converged, reason = outcome
-        if not converged:
-            warnings.warn(f"{criterion} did not converge: {reason}", ConvergenceWarning, 3)
+        """Build the result from vectors of the controls alone, and rows of scenarios."""
         problem, x = conditions.problem, conditions.join(controls)
         if minimizers is not None:
             parts = conditions.nominal.space.split(minimizers)
             minimizers = problem.space.join(problem.space.split(x) | parts, len(minimizers))
         sample = conditions.space.split(scenarios), costs, minimizers
+        verdict: Any = {"doubts": tuple(doubts), "checked": checked}
         lines = describe(conditions.nominal, controls)
-        return cls(problem, criterion, x, float(value), bool(converged), reason, *sample, lines)
+        return cls(problem, criterion, x, float(value), *sample, lines, **verdict)
 
     @cached_property
     def values(self) -> Named:
@@ -74,20 +75,26 @@ class RobustFit:
     def __getitem__(self, name: str) -> Any:
         return self.values[name]
 
-    def __repr__(self) -> str:
-        verdict = "Converged" if self.converged else "NOT CONVERGED"
+    def lines(self) -> list[str]:
         count = f"{len(self.costs)} scenario" + "s" * (len(self.costs) > 1)
-        head = [f"{verdict}: {self.reason}", f"  {self.criterion} = {self.value:.6g} on {count}"]
-        return "\n".join(head + self._estimates)
+        return [f"{self.criterion} = {self.value:.6g} on {count}", *map(str.strip, self._estimates)]
 
-    def plot(self, path: str | Path | None = None) -> Any:
-        """Draw the fields, the cost against the conditions, and the scenarios' own minimisers."""
+    def to_frame(self) -> Any:
+        """A row for each scenario, with its conditions and its cost."""
+        import pandas as pd
+
+        space = Space(self.problem.comm, {n: self.problem.space.blocks[n] for n in self.scenarios})
+        rows = np.column_stack([*self.scenarios.values(), self.costs])
+        return pd.DataFrame(rows, columns=[*labels(space), "cost"])
+
+    def panels(self) -> list[plot.Panel]:
+        """The fields, the cost against the first six conditions, and the scenarios' minimisers."""
         problem = self.problem
         panels = plot.field_panels(problem, {"{}": problem.natural.at(self.x).value})
 
         def against(axes: Any, label: str, values: Array) -> None:
             axes.plot(values, self.costs, ".")
-            axes.set(xlabel=plot.plain(label), ylabel="cost", title="scenarios")
+            axes.set(xlabel=plot.plain(label), ylabel="cost", title=str(self.criterion))
 
         def histogram(axes: Any, name: str) -> None:
             assert self.minimizers is not None
@@ -96,18 +103,16 @@ class RobustFit:
             axes.axvline(self.x[place], color="k")
             axes.set(xlabel="log " * log + plot.plain(name), title="minimisers")
 
-        uncertain = Space(problem.comm, {n: problem.space.blocks[n] for n in self.scenarios})
-        columns = zip(labels(uncertain), np.hstack(list(self.scenarios.values())).T, strict=True)
-        panels += [partial(against, label=label, values=v) for label, v in list(columns)[:6]]
+        columns = list(self.to_frame().items())[:-1]
+        panels += [partial(against, label=label, values=v) for label, v in columns[:6]]
         for name, block in problem.space.blocks.items():
             if self.minimizers is not None and block.dimension == 1 and name not in self.scenarios:
                 panels.append(partial(histogram, name=name))
-        title = f"{self.criterion}" + ("" if self.converged else ": NOT CONVERGED")
-        return plot.figure(problem.everyone, panels, path, title)
+        return panels
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class ParetoFront:
+@record("ParetoFront")
+class ParetoFront(Result):
     """Controls whose mean cost cannot fall unless its variance rises, in order of the mean.
 
     Attributes:
@@ -118,26 +123,26 @@ class ParetoFront:
     x: Vector
     means: Array
     variances: Array
-    converged: bool
-    reason: str
 
-    def __repr__(self) -> str:
-        verdict = "Pareto front" if self.converged else "NOT CONVERGED: Pareto front"
-        lines = [
-            f"{verdict} of {len(self.x)} points: {self.reason}",
-            f"{'mean':>14}{'variance':>14}",
-        ]
+    def lines(self) -> list[str]:
         shown = np.unique(np.linspace(0, len(self.x) - 1, 9).round().astype(int))
-        return "\n".join(lines + [f"{self.means[i]:14.6g}{self.variances[i]:14.6g}" for i in shown])
+        table = self.to_frame().iloc[shown].to_string(index=False, float_format="{:.6g}".format)
+        return [f"Pareto front of {len(self.x)} points", *table.splitlines()]
+
+    def to_frame(self) -> Any:
+        """A row for each point, with the mean and the variance of its cost."""
+        import pandas as pd
+
+        return pd.DataFrame({"mean": self.means, "variance": self.variances})
 
     def draw(self, axes: Any) -> None:
+        """Draw the variance against the mean on a Matplotlib Axes."""
         axes.plot(self.means, self.variances, ".-")
         title = "Pareto front" + ("" if self.converged else ": NOT CONVERGED")
         axes.set(xlabel="mean cost", ylabel="variance", title=title)
 
-    def plot(self, path: str | Path | None = None) -> Any:
-        """Draw the variance against the mean. Collective."""
-        return plot.figure(self.problem.everyone, [self.draw], path)
+    def panels(self) -> list[plot.Panel]:
+        return [self.draw]
 
 
 def undominated(means: Array, variances: Array) -> np.ndarray:
@@ -148,7 +153,12 @@ def undominated(means: Array, variances: Array) -> np.ndarray:
 
 
 def mode(points: Array, space: Space) -> Array:
-    """The peak of a Gaussian kernel density through the rows, by mean shift. Collective."""
+    """The peak of a Gaussian kernel density through the rows, by mean shift. Collective.
+
+    K. Fukunaga and L. Hostetler, "The estimation of the gradient of a density function", IEEE
+    Transactions on Information Theory 21 (1975), 32-40. The iterate is kept as weights of the rows,
+    so that only their Gram matrix is needed, however large a field is.
+    """
     centred = points - points.mean(axis=0)
     gram, dimension = np.zeros((len(points), len(points))), 0
     for name, part in space.split(centred).items():
@@ -163,13 +173,13 @@ def mode(points: Array, space: Space) -> Array:
     width = len(points) ** (-1 / (dimension + 4))  # Scott's rule
 
     def kernels(weights: Array) -> Array:
-        """From each weighted mean of the points to every point."""
+        """The kernel between each weighted mean of the points and every point."""
         cross = weights @ gram
         squares = (cross * weights).sum(axis=-1, keepdims=True) - 2 * cross + gram.diagonal()
         return np.exp(-squares / (2 * width**2))
 
     weights = np.eye(len(points))
     weights = weights[kernels(weights).sum(axis=1).argmax()]
-    for _ in range(200):
+    for _ in range(MEAN_SHIFT_STEPS):
         weights = kernels(weights) / kernels(weights).sum()
     return space.clip(weights @ points)

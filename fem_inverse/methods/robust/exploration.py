@@ -1,29 +1,32 @@
 """Robust calibration from a small budget of runs, without derivatives: for few unknowns."""
 
-import warnings
 from collections.abc import Iterable
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
 from fem_inverse.ensemble import Ensemble
 from fem_inverse.errors import SolveError
-from fem_inverse.optimize.fit import ConvergenceWarning
 from fem_inverse.problem.problem import Problem
-from fem_inverse.results.checkpoint import Checkpoint
+from fem_inverse.results.run import Run
 from fem_inverse.runtime.memory import check_memory
-from fem_inverse.runtime.progress import progress_bar
 from fem_inverse.spaces import Array, Seed
 
 from . import criteria as kinds
 from .conditions import Conditions, Distributions, labels, unit_design
 from .criteria import Criterion
-from .kriging import Kriging
+from .kriging import Kriging, check_scikit_learn
 from .landscape import Landscape, pairs
-from .runs import Runs, box, freeze, krige
+from .runs import Runs, box, failure_doubts, freeze, krige
 
-MOST = 12
+MAX_VARIABLES = 12
 """Controls and conditions together. Beyond this a surrogate needs more runs than adjoints do."""
+RETUNE_AFTER = 1.4
+"""The costly search for kriging's hyperparameters is repeated when the runs have grown so much."""
+RESOLUTION = 2e-3
+"""Runs are placed to this share of each variable's range. Two that are closer tell no more than
+one, and make kriging's matrix singular."""
 
 
 def explore(
@@ -49,15 +52,16 @@ def explore(
         runs: The whole budget.
         initial: The size of the design; by default a third, or all if there are no criteria.
     """
+    check_scikit_learn()
     guides = [criteria] if isinstance(criteria, Criterion | str | type) else list(criteria)
     for criterion in guides:
         kinds.check_criterion(criterion)
     split, groups = Conditions(problem, conditions), problem.tasks(ensemble)
     space, size = split.nominal.space, problem.space.dimension
-    if not space.replicated or size > MOST:
+    if not space.replicated or size > MAX_VARIABLES:
         raise ValueError(
-            f"explore takes up to {MOST} scalars, but there are {size} values. Use calibrate, or "
-            "first reduce them with KarhunenLoeve or active_subspace."
+            f"explore takes up to {MAX_VARIABLES} scalars, but there are {size} values. Use "
+            "calibrate, or first reduce them with KarhunenLoeve or active_subspace."
         )
     for label, low, high in zip(labels(space), space.lower, space.upper, strict=True):
         if not -np.inf < low < high < np.inf:
@@ -72,25 +76,23 @@ def explore(
     controls = space.lower + shares[:, : space.size] * (space.upper - space.lower)
     points = pairs(controls, split.quantiles(shares[:, space.size :]))
     settings = {"criteria": guides, "design": points, "stream": stream}
-    with (
-        Checkpoint(checkpoint, problem, "explore", settings) as saved,
-        progress_bar(groups.everyone, "explore", progress, runs) as bar,
-    ):
 
-        def run(point: Array) -> tuple[Array, float, str]:
-            bar.update(groups.groups)
-            try:
-                return point, split.fix(point[space.size :]).at(point[: space.size]).value, ""
-            except SolveError as error:
-                return point, np.nan, str(error)
+    def solve(point: Array) -> tuple[Array, float, str]:
+        """The point, its cost, and what the model said if it failed."""
+        try:
+            return point, split.fix(point[space.size :]).at(point[: space.size]).value, ""
+        except SolveError as error:
+            return point, np.nan, str(error)
 
-        done, kernel, tuned = saved.map(groups, run, points), None, 0
+    options: Any = {"checkpoint": checkpoint, "progress": progress, "ensemble": groups}
+    with Run("explore", problem, settings, total=runs, **options) as run:
+        done, kernel, tuned = run.map(solve, points), None, 0
         if sum(not failure for *_, failure in done) < size + 2:
             cause = next(failure for *_, failure in done if failure)
             raise SolveError(f"Nearly all runs failed. Narrow the bounds. The first said: {cause}")
         while True:
             points, costs = (np.array([record[i] for record in done]) for i in (0, 1))
-            if len(done) >= min(1.4 * tuned, runs):
+            if len(done) >= min(RETUNE_AFTER * tuned, runs):
                 kernel, tuned = None, len(done)
             kriging = krige(split, points, costs, kernel)
             # Ranks on unlike processors may round differently, and must not choose differently.
@@ -98,15 +100,13 @@ def explore(
             if len(done) >= runs:
                 break
             proposals = _round(split, kriging, guides, [stream, len(done)])[: runs - len(done)]
-            done += saved.map(groups, run, groups.everyone.bcast(proposals))
-    failures = [failure for *_, failure in done if failure]
-    if failures:
-        message = f"{len(failures)} of {runs} runs failed. The first said: {failures[0]}"
-        warnings.warn(message, ConvergenceWarning, 2)
-    families = {name: freeze(given) for name, given in conditions.items()}
-    result = Runs(problem, families, points, costs, initial, kernel, failures)
-    vars(result)["_split"] = split  # a user's own distribution cannot be rebuilt from its name
-    return result
+            done += run.map(solve, groups.everyone.bcast(proposals))
+        failures = [failure for *_, failure in done if failure]
+        families = {name: freeze(given) for name, given in conditions.items()}
+        record = (problem, families, points, costs, initial, kernel, failures)
+        best = points[np.nanargmin(costs), : space.size]
+        doubts = (*failure_doubts(failures), *split.surrogate_doubts(best))
+        return run.finish(Runs(*record, split, doubts=doubts))
 
 
 def _round(split: Conditions, kriging: Kriging, guides: list, seed: list[int]) -> list[Array]:
@@ -114,12 +114,14 @@ def _round(split: Conditions, kriging: Kriging, guides: list, seed: list[int]) -
     (lower, upper), count = box(split), 64 * min(split.space.size, 4)
     shares = unit_design("sobol", 1024, len(lower), np.random.default_rng(seed))
     anywhere = lower + np.clip(1.1 * shares - 0.05, 0, 1) * (upper - lower)  # some on the faces
-    proposals = []
+    proposals, near = [], RESOLUTION * (upper - lower)
     for number, criterion in enumerate([*guides, None]):
         if criterion is not None:
-            point = Landscape(split, kriging, criterion, count, 2e-3, [*seed, number]).proposal()
+            point = Landscape(
+                split, kriging, criterion, count, RESOLUTION, [*seed, number]
+            ).proposal()
         # A run that all but repeats another would tell nothing.
-        if criterion is None or (abs(kriging.points - point) < 2e-3 * (upper - lower)).all(1).any():
+        if criterion is None or (abs(kriging.points - point) < near).all(axis=1).any():
             scale = kriging(anywhere) if kriging.kernel.log else 1.0
             best = (kriging.std(anywhere) / scale).argmax()
             point, anywhere = anywhere[best], np.delete(anywhere, best, axis=0)

@@ -1,14 +1,17 @@
 """A Gaussian process through the costs of some runs, by scikit-learn."""
 
 import warnings
+from importlib.util import find_spec
 from typing import Any, NamedTuple
 
 import numpy as np
 
+from fem_inverse.runtime.records import stored
 from fem_inverse.spaces import Array
 
 
-class Kernel(NamedTuple):
+@stored("Kernel")
+class Hyperparameters(NamedTuple):
     """What kriging learns from the runs, besides their values.
 
     Attributes:
@@ -22,15 +25,27 @@ class Kernel(NamedTuple):
     theta: Array | None = None
 
 
+def check_scikit_learn() -> None:
+    if find_spec("sklearn") is None:
+        raise ImportError(
+            "Kriging needs scikit-learn, which is not installed. Get it with `pip install "
+            "'fem_inverse[kriging]'` or `conda install -c conda-forge scikit-learn`."
+        )
+
+
 class Kriging:
-    """The cost at rows of points, of which the box runs from `lower` to `upper`.
+    """A Gaussian process through the `costs` at rows of `points`, as a function of such rows.
+
+    The box from `lower` to `upper` is scaled to the unit cube and the costs are standardised, so
+    the bounds on the hyperparameters hold in any units.
 
     With no `theta` in the kernel, those of greatest likelihood are found. Nothing communicates.
     """
 
     def __init__(
-        self, lower: Array, upper: Array, points: Array, costs: Array, kernel: Kernel
+        self, lower: Array, upper: Array, points: Array, costs: Array, kernel: Hyperparameters
     ) -> None:
+        check_scikit_learn()
         from sklearn.gaussian_process import GaussianProcessRegressor, kernels
 
         self.lower, self.upper, self.points, self.costs = lower, upper, points, costs
@@ -56,11 +71,16 @@ class Kriging:
     def tuned(cls, lower: Array, upper: Array, points: Array, costs: Array) -> "Kriging":
         """The likeliest of rough and smooth processes, for the cost and for its logarithm."""
         scales = [False, True] if costs.min() > 0 else [False]
-        kernels = [Kernel(smoothness, log) for smoothness in (2.5, np.inf) for log in scales]
+        kernels = [
+            Hyperparameters(smoothness, log) for smoothness in (2.5, np.inf) for log in scales
+        ]
         return max((cls(lower, upper, points, costs, k) for k in kernels), key=lambda f: f.evidence)
 
     def believing(self, new: Array) -> "Kriging":
-        """The process after runs that give what it predicts: as certain as after true ones."""
+        """The process after imagined runs at `new` that give what it predicts.
+
+        Its mean stays the same, but its variance falls as it would after true runs.
+        """
         points, costs = np.vstack([self.points, new]), np.append(self.costs, self(new))
         return Kriging(self.lower, self.upper, points, costs, self.kernel)
 
@@ -68,6 +88,7 @@ class Kriging:
         return (points.reshape(-1, len(self.lower)) - self.lower) / (self.upper - self.lower)
 
     def _chunks(self, points: Array) -> list[Array]:
+        """The scaled points, in parts whose covariances with the runs fit a processor's cache."""
         rows = self._unit(points)
         return np.array_split(rows, 1 + len(rows) * len(self.costs) // 2**17)
 

@@ -7,11 +7,15 @@ import numpy as np
 
 from fem_inverse.spaces import Array
 
-from . import criteria
-from .chaos import Chaos
+from .chaos import CostPolynomial
 from .conditions import EXCHANGES, Conditions, extremes, unit_design
 from .criteria import Criterion, expected_improvement
 from .kriging import Kriging
+from .smoothing import TINY
+
+DIFFERENCE_STEP = 1e-3
+"""The step of central differences on a surrogate, as a share of each range. Kriging's matrix is
+nearly singular, so its predictions have too few digits for a smaller one."""
 
 
 def pairs(controls: Array, scenarios: Array) -> Array:
@@ -19,6 +23,26 @@ def pairs(controls: Array, scenarios: Array) -> Array:
     shape = np.broadcast_shapes(controls.shape[:-1], scenarios.shape[:-1])
     parts = [np.broadcast_to(part, (*shape, part.shape[-1])) for part in (controls, scenarios)]
     return np.concatenate(parts, axis=-1)
+
+
+def minimize_in_box(
+    loss: Callable[[Array], tuple[float, Array]], start: Array, low: Array, high: Array, size: float
+) -> tuple[Array, float]:
+    """The nearest minimiser of a loss with its gradient, and the minimum, by SciPy's L-BFGS-B.
+
+    Its tolerances are absolute, so it works in the unit cube, and on the loss divided by `size`.
+    """
+    from scipy.optimize import minimize
+
+    span, size = high - low, size or 1.0
+
+    def scaled(shares: Array) -> tuple[float, Array]:
+        value, gradient = loss(low + span * shares)
+        return value / size, span * gradient / size
+
+    shares = (start - low) / np.where(span > 0, span, 1.0)
+    found = minimize(scaled, shares, jac=True, bounds=[(0, 1)] * len(span))
+    return np.minimum(low + span * found.x, high), found.fun * size
 
 
 class Landscape:
@@ -32,7 +56,7 @@ class Landscape:
     def __init__(
         self,
         conditions: Conditions,
-        surrogate: Kriging | Chaos,
+        surrogate: Kriging | CostPolynomial,
         criterion: Criterion,
         count: int,
         precision: float,
@@ -40,12 +64,8 @@ class Landscape:
     ) -> None:
         self.surrogate, self.criterion, self.precision = surrogate, criterion, precision
         self.space, self.rng = conditions.nominal.space, np.random.default_rng(seed)
-        self.scenarios = conditions.mean[None]
         self.lower, self.upper = conditions.lower, conditions.upper
-        if criterion.over == "box":
-            self.scenarios = conditions.spanning(count, "sobol", self.rng, 2 * count)
-        elif criterion.over == "distribution":
-            self.scenarios = conditions.draw(count, "sobol", self.rng)
+        self.scenarios = conditions.sample(criterion.over, count, "sobol", self.rng, 2 * count)
         size = self.space.size
         shares = np.vstack([extremes(size), unit_design("sobol", 32 * size, size, self.rng)])
         self.candidates = self.space.lower + shares * (self.space.upper - self.space.lower)
@@ -81,29 +101,32 @@ class Landscape:
 
     @cached_property
     def units(self) -> Array:
-        """What the costs are divided by. Where a surrogate dips to zero, its doubt stands in."""
+        """What the costs are divided by: for a relative criterion, each scenario's least cost.
+
+        A surrogate may dip to zero or below, so it is taken as at least its standard deviation.
+        """
         if not self.criterion.relative:
             return np.ones(len(self.scenarios))
-        return np.maximum(self.minima[1], self._doubt_of_minima + 1e-100)
+        return np.maximum(self.minima[1], self._std_of_minima + TINY)
 
     @cached_property
-    def _doubt_of_minima(self) -> Array:
+    def _std_of_minima(self) -> Array:
         return self.surrogate.std(pairs(self.minima[0], self.scenarios))
 
     def costs(self, controls: Array) -> Array:
         """What the criterion sees, with the scenarios as a new last axis."""
         return self.surrogate(pairs(controls[..., None, :], self.scenarios)) / self.units
 
-    def doubts(self, controls: Array, costs: Array) -> Array:
-        """The standard deviations of those."""
+    def std(self, controls: Array, costs: Array) -> Array:
+        """The surrogate's standard deviations of the `costs` at these controls."""
         std = self.surrogate.std(pairs(controls[..., None, :], self.scenarios))
         if self.criterion.relative:
-            std = np.hypot(std, costs * self._doubt_of_minima)
+            std = np.hypot(std, costs * self._std_of_minima)
         return std / self.units
 
-    def error(self, statistic: Callable[[Array], Array], costs: Array, doubts: Array) -> Array:
+    def error(self, statistic: Callable[[Array], Array], costs: Array, std: Array) -> Array:
         """How far a statistic moves if all costs are off by one deviation, in the worst way."""
-        shift = self.criterion.worse(costs) * doubts
+        shift = self.criterion.worse(costs) * std
         return np.abs(statistic(costs + shift) - statistic(costs - shift)) / 2
 
     def best(self) -> Array:
@@ -111,9 +134,13 @@ class Landscape:
         return self._search(lambda k: self.criterion.loss(self.costs(k)))[0][0]
 
     def sharpened(self) -> Array:
-        """`best`, but for an extreme with the scenarios added that lie beyond all the others."""
-        best, sign = self.best(), 1 if isinstance(self.criterion, criteria.GlobalMinimum) else -1
-        for _ in range(EXCHANGES if self.criterion.over == "box" else 0):
+        """The best controls. For an extreme cost, the scenario where it occurs is sought as well.
+
+        That scenario joins the others and the controls are sought again, until it adds no more than
+        a millionth of the costs' spread.
+        """
+        best, sign = self.best(), -self.criterion.extreme
+        for _ in range(EXCHANGES if sign else 0):
             costs = sign * self.costs(best)
             scenario, cost = self._climb(best, self.scenarios[costs.argmin()], sign, costs.std())
             if not cost < costs.min() - 1e-6 * costs.std():
@@ -125,22 +152,26 @@ class Landscape:
 
     def _climb(self, k: Array, u: Array, sign: int, scale: float) -> tuple[Array, float]:
         """The nearest minimum of `sign` times the cost. For the least cost, k moves as well."""
-        from scipy.optimize import minimize
-
         low, high = (self.space.lower, self.space.upper) if sign > 0 else (k, k)
-        low, span = pairs(low, self.lower), pairs(high - low, self.upper - self.lower)
-        found = minimize(
-            lambda shares: sign * float(self.surrogate(low + span * shares)) / (scale or 1.0),
-            (pairs(k, u) - low) / np.where(span > 0, span, 1.0),
-            bounds=[(0, 1)] * len(span),
-            options={"eps": 1e-5, "maxiter": 50},  # kriging has too few digits for a smaller step
-        )
-        return (low + span * found.x)[len(k) :], found.fun * (scale or 1.0)
+        span = pairs(self.space.upper - self.space.lower, self.upper - self.lower)
+        steps = np.diag(DIFFERENCE_STEP * span)
+
+        def loss(point: Array) -> tuple[float, Array]:
+            slopes = (self.surrogate(point + steps) - self.surrogate(point - steps)) / 2
+            return sign * float(self.surrogate(point)), sign * slopes / steps.diagonal()
+
+        ends = pairs(low, self.lower), pairs(high, self.upper)
+        point, least = minimize_in_box(loss, pairs(k, u), *ends, scale)
+        return point[len(k) :], least
 
     def proposal(self) -> Array:
-        """Controls by expected improvement of the criterion, then the scenario most in doubt."""
+        """The point for the next run.
+
+        Its controls have the greatest expected improvement of the criterion, and its scenario is
+        the one that the criterion is most interested in there.
+        """
         criterion = self.criterion
-        if isinstance(criterion, criteria.MostLikelyMinimizer):  # improvement of the profile
+        if criterion.modal:  # the run that is expected to lower a scenario's least cost most
             own, least = self.minima
             points = pairs(self.candidates[:, None], self.scenarios)
             points = np.concatenate([points, pairs(own, self.scenarios)[None]])
@@ -150,14 +181,13 @@ class Landscape:
         near = best + 0.1 * (self.candidates[::4] - self.candidates.mean(axis=0))
         controls = np.vstack([best, self.space.clip(near), self.candidates])
         costs = self.costs(controls)
-        doubts, losses = self.doubts(controls, costs), criterion.loss(costs)
-        error = self.error(criterion.loss, costs, doubts)
+        std, losses = self.std(controls, costs), criterion.loss(costs)
+        error = self.error(criterion.loss, costs, std)
         k = expected_improvement(losses.min() - losses, error).argmax()
-        u = criterion.interest(costs[k], doubts[k]).argmax()
+        u = criterion.interest(costs[k], std[k]).argmax()
         point = pairs(controls[k], self.scenarios[u])
         # A ratio is in doubt through its denominator too.
-        if criterion.relative and costs[k, u] * self._doubt_of_minima[u] > self.surrogate.std(
-            point
-        ):
+        of_denominator = costs[k, u] * self._std_of_minima[u] if criterion.relative else 0.0
+        if of_denominator > self.surrogate.std(point):
             return pairs(self.minima[0][u], self.scenarios[u])
         return point

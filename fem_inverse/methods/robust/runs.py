@@ -1,38 +1,50 @@
 """A set of model runs, and the estimates that surrogates through them give."""
 
-import warnings
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import InitVar
 from functools import cached_property, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from fem_inverse.optimize.fit import ConvergenceWarning
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results import plot
+from fem_inverse.results.result import Result
+from fem_inverse.results.run import Run
+from fem_inverse.runtime.doubts import Doubt
+from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array
 
 from . import criteria as kinds
-from .chaos import Chaos
+from .chaos import CostPolynomial
 from .conditions import Conditions, labels
 from .criteria import Criterion
 from .estimates import ParetoFront, RobustFit, mode, undominated
-from .kriging import Kernel, Kriging
-from .landscape import Landscape, pairs
+from .kriging import Hyperparameters, Kriging
+from .landscape import Landscape, minimize_in_box, pairs
 
-FEWEST = 10
-"""Runs for each variable. With fewer, a surrogate may be sure of itself and wrong."""
+RUNS_PER_VARIABLE = 10
+"""With fewer runs for each variable, a surrogate may be sure of itself and wrong."""
+SCENARIOS = 1024
+"""Criteria are taken over so many Sobol points, whose error is well below a surrogate's."""
+PRECISION = 1e-4
+"""Optima on a surrogate are found to this share of each control's range."""
 
 
 def box(split: Conditions) -> tuple[Array, Array]:
+    """The lower and upper ends of the controls, followed by those of the conditions."""
     space = split.nominal.space
     return pairs(space.lower, split.lower), pairs(space.upper, split.upper)
 
 
-def krige(split: Conditions, points: Array, costs: Array, kernel: Kernel | None) -> Kriging:
-    """Where a run failed the process learns nothing, but stops asking for another."""
+def krige(
+    split: Conditions, points: Array, costs: Array, kernel: Hyperparameters | None
+) -> Kriging:
+    """Kriging through the runs, with new hyperparameters if none are given or they no longer fit.
+
+    A failed run leaves the predictions as they are. It lowers their variance as any run does, so
+    that no further runs are spent there.
+    """
     solved = ~np.isnan(costs)
     known = (*box(split), points[solved], costs[solved])
     if kernel is None or (kernel.log and costs[solved].min() <= 0):
@@ -48,15 +60,24 @@ def freeze(given: Any) -> list[tuple[str, tuple, dict]]:
     return [(d.dist.name, d.args, d.kwds) for d in each]
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Runs:
+def failure_doubts(failures: list[str]) -> tuple[Doubt, ...]:
+    message = f"{len(failures)} runs FAILED. The first said: "
+    return tuple(Doubt("failed_solves", message + first) for first in failures[:1])
+
+
+@record("Runs", lambda old: old | {"doubts": failure_doubts(old["failures"])})
+class Runs(Result):
     """Runs of a model, from which surrogates estimate any criterion. Its methods are collective.
+
+    Failed runs are a doubt of the set. An estimate shares it if one lies next to the points that
+    the estimate rests on.
 
     Attributes:
         conditions: For each condition, the SciPy names and arguments of its distributions.
         points: For each run the controls, as logarithms where `log=True`, then the conditions.
         costs: NaN where the run failed.
         initial: How many runs came from the design.
+        kernel: The hyperparameters of kriging.
         failures: What each failed run said.
     """
 
@@ -65,12 +86,20 @@ class Runs:
     points: Array
     costs: Array
     initial: int
-    kernel: Kernel
+    kernel: Hyperparameters
     failures: list[str]
+    live: InitVar[Conditions | None] = None
+
+    def __post_init__(self, live: Conditions | None) -> None:
+        # A user's own distribution cannot be rebuilt from its name, so it is kept in memory.
+        object.__setattr__(self, "live", live)
 
     @cached_property
     def _split(self) -> Conditions:
         from scipy import stats
+
+        if self.live is not None:
+            return self.live
 
         def thaw(family: str, arguments: tuple, keywords: dict) -> Any:
             if not isinstance(getattr(stats, family, None), stats.rv_continuous):
@@ -89,31 +118,34 @@ class Runs:
         return krige(self._split, self.points, self.costs, self.kernel)
 
     @cached_property
-    def chaos(self) -> Chaos:
+    def chaos(self) -> CostPolynomial:
         """The polynomial, whose `moments(controls)` are the mean, the variance and gradients."""
         solved = ~np.isnan(self.costs)
-        return Chaos(self._split, self.points[solved], self.costs[solved])
+        return CostPolynomial(self._split, self.points[solved], self.costs[solved])
 
     def _landscape(self, criterion: Criterion, surrogate: str = "kriging") -> Landscape:
         kinds.check_criterion(criterion)
         if surrogate not in ("kriging", "chaos"):
             raise ValueError(f'surrogate must be "kriging" or "chaos", not {surrogate!r}.')
-        return Landscape(self._split, getattr(self, surrogate), criterion, 1024, 1e-4, 0)
+        stand_in = self.chaos if surrogate == "chaos" else self.kriging
+        return Landscape(self._split, stand_in, criterion, SCENARIOS, PRECISION, 0)
 
-    def _verdict(
-        self, used: Array, error: float, size: float, tolerance: float
-    ) -> tuple[bool, str]:
-        """Whether to trust a result that rests on the surrogate at the points `used`."""
+    def _verdict(self, used: Array, error: float, allowed: float) -> tuple[list[Doubt], str]:
+        """The doubts of a result that rests on the surrogate at `used`, and what was checked."""
         from scipy.spatial import KDTree
 
         count, span = len(self.costs), np.subtract(*box(self._split))
-        if np.isnan(self.costs[KDTree(self.points / span).query(used / span)[1]]).any():
-            return False, "the model failed in runs next to it. Narrow the bounds"
-        if count < FEWEST * len(span):
-            return False, f"{count} runs are too few to judge the error. Make {FEWEST * len(span)}"
-        reason = f"{count} runs leave an error of about {error:.2g}"
-        enough = bool(error <= tolerance * abs(size))
-        return enough, reason if enough else f"{reason}, which is beyond the tolerance. Run more"
+        nearest = KDTree(self.points / span).query(used / span)[1]
+        checked = f"{count} runs leave an error of about {error:.2g}"
+        doubts = [doubt for doubt in self.doubts if doubt.kind != "failed_solves"]
+        if np.isnan(self.costs[nearest]).any():
+            message = "the model failed in runs next to it. Narrow the bounds"
+            doubts.append(Doubt("failed_solves", message))
+        if count < (needed := RUNS_PER_VARIABLE * len(span)):
+            doubts.append(Doubt("few_runs", f"{count} runs are too few to judge. Make {needed}"))
+        elif not error <= allowed:
+            doubts.append(Doubt("surrogate", f"{checked}, which is beyond the tolerance. Run more"))
+        return doubts, checked
 
     def estimate(
         self, criterion: Criterion, surrogate: str = "kriging", tolerance: float = 0.02
@@ -126,40 +158,28 @@ class Runs:
                 is within this share of it.
         """
         landscape, split = self._landscape(criterion, surrogate), self._split
-        modal = isinstance(criterion, kinds.MostLikelyMinimizer)
+        modal = criterion.modal
         if criterion.relative:
             kinds.check_positive(self.costs[~np.isnan(self.costs)])
         minimizers = landscape.minima[0] if modal or criterion.relative else None
         k = mode(landscape.minima[0], split.nominal.space) if modal else landscape.sharpened()
-        exact = None
-        if surrogate == "chaos" and isinstance(criterion, kinds.Moments):
-            k, exact = self._polish(np.array(criterion.weights), k)
+        value = None
+        if surrogate == "chaos" and (weights := criterion.weights):  # these moments are exact
+            loss: Any = lambda k: tuple(np.dot(weights, part) for part in self.chaos.moments(k))
+            ends = landscape.space.lower, landscape.space.upper
+            k, value = minimize_in_box(loss, k, *ends, abs(loss(k)[0]))
         costs = landscape.costs(k)
-        value = float(criterion.value(costs)) if exact is None else exact
-        error = float(landscape.error(criterion.value, costs, landscape.doubts(k, costs)))
+        value = float(criterion.value(costs) if value is None else value)
+        error = float(landscape.error(criterion.value, costs, landscape.std(k, costs)))
         # An optimum of zero is judged against the criterion's size elsewhere.
         elsewhere = np.abs(criterion.value(landscape.costs(landscape.candidates[::8]))).max()
         used, size = pairs(k, landscape.scenarios), max(abs(value), 1e-3 * elsewhere)
-        outcome = (value, *self._verdict(used, error, size, tolerance))
-        if isinstance(criterion, kinds.Probability | kinds.RelativeRegret) and not value:
-            outcome = (0.0, False, "no scenario meets the threshold. Raise it")
-        k, outcome = self.problem.comm.bcast((k, outcome))
+        doubts, checked = self._verdict(used, error, tolerance * size)
+        # Ranks on unlike processors may round differently, and must not answer differently.
+        k, value, doubts = self.problem.comm.bcast((k, value, doubts + criterion.doubts(costs)))
         sample = landscape.scenarios, costs * landscape.units, minimizers
-        return RobustFit.of(split, criterion, k, outcome, *sample)
-
-    def _polish(self, weights: Array, start: Array) -> tuple[Array, float]:
-        """Descend on the polynomial's own moments."""
-        from scipy.optimize import minimize
-
-        space = self._split.nominal.space
-        span, size = space.upper - space.lower, abs(weights @ self.chaos.moments(start)[0]) or 1.0
-
-        def loss(shares: Array) -> tuple[float, Array]:
-            moments, gradients = self.chaos.moments(space.lower + span * shares)
-            return float(weights @ moments / size), span * (weights @ gradients) / size
-
-        found = minimize(loss, (start - space.lower) / span, jac=True, bounds=[(0, 1)] * len(span))
-        return space.clip(space.lower + span * found.x), found.fun * size
+        with Run("estimate", self.problem) as run:
+            return run.finish(RobustFit.of(split, criterion, k, value, *sample, doubts, checked))
 
     def pareto_front(self, surrogate: str = "kriging", tolerance: float = 0.02) -> ParetoFront:
         """The front of mean and variance among many controls, its concave parts included."""
@@ -174,27 +194,34 @@ class Runs:
             around = front[np.linspace(0, len(front) - 1, len(moves)).astype(int)] + moves
             controls = np.vstack([front, landscape.space.clip(around)])
         means, variances = costs.mean(axis=1), costs.var(axis=1)
-        error = landscape.doubts(front[[0, -1]], costs[[0, -1]]).mean(axis=1).max()
+        error = landscape.std(front[[0, -1]], costs[[0, -1]]).mean(axis=1).max()
         used = pairs(front[:, None], landscape.scenarios[:64])
-        converged, reason = self._verdict(used, error, np.abs(means).max(), tolerance)
-        if not converged:
-            warnings.warn(f"The Pareto front did not converge: {reason}", ConvergenceWarning, 2)
-        front, *rest = self.problem.comm.bcast((front, means, variances, converged, reason))
-        return ParetoFront(self.problem, np.array([self._split.join(k) for k in front]), *rest)
+        doubts, checked = self._verdict(used, error, tolerance * np.abs(means).max())
+        x = np.array([self._split.join(k) for k in self.problem.comm.bcast(front)])
+        means, variances, doubts = self.problem.comm.bcast((means, variances, tuple(doubts)))
+        result = ParetoFront(self.problem, x, means, variances, doubts=doubts, checked=checked)
+        with Run("pareto_front", self.problem) as run:
+            return run.finish(result)
 
-    def __repr__(self) -> str:
+    def lines(self) -> list[str]:
         shape = "Gaussian" if np.isinf(self.kernel.smoothness) else "Matérn"
-        lines = [
+        return [
             f"{len(self.costs)} runs, {self.initial} of them from the design: the budget is spent",
-            f"  costs from {np.nanmin(self.costs):.6g} to {np.nanmax(self.costs):.6g}",
-            f"  kriging of the {'log ' * self.kernel.log}cost with a {shape} kernel",
+            f"costs from {np.nanmin(self.costs):.6g} to {np.nanmax(self.costs):.6g}",
+            f"kriging of the {'log ' * self.kernel.log}cost with a {shape} kernel",
         ]
-        return "\n".join(lines + [f"  {len(self.failures)} FAILED: {f}" for f in self.failures[:1]])
 
-    def plot(
-        self, path: str | Path | None = None, estimates: Mapping[str, RobustFit] | None = None
-    ) -> Any:
-        """Draw kriging's J(k, u) with the runs and estimates, its statistics, and the minimisers.
+    def to_frame(self) -> Any:
+        """A row for each run, with its controls and conditions on their natural scale, and cost."""
+        import pandas as pd
+
+        nominal, size = self._split.nominal, self._split.nominal.space.size
+        controls = [nominal.natural.at(k).value for k in self.points[:, :size]]
+        rows = np.column_stack([controls, self.points[:, size:], self.costs])
+        return pd.DataFrame(rows, columns=[*labels(nominal.space), *self._split.labels, "cost"])
+
+    def panels(self, estimates: Mapping[str, RobustFit] | None = None) -> list[plot.Panel]:
+        """Kriging's J(k, u) with the runs and `estimates`, its statistics, and the minimisers.
 
         They are for the first control and condition, with the others at their best and mean.
         """
@@ -209,16 +236,14 @@ class Runs:
 
         def surface(axes: Any) -> None:
             costs = self.kriging(pairs(ks, us[:, None]))
-            axes.figure.colorbar(
-                axes.contourf(ks[:, 0], us[:, 0], costs, 30, cmap="bone_r"), ax=axes
-            )
+            axes.figure.colorbar(axes.contourf(ks[:, 0], us[:, 0], costs, 30, cmap="bone_r"))
             axes.plot(self.points[:, 0], self.points[:, space.size], "k.", markersize=3, zorder=3)
             axes.set(ylabel=plot.plain(split.labels[0]), title="J(k, u) and the runs")
 
         def statistics(axes: Any) -> None:
             costs = landscape.costs(ks)
-            for name, style in (("mean", "k-"), ("max", "k--"), ("std", "k:")):
-                axes.plot(ks[:, 0], getattr(costs, name)(axis=1), style, label=name)
+            for statistic, style in ((np.mean, "k-"), (np.max, "k--"), (np.std, "k:")):
+                axes.plot(ks[:, 0], statistic(costs, axis=1), style, label=statistic.__name__)
             axes.legend()
             axes.set(ylabel="cost", title="over the conditions")
 
@@ -231,10 +256,7 @@ class Runs:
             axes.set(xlabel=label, xlim=axes.get_xlim())
             lines = [axes.axvline(k, color=f"C{i}", lw=1.2) for i, k in enumerate(marks.values())]
             if lines and draw is minimizers:
-                axes.figure.legend(
-                    lines, map(plot.plain, marks), loc="outside lower center", ncols=5
-                )
+                names = map(plot.plain, marks)
+                axes.figure.legend(lines, names, loc="outside lower center", ncols=5)
 
-        panels = [partial(marked, draw=draw) for draw in (surface, statistics, minimizers)]
-        title = f"{len(self.failures)} runs FAILED" if self.failures else ""
-        return plot.figure(self.problem.everyone, panels, path, title)
+        return [partial(marked, draw=draw) for draw in (surface, statistics, minimizers)]

@@ -11,6 +11,8 @@ from fem_inverse.spaces import Array, Space
 
 STAGES = 3
 """Rounded statistics are minimised so many times, each time sharper."""
+TINY = 1e-100
+"""Stands in for a width or a standard deviation of zero. Even its cube does not underflow."""
 
 
 class Smooth(NamedTuple):
@@ -40,18 +42,22 @@ class Statistic(Map):
 
 
 def kink_width(costs: Array, stage: int) -> float:
-    """A tenth of the costs' spread at first, and a thousandth at last."""
-    return max(costs.std(), 1e-4 * abs(costs.mean()), 1e-100) * 0.1 ** (stage + 1)
+    """The width over which a maximum is rounded off: a tenth of the costs' spread at first, and a
+    thousandth at last. Costs that agree to four digits count as spread that far, so that the
+    width stays above the error of the solves.
+    """
+    return max(costs.std(), 1e-4 * abs(costs.mean()), TINY) * 0.1 ** (stage + 1)
 
 
 def step_width(costs: Array, step: float, stage: int) -> float:
-    """A width that spans all of the costs at first, and at last the root of their number.
+    """The width over which a step is rounded off. It spans all N costs at first, and √N at last.
 
     Any narrower, and the minimiser would follow single scenarios rather than their distribution.
+    The logistic function rises from 5% to 95% within three widths to either side.
     """
     spanned = round(len(costs) ** (1 - stage / (2 * STAGES - 2)))
     distance = np.sort(np.abs(costs - step))[max(spanned, 2) - 1]
-    return max(distance / 3, 1e-8 * abs(step), 1e-100)
+    return max(distance / 3, 1e-8 * abs(step), TINY)
 
 
 def moments(costs: Array, of_mean: float, of_variance: float) -> Smooth:
@@ -63,7 +69,7 @@ def moments(costs: Array, of_mean: float, of_variance: float) -> Smooth:
 
 
 def maximum(costs: Array, width: float) -> Smooth:
-    """Log-sum-exp."""
+    """The greatest cost, rounded off by the log-sum-exp function."""
     weights = softmax(costs / width)
     return Smooth(width * logsumexp(costs / width), weights, weights / width, weights)
 
@@ -78,7 +84,7 @@ def quantile(costs: Array, level: float, width: float) -> Smooth:
     """The threshold whose exceedance is `1 - level`."""
     from scipy.optimize import brentq
 
-    ends = costs.min() - 40 * width, costs.max() + 40 * width
+    ends = costs.min() - 40 * width, costs.max() + 40 * width  # where the steps round to 0 and 1
     excess = lambda t: expit((t - costs) / width).mean() - level
     value = brentq(excess, *ends, xtol=1e-14 * width, maxiter=500)
     _, slopes, bends = _steps(costs, value, width)
@@ -87,7 +93,11 @@ def quantile(costs: Array, level: float, width: float) -> Smooth:
 
 
 def tail_mean(costs: Array, level: float, width: float) -> Smooth:
-    """Rockafellar and Uryasev's `min over t of t + E (J - t)⁺/(1 - level)`, with a softplus."""
+    """The mean above a quantile, as `min over t of t + E (J - t)⁺/(1 - level)` with a softplus.
+
+    R. T. Rockafellar and S. Uryasev, "Optimization of conditional value-at-risk", Journal of Risk 2
+    (2000), 21-41.
+    """
     t, _, _, centre = quantile(costs, level, width)
     above, slopes, _ = _steps(costs, t, width)
     tail = len(costs) * (1 - level)

@@ -1,6 +1,9 @@
-"""Active subspaces: the few directions of a control or a condition in which the cost changes."""
+"""Active subspaces: the few directions of a control or a condition in which the cost changes.
 
-from dataclasses import dataclass
+P. G. Constantine, "Active Subspaces", SIAM (2015).
+"""
+
+from collections.abc import Callable
 from pathlib import Path
 from typing import Any
 
@@ -8,20 +11,27 @@ import numpy as np
 
 from fem_inverse.ensemble import Ensemble
 from fem_inverse.problem.parameterized import Coefficients, Parameterized
-from fem_inverse.problem.priors.gaussian import GaussianMeasure
-from fem_inverse.problem.priors.prior import Normal, Quadratic
+from fem_inverse.problem.priors.prior import Normal
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import check_names
 from fem_inverse.results import plot
+from fem_inverse.results.checkpoint import Vectors
+from fem_inverse.results.result import Result
+from fem_inverse.results.run import Run
 from fem_inverse.runtime.memory import check_memory
-from fem_inverse.runtime.progress import progress_bar
+from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array, Seed, Space, Vector
 
 from .conditions import Conditions, Distributions, unit_design
 
+QUANTILES = 4096
+"""The moments of a condition, or of its logarithm, come from a midpoint rule of this size."""
+NEGLIGIBLE = 1e-12
+"""An eigenvalue below this share of the largest is rounding error."""
 
-@dataclass(frozen=True, eq=False, repr=False)
-class ActiveSubspace:
+
+@record("ActiveSubspace")
+class ActiveSubspace(Result):
     """The result of `active_subspace`. Printing is not collective; all else is.
 
     Attributes:
@@ -38,20 +48,26 @@ class ActiveSubspace:
     directions: Vector
     samples: int
 
-    def __repr__(self) -> str:
-        shares = np.cumsum(self.eigenvalues) / self.eigenvalues.sum()
-        lines = [f"Active subspace of {self.name} from {self.samples} gradients"]
-        rows = enumerate(zip(self.eigenvalues[:8], shares, strict=False), 1)
-        return "\n".join(lines + [f"  {i}  {v:.4g}  ({s:.2%} so far)" for i, (v, s) in rows])
+    def lines(self) -> list[str]:
+        table = self.to_frame().head(8).to_string(float_format="{:.4g}".format)
+        return [f"active subspace of {self.name} from {self.samples} gradients", *table.split("\n")]
 
-    def plot(self, path: str | Path | None = None) -> Any:
-        """Draw the eigenvalues; a gap says where to cut."""
+    def to_frame(self) -> Any:
+        """A row for each direction, with its eigenvalue and the share of their sum up to it."""
+        import pandas as pd
+
+        shares = np.cumsum(self.eigenvalues) / self.eigenvalues.sum()
+        columns = {"eigenvalue": self.eigenvalues, "share so far": shares}
+        return pd.DataFrame(columns, index=1 + np.arange(len(shares)))
+
+    def panels(self) -> list[plot.Panel]:
+        """The eigenvalues. A gap between them says where to cut."""
 
         def spectrum(axes: Any) -> None:
             axes.semilogy(1 + np.arange(len(self.eigenvalues)), self.eigenvalues, ".-")
             axes.set(xlabel="direction", ylabel="mean squared slope", title=plot.plain(self.name))
 
-        return plot.figure(self.problem.everyone, [spectrum], path)
+        return [spectrum]
 
     def reduce(self, rank: int, bound: float | None = None) -> Problem:
         """The problem in which the unknown is a `Scalar` of coordinates along the first directions.
@@ -89,6 +105,7 @@ def active_subspace(
     samples: int = 32,
     seed: Seed = 0,
     ensemble: Ensemble | None = None,
+    checkpoint: str | Path | None = None,
     progress: bool = True,
 ) -> ActiveSubspace:
     """The eigenvectors of `E g gᵀ`, where g is the misfit's gradient in one unknown. Collective.
@@ -99,51 +116,60 @@ def active_subspace(
     Args:
         name: A control or a condition: a field, or an array of scalars.
         samples: The number of gradients, each one forward and one adjoint solve.
+        checkpoint: A folder in which to keep the gradients, and to resume from.
     """
     check_names([name], problem.parameters)
     space, groups, rng = problem.space, problem.tasks(ensemble), np.random.default_rng(seed)
     split = Conditions(problem, conditions) if conditions else None
     held = 32.0 * samples * (space.size + samples)
     check_memory(space.comm, held, f"A subspace from {samples} gradients", "Take fewer samples.")
-    shares = unit_design("lhs", samples, split.space.size if split else 1, rng)
-    xs, centre = np.tile(problem.initial, (samples, 1)), problem.initial.copy()
-    covariances: dict[str, Any] = {}
-    for key, block in space.blocks.items():
-        part, own = space.slices[key], Space(space.comm, {key: block})
-        if split is not None and key in split.space.blocks:
-            scale = np.log if problem.parameters[key].log else np.asarray
-            grid = (np.arange(4096)[:, None] + np.full(split.space.size, 0.5)) / 4096
-            draws, fine = (
-                scale(split.space.split(split.quantiles(s))[key]) for s in (shares, grid)
-            )
-            xs[:, part], centre[part], covariances[key] = draws, fine.mean(0), fine.var(0).__mul__
-        elif isinstance(prior := problem.prior.get(key), Quadratic):
-            measure = GaussianMeasure(prior, own)
-            xs[:, part] = own.clip(measure.mean + measure.correlate(own.normal(rng, samples)))
-            centre[part], covariances[key] = measure.mean, measure.covariance
-        elif own.replicated and np.isfinite(span := own.upper - own.lower).all():
-            xs[:, part] = own.lower + span * rng.random((samples, own.size))
-            centre[part], covariances[key] = own.lower + span / 2, (span**2 / 12).__mul__
+    xs, centre, covariances = _spread(problem, split, samples, rng)
     if name not in covariances:
         raise ValueError(
             f"Nothing says how {name!r} varies. Make it a condition, or give it a Gaussian prior "
             "or, for scalars, bounds."
         )
-    with progress_bar(groups.everyone, "active subspace", progress, samples) as bar:
+    settings = {"samples": samples, "the points": problem.digest(xs)}
+    options: Any = {"checkpoint": checkpoint, "progress": progress, "ensemble": groups}
+    with Run("active_subspace", problem, settings, total=samples, **options) as run:
+        found = run.map(lambda x: Vectors(problem.likelihood.at(x).adjoint(np.ones(1))), xs)
+        gradients = np.array([gradient.array[space.slices[name]] for gradient in found])
+        # The method of snapshots: the matrix has the size of the sample, not that of the field.
+        images = covariances[name](gradients)
+        gram = Space(space.comm, {name: space.blocks[name]}).pair(gradients, images)
+        values, vectors = np.linalg.eigh(gram / samples)
+        kept = np.flatnonzero(values > NEGLIGIBLE * values[-1])[::-1]
+        if not len(kept):
+            raise ValueError(f"The misfit does not depend on {name!r}. Fix it.")
+        values, vectors = values[kept], vectors[:, kept]
+        vectors *= np.sign(vectors[0] + (vectors[0] == 0))  # the same signs on any number of ranks
+        directions = space.join({name: (vectors / np.sqrt(samples * values)).T @ images}, len(kept))
+        subspace = (problem, name, values, centre, directions, samples)
+        return run.finish(ActiveSubspace(*subspace, doubts=problem.doubts_at(centre)))
 
-        def gradient(x: Array) -> Array:
-            bar.update(groups.groups)
-            return problem.likelihood.at(x).adjoint(np.ones(1))[space.slices[name]]
 
-        gradients = np.array(groups.map(gradient, xs))
-    # The method of snapshots: the matrix has the size of the sample, not that of the field.
-    images = covariances[name](gradients)
-    gram = Space(space.comm, {name: space.blocks[name]}).pair(gradients, images)
-    values, vectors = np.linalg.eigh(gram / samples)
-    kept = np.flatnonzero(values > 1e-12 * values[-1])[::-1]
-    if not len(kept):
-        raise ValueError(f"The misfit does not depend on {name!r}. Fix it.")
-    values, vectors = values[kept], vectors[:, kept]
-    vectors *= np.sign(vectors[0] + (vectors[0] == 0))  # the same signs on any number of ranks
-    directions = space.join({name: (vectors / np.sqrt(samples * values)).T @ images}, len(kept))
-    return ActiveSubspace(problem, name, values, centre, directions, samples)
+def _spread(
+    problem: Problem, split: Conditions | None, samples: int, rng: np.random.Generator
+) -> tuple[Array, Array, dict[str, Callable[[Array], Array]]]:
+    """Samples of `x`, their mean, and the action of the covariance of each unknown that varies."""
+    shares = unit_design("lhs", samples, split.space.size if split else 1, rng)
+    xs, centre = np.tile(problem.initial, (samples, 1)), problem.initial.copy()
+    covariances: dict[str, Callable[[Array], Array]] = {}
+    for key, part in problem.space.slices.items():
+        law = problem.distribution(key)
+        if split is not None and key in split.space.blocks:
+            scale = np.log if problem.parameters[key].log else np.asarray
+            grid = (np.arange(QUANTILES)[:, None] + np.full(split.space.size, 0.5)) / QUANTILES
+            draws, fine = (
+                scale(split.space.split(split.quantiles(s))[key]) for s in (shares, grid)
+            )
+            xs[:, part], centre[part], covariances[key] = draws, fine.mean(0), fine.var(0).__mul__
+        elif prior := law.gaussian:
+            xs[:, part] = law.space.clip(
+                prior.mean + prior.correlate(law.space.normal(rng, samples))
+            )
+            centre[part], covariances[key] = prior.mean, prior.covariance
+        elif law.space.replicated and np.isfinite(span := law.upper - law.lower).all():
+            xs[:, part] = law.lower + span * rng.random((samples, len(span)))
+            centre[part], covariances[key] = law.lower + span / 2, (span**2 / 12).__mul__
+    return xs, centre, covariances

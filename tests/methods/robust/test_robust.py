@@ -3,6 +3,7 @@
 The cost is `J(k, u) = 1 + (k - u)²`, and u has the density `2u` on [0, 1]: mean 2/3, variance 1/18.
 """
 
+import sys
 from functools import cache, partial
 
 import numpy as np
@@ -24,32 +25,32 @@ C = fi.criteria
 SKEWED = {"u": stats.beta(2, 1)}
 
 
-class Toy(Map):
+class Toy(fi.Model):
     """A model whose readings are `matrix @ (k, u) + offset`, and which fails beyond `limit`."""
 
-    def __init__(self, comm, declared, matrix, offset, limit=np.inf, known=None, calls=None):
-        vars(self).update(locals(), known=known or {}, calls=[] if calls is None else calls)
-        self.parameters = {n: p for n, p in declared.items() if n not in self.known}
-        self.domain = Space(comm, {n: p.block for n, p in self.parameters.items()})
-        self.whole = Space(comm, {n: p.block for n, p in declared.items()})
-        self.codomain = Space(comm, {"data": Block(len(offset))})
-
-    def fix(self, **values):
-        given = (self.comm, self.declared, self.matrix, self.offset, self.limit)
-        return Toy(*given, self.known | values, self.calls)
+    def __init__(self, comm, declared, matrix, offset, limit):
+        super().__init__(comm, declared)
+        self.matrix, self.offset, self.limit, self.calls = matrix, offset, limit, []
 
     def observe(self, observations, losses=()):
-        return self
+        return self.with_fixed(ToyReadings(self))
 
-    flatten = None
+    def identity(self, observations):
+        return self.matrix.tolist()
+
+
+class ToyReadings(Map):
+    def __init__(self, model):
+        self.model = model
+        self.domain = Space(model.comm, {n: p.block for n, p in model.declared.items()})
+        self.codomain = Space(model.comm, {"data": Block(len(model.offset))})
 
     def at(self, x):
-        whole = self.whole.join(self.known | self.domain.split(x))
-        self.calls.append(whole)
-        if whole.sum() > self.limit:
+        self.model.calls.append(x)
+        if x.sum() > self.model.limit:
             raise fi.SolveError("Too much.")
-        A = self.matrix[:, self.whole.join(dict.fromkeys(self.parameters, 1.0)) > 0]
-        return Explicit(self.matrix @ whole + self.offset, lambda d: d @ A.T, lambda w: w @ A)
+        A = self.model.matrix
+        return Explicit(A @ x + self.model.offset, lambda d: d @ A.T, lambda w: w @ A)
 
 
 def toy(comm=COMM, rows=((1, -1), (0, 0)), offset=(0, 1), limit=np.inf, prior=None, **unknowns):
@@ -223,7 +224,7 @@ def test_fresh_scenarios_are_not_those_of_the_calibration():
 
 def test_the_budget_is_kept_and_failures_are_shown():
     problem = toy(limit=1.7)
-    with pytest.warns(fi.ConvergenceWarning, match="runs failed.*Too much"):
+    with pytest.warns(fi.ConvergenceWarning, match="runs FAILED.*Too much"):
         found = fi.explore(problem, SKEWED, C.Mean(), runs=20, initial=16)
     assert len(problem.model().calls) == 20 and "FAILED" in str(found)
     with pytest.warns(fi.ConvergenceWarning, match="failed in runs next to it"):
@@ -246,6 +247,28 @@ def test_what_did_not_converge_says_so():
     ):
         with pytest.warns(fi.ConvergenceWarning):
             assert str(attempt()).startswith("NOT CONVERGED")
+
+
+def test_doubts_travel_from_the_model_and_from_the_estimates():
+    problem = toy()
+    problem.model().doubts_at = lambda *_: (fi.Doubt("made up", "It is only a toy"),)
+    with pytest.warns(fi.ConvergenceWarning, match="only a toy"):
+        fit = fi.calibrate(problem, SKEWED, scenarios=4)
+        results = [
+            fit,
+            fi.pareto_front(problem, SKEWED, [1.0], scenarios=4),
+            fi.compare(toy(), SKEWED, {"fit": fit}, scenarios=8),
+            fi.active_subspace(problem, "u", SKEWED, samples=4),
+        ]
+    assert all({doubt.kind for doubt in result.doubts} == {"made up"} for result in results)
+
+
+def test_explore_names_the_missing_extra_before_any_run(monkeypatch):
+    monkeypatch.setitem(sys.modules, "sklearn", None)
+    problem = toy()
+    with pytest.raises(ImportError, match=r"scikit-learn.*\[kriging\]"):
+        fi.explore(problem, SKEWED)
+    assert not problem.model().calls
 
 
 def test_bad_input_is_explained():
@@ -291,7 +314,7 @@ def test_results_are_saved_loaded_and_drawn(folder):
     ]
     for result in results:
         loaded = fi.load(fi.save(result, folder / "result.h5"), problem)
-        assert str(loaded) == str(result)
+        assert str(loaded) == str(result) and loaded.to_frame().equals(result.to_frame())
         loaded.plot(folder / "result.png")
     again = fi.load(fi.save(runs(), folder / "runs.h5"), problem)
     assert again.estimate(C.Mean()).value == runs().estimate(C.Mean()).value
@@ -310,7 +333,13 @@ def test_an_interrupted_exploration_resumes_without_repeating_runs(folder):
     with pytest.raises(KeyboardInterrupt):
         study(broken, checkpoint=folder)
     assert np.array_equal(study(resumed, checkpoint=folder).points, study(toy()).points)
-    assert len(resumed.model().calls) == 1 + 18 - 15  # the first tells problems apart
+    assert len(resumed.model().calls) == 18 - 16
+
+
+def test_an_active_subspace_resumes_without_repeating_gradients(folder):
+    study = partial(fi.active_subspace, name="u", conditions=SKEWED, samples=4, checkpoint=folder)
+    first, again = study(toy()), toy()
+    assert np.array_equal(study(again).eigenvalues, first.eigenvalues) and not again.model().calls
 
 
 POWER = {"power": stats.uniform(0.5, 1.0)}
