@@ -1,8 +1,6 @@
 """Confidence ellipsoids and intervals from the curvature at the optimum."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,21 +11,38 @@ from fem_inverse.optimize.fit import Fit
 from fem_inverse.problem.objective import Point
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import check_names
+from fem_inverse.results.plot import Panel
+from fem_inverse.results.result import Result
+from fem_inverse.results.run import Run
+from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.memory import check_memory
+from fem_inverse.runtime.records import Fields, record
 from fem_inverse.spaces import Array
 
 from . import pictures
-from .quantities import Wanted, caveats, natural, optimum_of, program_of, quantities, threshold
+from .optimum import caveats, optimum_of, program_of
+from .quantities import Wanted, natural, quantities
+from .thresholds import Pivot, pivots
+
+DEPENDENT = 1e-12
+"""Quantities are fixed by each other if their correlation matrix has an eigenvalue below this."""
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Ellipsoid:
+def _known_noise(old: Fields) -> Fields:
+    """Format 1 took every interval from χ²."""
+    return old | {"pivots": [Pivot()] * len(old["names"])}
+
+
+@record("Ellipsoid", _known_noise)
+class Ellipsoid(Result):
     """The result of `ellipsoid`. Only `plot` is collective.
 
     Attributes:
         logs: For each quantity, whether `centre` and `covariance` hold its logarithm.
         covariance: A quantity that the data do not determine has an infinite variance.
         matrix: Which curvature was used.
+        pivots: For each quantity, the distribution of its interval: normal, or Student's if σ is
+            estimated. `covariance` is then the unbiased one.
     """
 
     problem: Problem
@@ -38,15 +53,24 @@ class Ellipsoid:
     level: float
     matrix: str
     notes: list[str]
+    pivots: list[Pivot]
+
+    def joint_quantile(self, rows: list[int], level: float | None = None) -> float:
+        """The squared radius of the joint region of the quantities with these numbers."""
+        freedom = min((self.pivots[row].freedom for row in rows), default=np.inf)
+        level = self.level if level is None else level
+        return Pivot(1.0, freedom).quantile(level, max(len(rows), 1))
 
     def intervals(self, level: float | None = None) -> dict[str, tuple[float, float]]:
         """The interval of each quantity on its own, on the natural scale."""
-        rise = threshold(self.level if level is None else level)
-        half = np.sqrt(2 * rise * self.covariance.diagonal())
-        ends = map(natural, np.column_stack([self.centre - half, self.centre + half]), self.logs)
-        return {
-            n: (float(low), float(high)) for n, (low, high) in zip(self.names, ends, strict=True)
-        }
+        found, level = {}, self.level if level is None else level
+        for row, (name, pivot) in enumerate(zip(self.names, self.pivots, strict=True)):
+            half = np.sqrt(pivot.quantile(level) * self.covariance[row, row])
+            ends = natural(self.centre[row] + np.array([-half, half]), self.logs[row])
+            if pivot.is_noise_level:
+                ends = natural(self.centre[row], self.logs[row]) * pivot.noise_factors(level)
+            found[name] = (float(ends[0]), float(ends[1]))
+        return found
 
     def contains(self, values: Mapping[str, float], level: float | None = None) -> bool:
         """Whether values of some or all quantities lie in their joint confidence region.
@@ -67,30 +91,41 @@ class Ellipsoid:
         covariance = self.covariance[np.ix_(rows, rows)]
         std = np.sqrt(covariance.diagonal())
         correlation = covariance / np.maximum(np.outer(std, std), np.finfo(float).tiny)
-        if np.linalg.eigvalsh(correlation).min(initial=1) < 1e-12:
+        if np.linalg.eigvalsh(correlation).min(initial=1) < DEPENDENT:
             raise ValueError(
                 f"One of {list(values)} is constant or fixed by the others, so their joint region "
                 "has no inside. Leave it out."
             )
         offset = (given - self.centre[rows]) / std
-        rise = threshold(self.level if level is None else level, max(len(rows), 1))
-        return bool(offset @ np.linalg.solve(correlation, offset) <= 2 * rise)
+        distance = offset @ np.linalg.solve(correlation, offset)
+        return bool(distance <= self.joint_quantile(rows, level))
 
-    def __repr__(self) -> str:
+    def lines(self) -> list[str]:
         lines = [f"{100 * self.level:g}% intervals by the {self.matrix}"]
-        width, estimates = max(map(len, self.names)), map(natural, self.centre, self.logs)
-        for (name, (low, high)), value in zip(self.intervals().items(), estimates, strict=True):
+        width = max(map(len, self.names))
+        for name, value, low, high in self.to_frame().itertuples():
             note = "" if np.isfinite(high) else "  not determined"
-            lines.append(f"  {name:{width}}  {value:<11.6g}  [{low:.6g}, {high:.6g}]{note}")
-        return "\n".join(lines + [f"  {note}" for note in self.notes])
+            lines.append(f"{name:{width}}  {value:<11.6g}  [{low:.6g}, {high:.6g}]{note}")
+        return lines + self.notes
 
-    def plot(self, path: str | Path | None = None) -> Any:
-        """Draw the joint region of each pair of the first seven quantities."""
-        return pictures.ellipsoid(self, path)
+    def to_frame(self) -> Any:
+        """A row for each quantity, with its estimate and its interval."""
+        import pandas as pd
+
+        table = pd.DataFrame(self.intervals(), ["low", "high"]).T
+        table.insert(0, "estimate", list(map(float, map(natural, self.centre, self.logs))))
+        return table
+
+    def panels(self) -> list[Panel]:
+        """The joint region of each pair of the first seven quantities."""
+        return pictures.ellipsoid(self)
 
 
 def covariance(node: Node, rows: Array, exact: bool) -> Array:
-    """`rows H⁻¹ rowsᵀ`, or NaN if the Hessian is not positive. Collective."""
+    """`rows H⁻¹ rowsᵀ`, with the full Hessian if `exact`, and else with the Fisher matrix.
+
+    It is NaN if H is not positive. An undetermined quantity has an infinite variance. Collective.
+    """
     if (found := node.inverse_hessian(rows, exact)) is None:
         return np.full((len(rows), len(rows)), np.nan)
     matrix, loose = node.space.pair(rows, found[0]), found[1]
@@ -111,7 +146,7 @@ def ellipsoid(
         fisher: Use the Fisher matrix, which leaves out the model's second derivatives, in place of
             the full Hessian.
     """
-    threshold(level)
+    Pivot().quantile(level)  # This refuses a bad level before any work is done.
     if isinstance(fit, IvanovFit):
         raise ValueError("An ellipsoid cannot respect an Ivanov constraint. Use profile.")
     program = program_of(fit, 1e-7)
@@ -122,15 +157,22 @@ def ellipsoid(
     # One at a time, as each point of a prediction holds a solution and its factorisation.
     points = (Point(quantity.map, fit.x, counted=False) for quantity in wanted)
     centre, rows = map(np.array, zip(*((p.value, p.gradient) for p in points), strict=True))
-    matrix = covariance(optimum_of(fit, program), rows, exact=not fisher)
+    optimum = optimum_of(fit, program)
+    matrix = covariance(optimum, rows, exact=not fisher)
     if np.isnan(matrix.diagonal()).any():
         raise ValueError(
             "The Hessian is not positive here, as on a bound or a saddle, or could not be "
             "inverted. Use fisher=True, or profile."
         )
-    notes = caveats(fit)
+    distributions, doubts = pivots(optimum, problem, wanted), fit.doubts
+    growth = np.sqrt([pivot.inflation for pivot in distributions])
     if problem.space.any((fit.x <= problem.space.lower) | (fit.x >= problem.space.upper)):
-        notes.append("The optimum lies on a bound, which these intervals ignore. Use profile.")
+        message = "the optimum lies on a bound, which these intervals ignore. Use profile"
+        doubts += (Doubt("bounds", message),)
     names, logs = [q.name for q in wanted], [q.log for q in wanted]
+    region = (names, logs, centre, growth * matrix * growth[:, None], level)
     used = "Fisher matrix" if fisher else "full Hessian"
-    return Ellipsoid(problem, names, logs, centre, matrix, level, used, notes)
+    with Run("ellipsoid", problem) as run:
+        return run.finish(
+            Ellipsoid(problem, *region, used, caveats(fit), distributions, doubts=doubts)
+        )

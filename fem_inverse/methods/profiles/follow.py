@@ -9,6 +9,7 @@ from fem_inverse.optimize.constrained.bordered import Move
 from fem_inverse.optimize.constrained.program import RADIUS, HeldValue, Node
 from fem_inverse.optimize.constrained.search import Settled, decrement, settle
 from fem_inverse.problem.objective import small_blocks
+from fem_inverse.results.run import Run
 from fem_inverse.spaces import Vector
 
 from .quantities import Quantity, scalars
@@ -17,9 +18,15 @@ from .steppers import Method, Past
 
 STRIDE = 1.05
 """The aim for one step, in standard deviations: in the root of twice the rise of the cost."""
+AIM_BEYOND, MOST_BEYOND = 0.04, 0.15
+"""The last point aims this far past the threshold, in standard deviations, and may lie at most this
+far past it. So close to a computed point, the interpolation error of the end is negligible."""
 CORRECTIONS = 100
+"""The most Newton steps for one point. After that, a shorter step along the profile is cheaper."""
 FAR = 1e6
-"""A profile that is still below the threshold after a change by this factor is flat."""
+"""A profile is flat if it is still below the threshold this factor beyond both fit and start."""
+MATTERS = 0.05
+"""A constraint is named as holding a point if relaxing it would lower the cost by this much."""
 
 
 class _Row(NamedTuple):
@@ -35,7 +42,13 @@ class _Row(NamedTuple):
 
 
 def _root(rise: float) -> float:
+    """The distance from the optimum, in standard deviations, at which the cost has this rise."""
     return float(np.sqrt(2 * max(rise, 0.0)))
+
+
+def _sizes(node: Node) -> Vector:
+    """The typical change of each entry of `x`, in its own units."""
+    return node.space.scales * np.sqrt(node.space.weights / node.metric)
 
 
 class Follower:
@@ -44,11 +57,13 @@ class Follower:
     Args:
         sign: -1 for the branch on which the quantity falls, else 1.
         goal: The rise of the cost that must be crossed.
+        run: The run that is told of each step, so that it can answer SIGTERM.
     """
 
     def __init__(
-        self, origin: Node, quantity: Quantity, sign: int, method: Method, goal: float
+        self, origin: Node, quantity: Quantity, sign: int, method: Method, goal: float, run: Run
     ) -> None:
+        self.run = run
         self.quantity, self.sign, self.method, self.goal = quantity, sign, method, goal
         self.program, self.space = origin.program, origin.space
         # The full Hessian gives the first direction, so every method starts along the profile.
@@ -66,22 +81,24 @@ class Follower:
         node, move = point.node, point.move
         pressing = "" if point is self.origin else self._pressing(point)
         rise, corrections = node.value + move.change - self.least, max(len(point.history) - 1, 0)
-        slope = 0.0 if point is self.origin and not self._held() else -move.multiplier
+        slope = (
+            0.0 if point is self.origin and not self._starts_on_a_constraint() else -move.multiplier
+        )
         return _Row(node.quantity, rise, slope, decrement(move), corrections, pressing, node.x)
 
-    def _held(self) -> bool:
+    def _starts_on_a_constraint(self) -> bool:
         """Whether a constraint binds at the optimum, so that the profile may start with a slope."""
         return self.space.any(self.origin.move.bound_multipliers != 0)
 
     def _constraints(self, node: Node, move: Move, start: Move | None) -> dict[str, float]:
         """What the rise of the cost would lose if each constraint gave way by its own size.
 
-        The constraints on a field bind almost always, so they count for less.
+        The constraints on a field bind almost always, so they count only beyond a tenth of the
+        rise. With `start`, the move at the optimum, only the growth of each multiplier counts.
         """
         space, program, own = self.space, self.program, self.quantity.entry
         force = np.abs(move.bound_multipliers) - (np.abs(start.bound_multipliers) if start else 0.0)
-        sizes = space.scales * np.sqrt(space.weights / node.metric)
-        force *= np.minimum(sizes, space.upper - space.lower)
+        force *= np.minimum(_sizes(node), space.upper - space.lower)
         if own is not None:
             force[own] = 0.0
         shares = {
@@ -101,18 +118,23 @@ class Follower:
     def _pressing(self, point: Settled) -> str:
         """The constraints on which the position of this point depends."""
         shares = self._constraints(point.node, point.move, self.origin.move)
-        return " and ".join(name for name, share in shares.items() if share > 0.05)
+        return " and ".join(name for name, share in shares.items() if share > MATTERS)
 
     def follow(self, std: float, max_points: int) -> Branch:
-        """The branch, given the standard deviation of the quadratic approximation."""
+        """The branch, given the standard deviation of the quadratic approximation.
+
+        A rejected step is shortened until it is a negligible part of the way that has been covered.
+        """
         longest = RADIUS * self.scale
         if not self.scale:
             return self._end("failure", "the quantity does not change at the optimum")
         while True:
+            self.run.step(steps=0)
             last, first = self.rows[-1], self.rows[0]
             if last.rise >= self.goal:
                 return self._end("threshold")
-            if self.sign * (self.bound - last.value) <= 1e-12 * self.scale:
+            room = self._room(last.value)
+            if self.sign * (self.bound - last.value) <= 1e-12 * min(self.scale, room):
                 own, entry = self.program.problem.space, self.quantity.entry
                 if self.bound in (own.lower[entry], own.upper[entry]):
                     return self._end("bound", "bound reached")
@@ -121,9 +143,9 @@ class Follower:
                 return self._end("flat", "the data do not limit it")
             if len(self.rows) >= max_points:
                 return self._end("failure", f"max_points={max_points} came first")
-            length = min(self._length(std), longest, abs(self.bound - last.value))
+            length = min(self._length(std), longest, room, abs(self.bound - last.value))
             shortest = max(1e-9 * self.scale, 1e-4 * abs(last.value - first.value))
-            shortest = min(shortest, length)
+            shortest = min(shortest, 1e-6 * room, length)
             for _ in range(40):
                 point, factor, verdict = self._try(length)
                 if point is not None or (length := factor * length) < shortest:
@@ -134,6 +156,17 @@ class Follower:
             self.rows.append(self._row(point))
             self.here, longest = point, factor * length
 
+    def _room(self, value: float) -> float:
+        """The longest step for an unknown that is on its way back from far beyond its start.
+
+        It falls by at most a factor of ten, or it would step over all values of the usual size.
+        """
+        entry, problem = self.quantity.entry, self.program.problem
+        if entry is None or self.quantity.log or self.sign * value > 0:
+            return np.inf
+        usual = max(abs(problem.initial[entry]), self.space.scales[entry])
+        return 0.9 * abs(value) if abs(value) > 10 * usual else np.inf
+
     def _end(self, kind: str, detail: str = "") -> Branch:
         *numbers, pressing, x = zip(*self.rows, strict=True)
         value, rise, slope, optimality, corrections = map(np.array, numbers)
@@ -142,23 +175,28 @@ class Follower:
         )
 
     def _is_flat(self) -> bool:
-        first, last = self.rows[0], self.rows[-1]
-        if self.quantity.entry is not None and np.isfinite(self.bound):
-            return False
-        far = np.log(FAR) if self.quantity.log else FAR * max(self.scale, abs(first.value))
-        if abs(last.value - first.value) > far:
+        """Whether the branch has gone so far that the data can be said not to limit it.
+
+        The distance counts from the start as well as from the fit. A fit that has run away lies far
+        out on a plateau, and its one closed end is on the way back.
+        """
+        first, last, entry = self.rows[0], self.rows[-1], self.quantity.entry
+        problem = self.program.problem
+        ends = np.sort([first.x, problem.initial], axis=0)
+        sizes = FAR * np.maximum(_sizes(self.origin.node), np.abs(first.x))
+        limits = np.where(problem.natural.logs, np.log(FAR), sizes)
+        is_far = np.abs(last.x - np.clip(last.x, *ends)) > limits
+        if entry is not None:
+            return bool(is_far[entry]) and np.isinf(self.bound)
+        if abs(last.value - first.value) > FAR * max(self.scale, abs(first.value)):
             return True
-        if self.quantity.entry is not None or len(self.rows) < 2:
-            return False
         # A prediction may tend to a limit while an unknown runs away.
-        sizes = FAR * np.maximum(self.space.scales, np.abs(first.x))
-        limits = np.where(self.program.problem.natural.logs, np.log(FAR), sizes)
-        level = abs(last.rise - self.rows[-2].rise) <= self.program.tolerance
-        return level and self.space.any(np.abs(last.x - first.x) > limits)
+        is_level = abs(last.rise - self.rows[-2:][0].rise) <= self.program.tolerance
+        return is_level and self.space.any(is_far)
 
     def _aim(self) -> float:
         """The root that the next point should have: equal strides to just past the goal."""
-        root, goal = _root(self.rows[-1].rise), _root(self.goal) + 0.04
+        root, goal = _root(self.rows[-1].rise), _root(self.goal) + AIM_BEYOND
         return root + (goal - root) / np.ceil((goal - root) / STRIDE - 0.2 + 1e-9).clip(1)
 
     def _length(self, std: float) -> float:
@@ -175,7 +213,12 @@ class Follower:
         return float(stride * np.clip(rate + bend * stride, rate / 2, 2 * rate))
 
     def _try(self, length: float) -> tuple[Settled | None, float, tuple[str, str]]:
-        """The next point or None, a factor for the length, and the verdict if none is found."""
+        """Try a step of this length along the profile.
+
+        Returns:
+            The next point, or None if the step is rejected; the factor by which the length should
+            change; and how the branch ends if no shorter step succeeds either.
+        """
         here, last, shift = self.here, self.rows[-1], self.sign * length
         room, failure = self._aim() ** 2 / 2 - last.rise, "the profile jumps here"
         try:
@@ -201,15 +244,16 @@ class Follower:
         moved = new.value - last.value
         if not moved * shift > 0:
             return None, 0.4, ("failure", "the quantity cannot be moved further")
-        # The trapezoidal rule fails where a cubic would not follow the profile, as at a kink.
+        # The rise must agree with the trapezoidal rule on the slopes. It does not where
+        # a cubic would not follow the profile, as at a kink.
         defect = abs(new.rise - last.rise - moved * (new.slope + last.slope) / 2)
         limit = 3 * np.sqrt(self.program.tolerance)
         # Where a valley ends, even a short step falls into a lower one, which is then followed.
         fell = new.rise < last.rise and abs(moved) * max(abs(new.slope), abs(last.slope)) < limit
         if defect > limit and not fell and new.rise > -self.goal:
             return None, 0.5, ("failure", failure)
-        if _root(new.rise) > _root(self.goal) + 0.15:
+        if _root(new.rise) > _root(self.goal) + MOST_BEYOND:
             values, rises, slopes = np.array([last[:3], new[:3]]).T
-            nearer = crossing(values, rises, slopes, (_root(self.goal) + 0.04) ** 2 / 2)
+            nearer = crossing(values, rises, slopes, (_root(self.goal) + AIM_BEYOND) ** 2 / 2)
             return None, np.clip((nearer - last.value) / shift, 0.1, 0.95), ("failure", failure)
         return point, factor if len(point.history) <= 6 else min(factor, 1.5), ("", "")

@@ -2,14 +2,13 @@
 
 from functools import partial
 from itertools import combinations
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
 from fem_inverse.results import plot
 
-from .quantities import natural, scalars, threshold
+from .quantities import natural, scalars
 
 
 def _label(axes: Any, which: str, name: str, values: Any, log: bool) -> None:
@@ -23,18 +22,19 @@ def _label(axes: Any, which: str, name: str, values: Any, log: bool) -> None:
 
 def profile(axes: Any, result: Any) -> None:
     """One profile with its points, threshold and quadratic approximation."""
-    limit, interval, points = 2 * threshold(result.level), result.interval(), result.table()
+    limits, interval = result.pivot.roots(result.level) ** 2, result.interval()
+    limit, points = limits.max(), result.table()
     values, rises = result.curve()
     axes.plot(values, 2 * rises, "C0", label="profile")
     axes.plot(points.value, 2 * points.rise, "C0o", markersize=4)
-    axes.axhline(limit, color="k", linewidth=0.8, label=f"{100 * result.level:g}% threshold")
+    along, label = [values[0], result.estimate, values[-1]], f"{100 * result.level:g}% threshold"
+    axes.step(along, limits[[0, 0, 1]], "k", linewidth=0.8, label=label)
     _label(axes, "x", result.name, values, result.log)
     centre, ends = result.lower.values[0], [result.lower.values[-1], result.upper.values[-1]]
     if result.std > 0:
         at = np.linspace(ends[0], ends[1], 400)
-        axes.plot(
-            natural(at, result.log), ((at - centre) / result.std) ** 2, "C1--", label="quadratic"
-        )
+        parabola = result.pivot.inflation * ((at - centre) / result.std) ** 2
+        axes.plot(natural(at, result.log), parabola, "C1--", label="quadratic")
     for end, side in ((interval.lower, "left"), (interval.upper, "right")):
         colour = "C3" if end.closed_by in ("failure", "flat") else "0.4"
         if end.value == end.reached:
@@ -48,6 +48,7 @@ def profile(axes: Any, result: Any) -> None:
 
 
 def _paths(axes: Any, result: Any, problem: Any) -> None:
+    """How the other scalars change along one profile."""
     x = np.vstack([result.lower.x[:0:-1], result.upper.x])
     values, change = result.table().value, (x - result.upper.x[0]) / problem.space.scales
     for number, (name, other) in enumerate(list(scalars(problem).items())[:10]):
@@ -60,16 +61,13 @@ def _paths(axes: Any, result: Any, problem: Any) -> None:
         axes.legend(fontsize="x-small", ncols=2)
 
 
-def profiles(result: Any, path: str | Path | None, paths: bool) -> Any:
+def profiles(result: Any, paths: bool) -> list[plot.Panel]:
     panels: list[plot.Panel] = []
     for name, one in result.profiles.items():
         panels.append(partial(profile, result=one))
         if paths and scalars(result.problem).keys() - {name}:
             panels.append(partial(_paths, result=one, problem=result.problem))
-    title = [] if result.converged else ["NOT CONVERGED"]
-    title += [note.partition(". ")[0] for note in result.notes]
-    columns = 4 if len(panels) > 4 else 3
-    return plot.figure(result.problem.everyone, panels, path, "\n".join(title), columns)
+    return panels
 
 
 def _ellipse(axes: Any, result: Any, pair: list[int]) -> None:
@@ -79,26 +77,26 @@ def _ellipse(axes: Any, result: Any, pair: list[int]) -> None:
         axes.set(title="not determined", xlabel=plot.plain(names[0]), ylabel=plot.plain(names[1]))
         return
     variances, turn = np.linalg.eigh(covariance)
-    radii = np.sqrt(2 * threshold(result.level, 2) * np.maximum(variances, 0))
+    radii = np.sqrt(result.joint_quantile(pair) * np.maximum(variances, 0))
     outline = result.centre[pair, None] + turn * radii @ [np.cos(angles), np.sin(angles)]
     x, y = map(natural, outline, logs)
     axes.plot(x, y)
+    axes.set_title(f"{100 * result.level:g}% joint region", fontsize="medium")
     axes.plot(*map(natural, result.centre[pair], logs), "k+")
     _label(axes, "x", names[0], x, logs[0])
     _label(axes, "y", names[1], y, logs[1])
 
 
 def _parabola(axes: Any, result: Any) -> None:
-    z = np.linspace(-1.2, 1.2) * np.sqrt(2 * threshold(result.level))
+    limit = result.joint_quantile([0])
+    z = np.linspace(-1.2, 1.2) * np.sqrt(limit)
     values = natural(result.centre[0] + z * np.sqrt(result.covariance[0, 0]), result.logs[0])
     axes.plot(values, z**2)
-    axes.axhline(2 * threshold(result.level), color="k", linewidth=0.8)
+    axes.axhline(limit, color="k", linewidth=0.8)
     axes.set(xlabel=plot.plain(result.names[0]), ylabel="twice the rise of the cost")
 
 
-def ellipsoid(result: Any, path: str | Path | None) -> Any:
+def ellipsoid(result: Any) -> list[plot.Panel]:
     pairs = combinations(range(min(len(result.names), 7)), 2)
-    panels = [partial(_ellipse, result=result, pair=list(pair)) for pair in pairs]
-    title = f"{100 * result.level:g}% confidence regions by the {result.matrix}"
-    panels = panels or [partial(_parabola, result=result)]
-    return plot.figure(result.problem.everyone, panels, path, title, 5 if len(panels) > 6 else 3)
+    panels: list[plot.Panel] = [partial(_ellipse, result=result, pair=list(p)) for p in pairs]
+    return panels or [partial(_parabola, result=result)]

@@ -1,9 +1,8 @@
 """Profile likelihoods: the least cost as a function of one quantity."""
 
-import warnings
 from dataclasses import astuple, replace
-from functools import cache
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -13,18 +12,20 @@ from fem_inverse.optimize.all_at_once import AllAtOnce
 from fem_inverse.optimize.constrained.program import Node
 from fem_inverse.optimize.fit import Fit
 from fem_inverse.optimize.merit import consistent_states, is_all_at_once
-from fem_inverse.results.checkpoint import Checkpoint
+from fem_inverse.results.run import Run
 from fem_inverse.runtime.counters import Counts, count
-from fem_inverse.runtime.doubts import ConvergenceWarning
 from fem_inverse.runtime.memory import check_memory
-from fem_inverse.runtime.progress import progress_bar
-from fem_inverse.spaces import Array
 
 from .ellipsoid import covariance
 from .follow import Follower
-from .quantities import Quantity, Wanted, caveats, optimum_of, program_of, quantities, threshold
-from .results import Branch, Profile, Profiles
+from .optimum import caveats, optimum_of, program_of
+from .quantities import Wanted, quantities
+from .results import Branch, Profile, Profiles, doubts_about
 from .steppers import METHODS
+from .thresholds import Pivot, pivots
+
+CLEARLY_LOWER = 5
+"""A point is a better optimum if its cost is below the fit's by this many tolerances."""
 
 
 def profile(
@@ -61,64 +62,53 @@ def profile(
         raise ValueError(f"There is no method {method!r}. Choose one of {list(METHODS)}.")
     if not 0 < tolerance <= 0.1:
         raise ValueError(f"tolerance must lie between 0 and 0.1, not {tolerance}.")
-    goal, relaxed = threshold(level), is_all_at_once(formulation)
-    program = program_of(fit, tolerance, relaxed)
-    problem = fit.problem
+    least_root, relaxed = np.sqrt(Pivot().quantile(level)), is_all_at_once(formulation)
+    program, problem = program_of(fit, tolerance, relaxed), fit.problem
     wanted, groups = quantities(problem, of), problem.tasks(ensemble)
-    kept = 80 * len(wanted) * problem.space.size  # x at about five points on each branch
+    kept = 80 * len(wanted) * problem.space.size  # x is kept at about five points on each branch.
     check_memory(groups.everyone, kept, f"Profiling {len(wanted)} quantities", "Ask for fewer.")
+    with count() as setup:
+        optimum = optimum_of(fit, program)
+        distributions = pivots(optimum, problem, wanted)
 
-    @cache
-    def optimum() -> tuple[Node, Counts]:
-        with count() as counts:
-            node = optimum_of(fit, program)
-        return node, counts
-
-    def branch(task: tuple[Quantity, int]) -> tuple[Branch, float, Counts, Counts]:
-        (quantity, sign), (shared, setup) = task, optimum()
+    def branch(task: tuple[int, int]) -> tuple[Branch, float, Counts]:
+        quantity, sign = wanted[task[0]], task[1]
+        goal = max(least_root, *sign * distributions[task[0]].roots(level)) ** 2 / 2
         with count() as counts:
             form = AllAtOnce(quantity.map, program.cost.comm, relaxed)
-            # A nonsmooth penalty's dual variable belongs to one branch.
+            # Each branch needs a program of its own, for the dual variable of a nonsmooth penalty.
             own = replace(program_of(fit, tolerance, relaxed), quantity=form)
-            y = np.concatenate([shared.y, consistent_states(form, fit.x)])
-            origin = Node(own, y, shared.terms[0])
-            row, std = origin.terms[1].gradient, np.nan
+            y = np.concatenate([optimum.y, consistent_states(form, fit.x)])
+            origin, std = Node(own, y, optimum.terms[0]), np.nan
             if not isinstance(fit, IvanovFit):
-                std = float(np.sqrt(covariance(origin, row[None], exact=True)[0, 0]))
-            found = Follower(origin, quantity, sign, METHODS[method], goal).follow(std, max_points)
-        bar.update(groups.groups)
-        return found, std, counts, setup
+                std = float(np.sqrt(covariance(origin, origin.terms[1].gradient[None], True)[0, 0]))
+            follower = Follower(origin, quantity, sign, METHODS[method], goal, run)
+            return follower.follow(std, max_points), std, counts
 
     # Consecutive tasks go to different groups, and the sides alternate so as to balance them.
-    tasks = [(q, sign * (-1) ** i) for i, q in enumerate(wanted) for sign in (-1, 1)]
+    tasks = [(i, sign * (-1) ** i) for i in range(len(wanted)) for sign in (-1, 1)]
     settings = {"the fit": problem.digest(fit.x), "the quantities": [q.name for q in wanted]}
     settings |= {"the level": level, "the follower": method, "the tolerance": tolerance}
-    settings |= {"the formulation": formulation, "the radius": getattr(fit, "radius", None)}
+    settings |= {"the formulation": formulation, "max_points": max_points}
+    settings |= {"the radius": fit.radius if isinstance(fit, IvanovFit) else None}
     if checkpoint is not None:
-        values = [quantity.map.at(fit.x).value[0] for quantity in wanted]
-        settings |= {f"{q.name} at the fit": v for q, v in zip(wanted, values, strict=True)}
-    with (
-        Checkpoint(checkpoint, problem, "profile", settings | {"max_points": max_points}) as saved,
-        progress_bar(groups.everyone, "branches", progress, len(tasks)) as bar,
-    ):
-        branches, stds, work, setups = zip(*saved.map(groups, branch, tasks), strict=True)
-    profiles = {}
-    for i, q in enumerate(wanted):
-        sides = branches[2 * i : 2 * i + 2][:: (-1) ** i]
-        profiles[q.name] = Profile(q.name, q.log, stds[2 * i], level, q.bounds, *sides)
-    better, notes = _better(branches, tolerance)
-    counts = Counts(*map(sum, zip(*map(astuple, [setups[0], *work]), strict=True)))
-    result = Profiles(problem, profiles, method, better, notes + caveats(fit), counts)
-    if not result.converged:
-        causes = notes + [branch.detail for branch in branches if branch.ending == "failure"]
-        warnings.warn(f"A profile is not complete: {causes[0]}", ConvergenceWarning, 2)
-    return result
-
-
-def _better(branches: tuple[Branch, ...], tolerance: float) -> tuple[Array | None, list[str]]:
-    """The point with the least cost and a note about it, if that is clearly below the fit's."""
-    best = min(branches, key=lambda branch: branch.rises.min())
-    if best.rises.min() > -5 * tolerance:
-        return None, []
-    note = f"A better optimum exists, with a cost lower by at least {-best.rises.min():.3g}. "
-    return best.x[best.rises.argmin()], [note + "Fit again with start=result.better."]
+        settings |= {f"{q.name} at the fit": q.map.at(fit.x).value[0] for q in wanted}
+    options: dict[str, Any] = {"checkpoint": checkpoint, "progress": progress, "ensemble": groups}
+    with Run("profile", problem, settings, total=len(tasks), **options) as run:
+        # A branch that was kept for the threshold of χ² would be too short for Student's.
+        outcomes = run.map(branch, tasks, "Student" if problem.noise_unknowns else None)
+        branches, stds, work, *_ = zip(*outcomes, strict=False)
+        profiles = {}
+        for i, (q, pivot) in enumerate(zip(wanted, distributions, strict=True)):
+            lower, upper = branches[2 * i : 2 * i + 2][:: (-1) ** i]
+            std = stds[2 * i] * np.sqrt(pivot.inflation)
+            profiles[q.name] = Profile(q.name, q.log, std, level, q.bounds, lower, upper, pivot)
+        best = min(branches, key=lambda branch: branch.rises.min())
+        is_better = best.rises.min() < -CLEARLY_LOWER * tolerance
+        better = best.x[best.rises.argmin()] if is_better else None
+        doubts = [*fit.doubts, *doubts_about(profiles.values(), is_better)]
+        if problem.exact is not problem:  # A surrogate must hold out to the ends too.
+            doubts += [doubt for branch in branches for doubt in problem.doubts_at(branch.x[-1])]
+        counts = Counts(*map(sum, zip(*map(astuple, [setup, *work]), strict=True)))
+        notes, unique = caveats(fit), tuple({(d.kind, d.source): d for d in doubts}.values())
+        return run.finish(Profiles(problem, profiles, method, better, notes, counts, doubts=unique))

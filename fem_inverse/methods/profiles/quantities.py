@@ -1,4 +1,4 @@
-"""The scalar quantities that intervals are asked for, and the program that their fit solves."""
+"""The scalar quantities that intervals are asked for."""
 
 from collections.abc import Iterator, Mapping, Sequence
 from typing import Any, NamedTuple
@@ -6,10 +6,6 @@ from typing import Any, NamedTuple
 import numpy as np
 
 from fem_inverse.maps import Linear, Map, real_line
-from fem_inverse.methods.regularization.ivanov import IvanovFit, constraint
-from fem_inverse.optimize.all_at_once import AllAtOnce
-from fem_inverse.optimize.constrained.program import Node, Program
-from fem_inverse.optimize.fit import Fit
 from fem_inverse.problem.objective import small_blocks
 from fem_inverse.problem.observations import Observation
 from fem_inverse.problem.problem import Problem
@@ -26,6 +22,7 @@ class Quantity(NamedTuple):
     Attributes:
         entry: Its place in `x`, if it is an unknown.
         log: Whether the map gives the logarithm of what is reported.
+        bounds: The bounds of an unknown, on the natural scale.
     """
 
     name: str
@@ -36,6 +33,7 @@ class Quantity(NamedTuple):
 
 
 def natural(value: Array | float, log: bool) -> Array:
+    """The value itself, given the variable that methods work on."""
     with np.errstate(over="ignore"):
         return np.exp(value) if log else np.asarray(value)
 
@@ -56,6 +54,7 @@ def scalars(problem: Problem) -> dict[str, Quantity]:
 
 
 def _expand(problem: Problem, label: str | None, one: One) -> Iterator[Quantity]:
+    """A Quantity for each entry of an unknown, or for each reading of an observation or Map."""
     if isinstance(one, str):
         name = one.partition("[")[0]
         check_names([name], problem.parameters)
@@ -101,71 +100,3 @@ def quantities(problem: Problem, wanted: Wanted) -> list[Quantity]:
     if len({quantity.name for quantity in found}) < len(found):
         raise ValueError("Two quantities have one name. Give them as {name: quantity}.")
     return found
-
-
-def program_of(fit: Fit, tolerance: float, all_at_once: bool = False) -> Program:
-    """What the fit has minimised. Collective."""
-    if not isinstance(fit, Fit):
-        given = type(fit).__name__
-        raise TypeError(f"Give the result of minimize or ivanov, or choice.fit, not {given}.")
-    if not fit.converged:
-        raise ValueError(f"Intervals need an optimum, but the fit did not converge: {fit.reason}")
-    problem = fit.problem
-    if isinstance(fit, IvanovFit):
-        return constraint(problem, fit.radius, fit.pointwise, tolerance, all_at_once)
-    problem = problem.with_duals()
-    cost = AllAtOnce(problem.cost, problem.everyone, all_at_once)
-    return Program(problem, problem.space, cost, tolerance)
-
-
-def optimum_of(fit: Fit, program: Program) -> Node:
-    """The fit as an iterate of its program. Collective."""
-    node = Node(program, program.pack(fit.x, getattr(fit, "factor", 0.0)))
-    if abs(node.value - fit.cost) > 0.01 + 1e-4 * abs(fit.cost):
-        raise ValueError(
-            f"The fit's cost is {fit.cost:.6g}, but the model now gives {node.value:.6g} there. If "
-            "it has several solutions, as an all-at-once fit may find, give it a guess= near the "
-            "fitted one. If it has been changed, fit again."
-        )
-    return node
-
-
-def threshold(level: float, dimensions: int = 1) -> float:
-    """How far the cost may rise at a confidence level: half the quantile of χ²."""
-    from scipy.special import chdtri
-
-    if not 0 < level < 1:
-        raise ValueError(f"level must lie between 0 and 1, such as 0.95, not {level}.")
-    return float(chdtri(dimensions, 1 - level)) / 2
-
-
-def caveats(fit: Fit) -> list[str]:
-    """What a reader must know before trusting any interval of this fit."""
-    from scipy.special import chdtrc
-
-    problem, notes = fit.problem, []
-    readings = sum(noise.count for noise in problem.noise.values())
-    free = sum(b.dimension for n, b in problem.space.blocks.items() if n not in problem.prior)
-    freedom = readings - free
-    known = not any(noise.unknown for noise in problem.noise.values())
-    if known and freedom > 0 and chdtrc(freedom, fit.chi2) < 1e-3:
-        notes.append(
-            f"The model does not fit: χ² = {fit.chi2:.1f} for {freedom} degrees of freedom. The "
-            f"intervals are too narrow, by about {np.sqrt(fit.chi2 / freedom):.2g} times if the "
-            "noise is merely understated."
-        )
-    if problem.experiments.keys() - problem.data.keys():
-        notes.append("The level holds only if the terms in cost= are negative log-likelihoods.")
-    if isinstance(fit, IvanovFit):
-        if fit.chosen:
-            notes.append(
-                "The radius is the least that fits, so the intervals are too narrow. Give ivanov a "
-                "radius that is known to contain the truth."
-            )
-        elif fit.active:
-            notes.append(
-                "The Ivanov constraint binds the fit. The intervals assume that the truth meets it."
-            )
-    elif problem.prior:
-        notes.append("The cost includes the priors, which narrow the intervals as data would.")
-    return notes

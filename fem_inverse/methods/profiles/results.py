@@ -1,18 +1,22 @@
 """Profiles, and the intervals that they give."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
-from pathlib import Path
 from typing import Any, NamedTuple
 
 import numpy as np
 
 from fem_inverse.problem.problem import Problem
+from fem_inverse.results.plot import Panel
+from fem_inverse.results.result import Result
 from fem_inverse.runtime.counters import Counts
+from fem_inverse.runtime.doubts import Doubt
+from fem_inverse.runtime.records import Fields, record, stored
 from fem_inverse.spaces import Array, Vector
 
 from . import pictures
-from .quantities import natural, threshold
+from .quantities import natural
+from .thresholds import Pivot
 
 
 def cubic(values: Array, rises: Array, slopes: Array) -> Any:
@@ -28,22 +32,22 @@ def crossing(values: Array, rises: Array, slopes: Array, rise: float) -> float:
     from scipy.optimize import brentq
 
     curve = cubic(values, rises, slopes)
-    if (curve(values[0]) - rise) * (curve(values[1]) - rise) >= 0:  # at the second, up to rounding
+    if (curve(values[0]) - rise) * (curve(values[1]) - rise) >= 0:  # Rounding hides the crossing.
         return float(values[1])
     return brentq(lambda c: curve(c) - rise, *values, xtol=1e-12 * np.ptp(values))
 
 
-@dataclass(frozen=True, eq=False)
+@record("Branch")
 class Branch:
     """The points on one side of the optimum, starting from it.
 
     Attributes:
         values: The quantity, or its logarithm for an unknown with `log=True`.
         rises: The least cost at each value, above the optimum's.
-        slopes: Its derivative, which is minus the Lagrange multiplier.
+        slopes: The derivative of the rise, which is minus the Lagrange multiplier.
         residuals: The distance of each point from optimal, in standard deviations.
         corrections: The Newton steps that each point needed after the method had proposed it.
-        pressing: The constraints that matter more there than at the optimum.
+        pressing: The names of the constraints that hold each point more than they hold the optimum.
         x: The problem's vector at each point.
         ending, detail: Why the branch ends; see `End`.
     """
@@ -59,6 +63,7 @@ class Branch:
     detail: str
 
 
+@stored("End")
 class End(NamedTuple):
     """One end of an interval.
 
@@ -80,6 +85,7 @@ class End(NamedTuple):
         return self.closed_by + (f" ({self.detail}{known})" if self.detail else "")
 
 
+@stored("Interval")
 @dataclass(frozen=True)
 class Interval:
     """A confidence interval. It unpacks as `low, high`."""
@@ -108,7 +114,7 @@ class Interval:
         return f"[{self.low:.6g}, {self.high:.6g}]  {self.lower if same else ends}"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
+@record("Profile")
 class Profile:
     """The profile likelihood of one quantity.
 
@@ -117,7 +123,9 @@ class Profile:
         std: The standard deviation of the quadratic approximation by the full Hessian. It is NaN
             under an Ivanov constraint, or where the Hessian is not positive.
         level: The highest confidence level that it was followed for.
-        bounds: Those of an unknown, on the natural scale.
+        bounds: The bounds of an unknown, on the natural scale.
+        lower, upper: The points below and above the estimate.
+        pivot: The distribution that gives the threshold: χ², or Student's if σ is estimated.
     """
 
     name: str
@@ -127,13 +135,17 @@ class Profile:
     bounds: tuple[float, float]
     lower: Branch
     upper: Branch
+    pivot: Pivot = Pivot()
 
     @property
     def estimate(self) -> float:
         return float(natural(self.lower.values[0], self.log))
 
-    def _end(self, branch: Branch, sign: int, rise: float) -> End:
-        for after in np.flatnonzero(branch.rises >= rise)[:1]:
+    def _end(self, root: float) -> End:
+        """The end at which the signed root of twice the rise has this value."""
+        branch, sign = (self.upper, 1) if root > 0 else (self.lower, -1)
+        rise = root**2 / 2
+        for after in 1 + np.flatnonzero(branch.rises[1:] >= rise)[:1]:
             two = slice(after - 1, after + 1)
             found = crossing(branch.values[two], branch.rises[two], branch.slopes[two], rise)
             value, pressing = float(natural(found, self.log)), branch.pressing[after]
@@ -149,10 +161,10 @@ class Profile:
     def interval(self, level: float | None = None) -> Interval:
         """The interval at the level that was followed, or at a lower one."""
         level = self.level if level is None else level
-        rise = threshold(level)
+        roots = self.pivot.roots(level)
         if level > self.level:
             raise ValueError(f"It was followed to {self.level:g}. Profile with level={level:g}.")
-        return Interval(self._end(self.lower, -1, rise), self._end(self.upper, 1, rise), level)
+        return Interval(self._end(roots[0]), self._end(roots[1]), level)
 
     def curve(self, count: int = 20) -> tuple[Array, Array]:
         """Values of the quantity, `count` to a step, and the rise of the cost there."""
@@ -181,8 +193,27 @@ class Profile:
         return f"{self.name}  {self.estimate:.6g}  {self.interval()}"
 
 
-@dataclass(frozen=True, eq=False, repr=False)
-class Profiles:
+def doubts_about(profiles: Iterable[Profile], found_better: bool) -> list[Doubt]:
+    """The doubts that the branches raise: those that failed, and a better optimum."""
+    branches = [(p.name, branch) for p in profiles for branch in (p.lower, p.upper)]
+    doubts = [
+        Doubt("incomplete", f"the profile is not complete: {branch.detail}", name)
+        for name, branch in branches
+        if branch.ending == "failure"
+    ]
+    if found_better:
+        gain = -min(branch.rises.min() for _, branch in branches)
+        message = f"a better optimum exists, with a cost lower by at least {gain:.3g}. "
+        doubts.append(Doubt("better optimum", message + "Fit again with start=result.better"))
+    return doubts
+
+
+def _profiles_from_format_1(old: Fields) -> Fields:
+    return old | {"doubts": (*doubts_about(old["profiles"].values(), old["better"] is not None),)}
+
+
+@record("Profiles", _profiles_from_format_1)
+class Profiles(Result):
     """The result of `profile`: a `Profile` for each name. Only `plot` is collective.
 
     Attributes:
@@ -206,13 +237,8 @@ class Profiles:
     def __iter__(self) -> Iterator[str]:
         return iter(self.profiles)
 
-    @property
-    def converged(self) -> bool:
-        """Whether no branch failed, and none found a better optimum."""
-        endings = [b.ending for p in self.profiles.values() for b in (p.lower, p.upper)]
-        return self.better is None and "failure" not in endings
-
     def intervals(self, level: float | None = None) -> dict[str, Interval]:
+        """The interval of each quantity, at the level that was followed or at a lower one."""
         return {name: profile.interval(level) for name, profile in self.profiles.items()}
 
     def interval(self, level: float | None = None) -> Interval:
@@ -221,17 +247,22 @@ class Profiles:
             raise ValueError(f"There are profiles of {list(self)}. Use intervals(), or [name].")
         return self[next(iter(self))].interval(level)
 
-    def __repr__(self) -> str:
+    def lines(self) -> list[str]:
         level, width = self[next(iter(self))].level, max(map(len, self))
-        head = f"{100 * level:g}% profile-likelihood intervals"
-        lines = [
-            ("" if self.converged else "NOT CONVERGED: ")
-            + f"{head} ({self.method}, {self.counts.linearizations} linearisations)"
-        ]
-        for name, profile in self.profiles.items():
-            lines.append(f"  {name:{width}}  {profile.estimate:<11.6g}  {profile.interval()}")
-        return "\n".join(lines + [f"  {note}" for note in self.notes])
+        work = f"{self.method}, {self.counts.linearizations} linearisations"
+        rows = [f"{n:{width}}  {self[n].estimate:<11.6g}  {self[n].interval()}" for n in self]
+        return [f"{100 * level:g}% profile-likelihood intervals ({work})", *rows, *self.notes]
 
-    def plot(self, path: str | Path | None = None, paths: bool = True) -> Any:
-        """Draw each profile, and with `paths` how the scalar unknowns move along it."""
-        return pictures.profiles(self, path, paths)
+    def to_frame(self) -> Any:
+        """A row for each quantity: its estimate, its interval, and what closed each end."""
+        import pandas as pd
+
+        rows = [
+            (self[name].estimate, *ends, ends.lower.closed_by, ends.upper.closed_by)
+            for name, ends in self.intervals().items()
+        ]
+        return pd.DataFrame(rows, list(self), ["estimate", "low", "high", "below", "above"])
+
+    def panels(self, paths: bool = True) -> list[Panel]:
+        """Each profile and, with `paths`, how the scalar unknowns move along it."""
+        return pictures.profiles(self, paths)

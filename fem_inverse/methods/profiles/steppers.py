@@ -2,6 +2,10 @@
 
 Each gives a node near the profile, a given distance further in the quantity, and an estimate of its
 own error in standard deviations. The follower then checks the node and corrects it if it must.
+
+The integrators solve the differential equation that the optimality conditions obey along the
+profile, which docs/profiles.md derives. They use the full Hessian if `exact` is true, and otherwise
+the Fisher matrix with a term that pulls the path back to the profile, the retraction.
 """
 
 from collections.abc import Callable

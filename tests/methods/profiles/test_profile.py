@@ -170,15 +170,19 @@ def test_a_prediction_is_followed_while_a_logarithm_runs_away():
     assert agree(interval, (0.95 - 0.1 * Z * np.sqrt(2), 1 + 0.1 * np.sqrt(Z**2 - 0.25)))
 
 
-def test_an_estimated_noise_level_is_profiled_out():
-    values = np.random.default_rng(1).normal(3, 0.5, 8)
-    fit = fit_of(lambda m: m + 0 * T, values, fi.Scalar(1.0, log=True), m=fi.Scalar(1.0))
-    half = values.std() * np.sqrt(np.expm1(Z**2 / 8))
-    assert agree(fi.profile(fit, "m").interval(), values.mean() + np.array([-half, half]))
+@pytest.mark.parametrize("log", [False, True])
+def test_a_runaway_keeps_the_one_end_that_the_data_give(log):
+    k = fi.Scalar(1.0, log=log)
+    with pytest.warns(fi.ConvergenceWarning, match="infinity"):
+        fit = fit_of(lambda k: np.array([1 / k]), [-0.05], 0.1, k=k)
+        result = fi.profile(fit)
+    assert result.interval().low == pytest.approx(1 / (0.1 * np.sqrt(Z**2 + 0.25) - 0.05), rel=1e-3)
+    assert (result.interval().high, result.interval().upper.closed_by) == (np.inf, "flat")
+    assert [doubt.kind for doubt in result.doubts] == ["runaway"]
 
 
 @pytest.mark.parametrize("method", ["adaptive", "optimize1", "fisher_ode", "hessian_dae"])
-def test_pitfall_21_a_profile_ends_with_bound_reached(method):
+def test_a_profile_ends_with_bound_reached(method):
     # exp(log(0.1)) is not 0.1, and the optimum lies on that bound.
     k = fi.Scalar(0.5, log=True, bounds=(0.1, 10))
     fit = fit_of(lambda k: np.array([k]), [0.05], 0.1, k=k)
@@ -189,12 +193,13 @@ def test_pitfall_21_a_profile_ends_with_bound_reached(method):
     assert agree(interval, (0.1, 0.05 + 0.1 * np.sqrt(Z**2 + 0.25)))
     inside = fi.profile(fit_of(lambda k: np.array([k]), [0.2], 0.1, k=k), method=method).interval()
     assert (inside.low, inside.lower.closed_by) == (0.1, "bound")
-    assert "bound" in str(fi.ellipsoid(fit, fisher=True))
+    with pytest.warns(fi.ConvergenceWarning, match="on a bound"):
+        assert not fi.ellipsoid(fit, fisher=True).converged
 
 
 @pytest.mark.parametrize("log", [False, True])
 @pytest.mark.parametrize("method", METHODS)
-def test_pitfall_22_another_bound_closes_the_profile(method, log):
+def test_another_bound_closes_the_profile(method, log):
     unknowns = {"k1": fi.Scalar(1.0, log=True), "k2": fi.Scalar(1.0, log=log, bounds=(0.5, 4))}
     fit = fit_of(lambda k1, k2: np.array([k1 / k2]), [2.0], 0.1, **unknowns)
     result = fi.profile(fit, method=method)
@@ -206,7 +211,7 @@ def test_pitfall_22_another_bound_closes_the_profile(method, log):
 
 
 @pytest.mark.parametrize("log", [False, True])
-def test_pitfall_22_holds_for_a_distant_bound(log):
+def test_a_distant_bound_closes_the_profile_too(log):
     unknowns = {"k1": fi.Scalar(1.0, log=log), "k2": fi.Scalar(1.0, log=log, bounds=(0.5, 1e5))}
     fit = fit_of(lambda k1, k2: np.array([k1 / k2]), [2.0], 0.1, **unknowns)
     upper = fi.profile(fit, "k1").interval().upper
@@ -273,7 +278,7 @@ def test_too_many_quantities_are_refused(method, monkeypatch):
         method(decay_fit())
 
 
-def test_pitfall_23_a_model_that_fails_leaves_a_partial_profile(folder):
+def test_a_model_that_fails_leaves_a_partial_profile(folder):
     def fragile(k):
         if k.real > 1.1:
             raise fi.SolveError("The rod melts.")

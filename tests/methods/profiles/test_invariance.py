@@ -1,0 +1,43 @@
+"""Profiles and ellipsoids depend neither on units, nor on order, nor on the number of ranks."""
+
+from functools import cache
+
+import numpy as np
+import pytest
+from invariance import COMBINED, REFERENCE, VARIANTS
+
+import fem_inverse as fi
+
+CASES = {
+    "scalars": {"unknowns": "kqb", "estimate_sigma": True},
+    "bounded": {"unknowns": "kqb", "bounded": True},
+    "field": {"unknowns": "kbf", "estimate_sigma": True},
+}
+
+
+@cache
+def intervals(variant, case, method):
+    fit = fi.minimize(variant.problem(**CASES[case]))
+    middle = fit.problem.observe(variant.points([0.5], [2 / 3]), "weak")
+    result = method(fit, {"k": "k", "b": "b", "middle": middle})
+    assert result.converged, result
+    return np.array(
+        [np.divide([*ends], variant.factor(n)) for n, ends in result.intervals().items()]
+    )
+
+
+def check(*arguments):
+    found, reference = (intervals(variant, *arguments[1:]) for variant in (arguments[0], REFERENCE))
+    assert np.all(abs(found - reference) <= 1e-3 * np.diff(reference)), (found, reference)
+
+
+@pytest.mark.parametrize("variant", VARIANTS, ids=str)
+@pytest.mark.parametrize("case", ["scalars", "field"])
+def test_an_ellipsoid_is_the_same_in_every_variant(variant, case):
+    check(variant, case, fi.ellipsoid)
+
+
+@pytest.mark.parametrize("variant", COMBINED, ids=str)
+@pytest.mark.parametrize("case", CASES)
+def test_a_profile_is_the_same_in_every_variant(variant, case):
+    check(variant, case, fi.profile)
