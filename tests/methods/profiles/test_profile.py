@@ -371,7 +371,7 @@ def test_a_fit_on_a_branch_that_the_model_does_not_find_is_refused():
 def test_the_formulations_agree_on_a_transient_nonlinear_model(monkeypatch):
     fit = fi.minimize(pom1.simulated(COMM, patches=20, steps=5))
     reduced = fi.profile(fit, "D").interval()
-    monkeypatch.delattr("fem_inverse.stepping.segment.newton")
+    monkeypatch.delattr("fem_inverse.stepping.segment.solve_nonlinear")
     assert agree(fi.profile(fit, "D", formulation="all_at_once").interval(), reduced)
 
 
