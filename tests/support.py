@@ -98,11 +98,12 @@ def check_contract(problem):
     assert close(tangents[1], forward.tangent(directions[1]))
     loads = problem.forward.codomain.normal(4, 3)
     assert close(forward.adjoint(loads)[2], forward.adjoint(loads[2]))
-    noise = problem.noise
-    if len(noise) == len(problem.experiments) and not any(n.unknown for n in noise.values()):
-        weights = problem.forward.codomain.join({name: n.weights for name, n in noise.items()})
+    if len(problem.noise) == len(problem.experiments) and not problem.noise_unknowns:
+        readings = problem.forward.codomain
+        predicted = readings.split(forward.value)
+        weights = readings.join({k: n.precisions(predicted[k]) for k, n in problem.noise.items()})
         prior = problem.penalty.at(x).curvature(np.ones(1), directions, True)
-        assert close(point.gauss_newton(directions), forward.adjoint(weights**2 * tangents) + prior)
+        assert close(point.gauss_newton(directions), forward.adjoint(weights * tangents) + prior)
 
 
 def _environment(variables):

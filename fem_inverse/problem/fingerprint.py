@@ -5,21 +5,10 @@ Each function gives identities (see `identity.py`) under the words by which an e
 
 from typing import TYPE_CHECKING, Any
 
-from fem_inverse.spaces import Array, Space
-
-from .identity import digest, entrywise
+from .identity import by_block, digest
 
 if TYPE_CHECKING:
     from .problem import Problem
-
-
-def by_unknown(space: Space, x: Array, field: bool = True) -> dict[str, Any]:
-    """The identity of each block of a vector; `field` is that of `digest`. Collective."""
-    found = {}
-    for name, entries in space.split(x).items():
-        block = Space(space.comm, {name: space.blocks[name]})
-        found[name] = entrywise(entries) if block.replicated else digest(entries, block, field)
-    return found
 
 
 def of_declarations(problem: "Problem") -> dict[str, Any]:
@@ -28,8 +17,8 @@ def of_declarations(problem: "Problem") -> dict[str, Any]:
     return {
         "their unknowns": [[n, p.block.dimension, p.log] for n, p in problem.parameters.items()],
         "the sensors or their times": {n: o.identity() for n, o in problem.observations.items()},
-        "the starting values": by_unknown(space, problem.initial),
-        "the bounds": [by_unknown(space, end, field=False) for end in (space.lower, space.upper)],
+        "the starting values": by_block(space, problem.initial),
+        "the bounds": [by_block(space, end, field=False) for end in (space.lower, space.upper)],
     }
 
 

@@ -51,6 +51,15 @@ def entrywise(values: Any) -> list[Any]:
     return [x if np.isfinite(x) else str(x) for x in np.ravel(values).astype(float).tolist()]
 
 
+def by_block(space: Space, x: Array, field: bool = True) -> dict[str, Any]:
+    """The identity of each block of a vector; `field` is that of `digest`. Collective."""
+    found = {}
+    for name, entries in space.split(x).items():
+        block = Space(space.comm, {name: space.blocks[name]})
+        found[name] = entrywise(entries) if block.replicated else digest(entries, block, field)
+    return found
+
+
 def same(one: Any, other: Any) -> bool:
     """Whether two identities are equal, up to rounding in their floats."""
     if isinstance(one, dict) and isinstance(other, dict):

@@ -24,7 +24,6 @@ class GaussianNoise(Noise):
 
     Attributes:
         weights: `1/σ`, or 1 if σ was declared as unknown; zero where a reading is missing.
-        unknown: The name under which σ was declared as unknown, if it was.
     """
 
     gaussian = independent = True
@@ -32,7 +31,7 @@ class GaussianNoise(Noise):
 
     def __init__(self, sigma: Any) -> None:
         super().__init__(sigma=sigma)
-        self.unknown = self.level
+        self._declared_as = self.level  # it stays when σ is fixed
 
     def check(self, name: str) -> None:
         super().check(name)
@@ -44,7 +43,7 @@ class GaussianNoise(Noise):
 
     def on(self, *readings: Any, **options: Any) -> Self:
         noise = super().on(*readings, **options)
-        sigmas = self.known["sigma"] if self.unknown is None else 1.0
+        sigmas = self.known["sigma"] if self._declared_as is None else 1.0
         noise.weights = noise.present / np.where(noise.present, sigmas, 1.0)
         noise._squared_weights = noise.weights**2
         return noise
@@ -54,23 +53,23 @@ class GaussianNoise(Noise):
 
     def _level(self, sigma: Array) -> Any:
         """The part of σ that is not in the weights."""
-        return 1.0 if self.unknown is None else sigma[..., 0]
+        return 1.0 if self._declared_as is None else sigma[..., 0]
 
-    def sum_of_squares(self, predicted: Array) -> Any:
+    def _sum_of_squares(self, predicted: Array) -> Any:
         """The sum of the squared, weighted residuals; for a block, that of each row."""
         return self.space.pair(np.square(predicted - self.values), self._squared_weights)
 
     def costs(self, predicted: Array, **arguments: Array) -> Array:
-        squares, sigma = self.sum_of_squares(predicted), self._level(arguments["sigma"])
+        squares, sigma = self._sum_of_squares(predicted), self._level(arguments["sigma"])
         return (
-            squares / (2 * sigma**2) + self.count * np.log(sigma) if self.unknown else squares / 2
+            squares / (2 * sigma**2) + self.count * np.log(sigma) if self._declared_as else squares / 2
         )
 
     def expand(self, predicted: Array, **arguments: Array) -> LocalCost:
         sigma, count = float(self._level(arguments["sigma"])), self.count
         if not sigma > 0:
-            raise SolveError(f"The noise level {self.unknown!r} is not positive. Give it log=True.")
-        chi2, fisher = self.sum_of_squares(predicted) / sigma**2, self._squared_weights / sigma**2
+            raise SolveError(f"The noise level {self._declared_as!r} is not positive. Give it log=True.")
+        chi2, fisher = self._sum_of_squares(predicted) / sigma**2, self._squared_weights / sigma**2
         value, slope = chi2 / 2 + count * np.log(sigma), fisher * (predicted - self.values)
         if self.level is None:
             return LocalCost(value, [slope], lambda directions, exact: [fisher * directions[0]])

@@ -10,7 +10,7 @@ from fem_inverse.errors import SolveError
 from fem_inverse.maps import Linearization, loss_at
 from fem_inverse.problem.unknowns import Logarithms, Parameter
 from fem_inverse.runtime.arguments import real_array
-from fem_inverse.spaces import Array, Block, Space
+from fem_inverse.spaces import Array, Space
 
 from .prior import Prior
 
@@ -89,8 +89,7 @@ class IndependentPrior(Prior):
 
 def _logs(space: Space) -> bool:
     """Whether the one block of a space holds logarithms."""
-    block = space if isinstance(space, Block) else next(iter(space.blocks.values()))
-    return isinstance(block, Logarithms)
+    return isinstance(next(iter(space.blocks.values())), Logarithms)
 
 
 class Distribution(IndependentPrior):
@@ -135,9 +134,6 @@ class Distribution(IndependentPrior):
 
     def marginal(self) -> Any:
         return self.distribution
-
-    def bounds(self, block: Block) -> tuple[Array, ...]:
-        return self.support(block)
 
     def cost(self, value: Array) -> Array:
         return np.log(self._scale) - self._standard.logpdf((value - self._location) / self._scale)

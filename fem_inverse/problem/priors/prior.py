@@ -127,9 +127,6 @@ class Prior(ABC):
     __rmul__ = __mul__
 
 
-Penalty = Prior
-
-
 class Quadratic(Prior):
     """`(x - mean)ᵀ R (x - mean) / 2`, with the precision R. It is Gaussian if R is regular.
 
