@@ -10,7 +10,7 @@ import numpy as np
 from dolfinx import fem
 from numpy.typing import ArrayLike
 
-from fem_inverse.problem.identity import digest
+from fem_inverse.problem.identity import by_block, check_same_on_all_ranks, digest
 from fem_inverse.problem.model import Model
 from fem_inverse.problem.observations import Observation
 from fem_inverse.problem.unknowns import Scalar, merge
@@ -161,12 +161,13 @@ class PDEModel(Model):
     @exclusive
     def identity(self, observations: Mapping[str, Observation]) -> Any:
         """The mesh, the forms, the conditions and the times, with the values that they read now."""
-        workspace, spaces = self.workspace, {n: p.block for n, p in self.declared.items()}
+        workspace = self.workspace
+        fixed = Space(self.comm, {name: self.declared[name].block for name in sorted(self.fixed)})
         return [
             identity.of_space(workspace),
             [identity.of_phase(workspace, phase) for phase in self.phases],
             [identity.of_reading(workspace, o, self._probe(o)[0]) for o in observations.values()],
-            {n: digest(v, Space(self.comm, {n: spaces[n]})) for n, v in self.fixed.items()},
+            by_block(fixed, fixed.join(self.fixed)),
         ]
 
     def flatten(self, states: Any) -> Array:
@@ -264,6 +265,7 @@ class Transient(PDEModel):
     ) -> None:
         super().__init__(V, parameters or {}, budget)
         grid = time_grid(times)
+        check_same_on_all_ranks(self.comm, lambda: {"the times": digest(grid)})
         steps = march(scheme, grid)
         equation = pde(
             self.symbols,

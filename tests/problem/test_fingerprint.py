@@ -116,6 +116,7 @@ def test_starts_and_fixed_values_that_differ_between_ranks_are_refused():
         lambda: problem.fix(a=value),
         lambda: problem.model().predict(fi.Output(), a=value),
         lambda: field(prior=lambda V: fi.H1(V, 1.0 + COMM.rank)),
+        lambda: fi.Transient(None, space(2, 4), times=[0, 1 + COMM.rank]),
     ):
         with pytest.raises(ValueError, match="rank 1 differ in"):
             use()

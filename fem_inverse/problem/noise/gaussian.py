@@ -62,13 +62,17 @@ class GaussianNoise(Noise):
     def costs(self, predicted: Array, **arguments: Array) -> Array:
         squares, sigma = self._sum_of_squares(predicted), self._level(arguments["sigma"])
         return (
-            squares / (2 * sigma**2) + self.count * np.log(sigma) if self._declared_as else squares / 2
+            squares / (2 * sigma**2) + self.count * np.log(sigma)
+            if self._declared_as
+            else squares / 2
         )
 
     def expand(self, predicted: Array, **arguments: Array) -> LocalCost:
         sigma, count = float(self._level(arguments["sigma"])), self.count
         if not sigma > 0:
-            raise SolveError(f"The noise level {self._declared_as!r} is not positive. Give it log=True.")
+            raise SolveError(
+                f"The noise level {self._declared_as!r} is not positive. Give it log=True."
+            )
         chi2, fisher = self._sum_of_squares(predicted) / sigma**2, self._squared_weights / sigma**2
         value, slope = chi2 / 2 + count * np.log(sigma), fisher * (predicted - self.values)
         if self.level is None:
