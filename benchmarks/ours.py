@@ -52,6 +52,7 @@ def derivatives(problem, n):
             times=times,
             initial=sample(V, problem.initial),
             bcs=[fi.dirichlet(V, value, problem.fixed)],
+            scheme="backward_euler",
         )
         observed = times[problem.observed]
     else:

@@ -64,7 +64,7 @@ def allen_cahn(domain, steps, budget=None):
         return (diffusion + (u_t + 5 * (u**3 - u) - p.q * ufl.cos(9 * t)) * v) * ufl.dx(degree=4)
 
     unknowns = {"m": fi.Field(V, -2.0), "q": fi.Scalar(1.0)}
-    options = {"times": np.linspace(0, 1, steps + 1), "budget": budget}
+    options = {"times": np.linspace(0, 1, steps + 1), "scheme": "backward_euler", "budget": budget}
     return fi.Transient(form, V, unknowns, bcs=[fi.dirichlet(V, 0.0)], **options)
 
 

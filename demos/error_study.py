@@ -22,7 +22,9 @@ cells, steps, samples, most = (16, 6, 400, 5) if args.small else (32, 20, 10_000
 ensemble = fi.Ensemble(MPI.COMM_WORLD)
 report = fi.Report(args.out, MPI.COMM_WORLD)
 V = fem.functionspace(mesh.create_unit_square(ensemble.comm, cells, cells), ("P", 1))
-model = fi.models.parabolic_source(V, fi.Field(V), np.linspace(0, 1, steps + 1))
+# The study is of this discrete model, so a scheme is named to keep its steps.
+times = np.linspace(0, 1, steps + 1)
+model = fi.models.parabolic_source(V, fi.Field(V), times, scheme="backward_euler")
 # Each node gets the share of its surroundings that lies in the square.
 truth = {"f": lambda x: np.clip((0.27 - np.abs(x[:2] - 0.47)) * cells + 0.5, 0, 1).prod(axis=0)}
 

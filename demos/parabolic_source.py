@@ -27,7 +27,9 @@ source, penalty = fi.Field(V), {"f": fi.L2(V, 1.0)}
 
 
 def heating(T):
-    return fi.models.parabolic_source(V, source, np.linspace(0, T, steps + 1))
+    # The study is of this discrete model, so a scheme is named to keep its steps.
+    times = np.linspace(0, T, steps + 1)
+    return fi.models.parabolic_source(V, source, times, scheme="backward_euler")
 
 
 data = fi.read_measurements(args.data, sigma=fi.Scalar(1.0, log=True))  # σ is not known

@@ -34,7 +34,9 @@ def forward(sensors=SENSORS):
 @cache
 def model(comm_name="world", bounds=(None, None)):
     V = space(1, CELLS, comm_name=comm_name) if bounds == (None, None) else model(comm_name).V
-    return fi.models.parabolic_source(V, fi.Field(V, bounds=bounds), np.linspace(0, 1, STEPS + 1))
+    return fi.models.parabolic_source(
+        V, fi.Field(V, bounds=bounds), np.linspace(0, 1, STEPS + 1), scheme="backward_euler"
+    )
 
 
 def values():

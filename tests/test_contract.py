@@ -94,7 +94,14 @@ def discontinuous_galerkin_transport():
         )
 
     unknowns = {"speed": fi.Scalar(1.0), "m": fi.Field(M, 0.3), "u0": fi.Field(V, 1.0)}
-    pde = fi.Transient(form, V, unknowns, times=np.linspace(0, 0.3, 9), initial=lambda p: p.u0)
+    pde = fi.Transient(
+        form,
+        V,
+        unknowns,
+        times=np.linspace(0, 0.3, 9),
+        initial=lambda p: p.u0,
+        scheme="backward_euler",
+    )
     data = noisy(pde, fi.WholeField([0.1, 0.25]))
     return fi.Problem(pde, data, prior={"m": fi.H1(M, 0.1), "u0": fi.L2(V, 0.1)})
 
@@ -111,7 +118,13 @@ def darcy_with_raviart_thomas_and_projected_start():
     unknowns = {"k": fi.Scalar(0.5), "h0": fi.Scalar(1.0)}
     bcs = [fi.dirichlet(W.sub(0), 0, on(0, 0))]
     pde = fi.Transient(
-        form, W, unknowns, times=[0, 0.1, 0.2], bcs=bcs, initial=lambda p: (0, 0, p.h0**2)
+        form,
+        W,
+        unknowns,
+        times=[0, 0.1, 0.2],
+        bcs=bcs,
+        initial=lambda p: (0, 0, p.h0**2),
+        scheme="backward_euler",
     )
     return fi.Problem(pde, noisy(pde, fi.Points(PLANE, component=[0, 1, 2, 2])))
 
@@ -126,7 +139,15 @@ def transient_linear_over_many_steps():
     unknowns = {"m": fi.Field(V, -1.0), "f": fi.Field(V, 3.0), "c": fi.Scalar(1.5, log=True)}
     unknowns["gain"] = fi.Scalar(2.0)
     bcs = [fi.dirichlet(V, 0.0, on(0, 0))]
-    pde = fi.Transient(form, V, unknowns, times=np.linspace(0, 0.5, 12), initial=x[0], bcs=bcs)
+    pde = fi.Transient(
+        form,
+        V,
+        unknowns,
+        times=np.linspace(0, 0.5, 12),
+        initial=x[0],
+        bcs=bcs,
+        scheme="backward_euler",
+    )
     sensors = fi.Points(PLANE, [0.0, 0.21, 0.5], of=lambda u, p: p.gain * u**2)
     energy = fi.Functional(lambda u, p, t: (1 + t) * exp(p.m) * u**2 * dx, [0.1, 0.5])
     return fi.Problem(pde, noisy(pde, sensors), cost=energy)
@@ -197,6 +218,7 @@ def steady_then_bleach_then_recover():
         unknowns | {"left": fi.Scalar(0.2)},
         times=[0, 0.2, 0.5],
         initial=lambda u, p: ufl.conditional(x < 0.3, p.left * u**2, u),
+        scheme="backward_euler",
     )
     pde = fi.Steady(steady, V, unknowns, guess=1.0).then(recovery)
     before, after = fi.Points(LINE, stage=0), fi.Patches(halves(V.mesh), times=[0, 0.3])
@@ -205,7 +227,9 @@ def steady_then_bleach_then_recover():
 
 def parabolic_source():
     V = space(2, 3)
-    pde = fi.models.parabolic_source(V, fi.Field(V, 1.0), np.linspace(0, 1, 5), g=lambda t: 1 + t)
+    pde = fi.models.parabolic_source(
+        V, fi.Field(V, 1.0), np.linspace(0, 1, 5), g=lambda t: 1 + t, scheme="backward_euler"
+    )
     return fi.Problem(pde, noisy(pde, fi.Points(PLANE)), prior={"f": fi.L2(V, 1e-2)})
 
 

@@ -110,7 +110,15 @@ def test_an_initial_plume_from_wells():
 
     times = DAY * np.linspace(0, 100, 6)
     unknown, clean = {"c": fi.Field(V, bounds=(0, None))}, fi.dirichlet(V, 0.0, on(0, 0.0))
-    pde = fi.Transient(transport, V, unknown, times=times, initial=lambda u, p: p.c, bcs=[clean])
+    pde = fi.Transient(
+        transport,
+        V,
+        unknown,
+        times=times,
+        initial=lambda u, p: p.c,
+        bcs=[clean],
+        scheme="backward_euler",
+    )
     truth = lambda x: 0.05 * np.exp(-((x[0] - 70) ** 2 + (x[1] - 55) ** 2) / 800)
     wells = fi.Points([[a, b] for a in (50, 80, 110, 140) for b in (25, 50, 75)], times[1:])
     data = fi.simulate(pde, wells, {"c": truth}, sigma=2e-4, seed=0)

@@ -41,7 +41,9 @@ def work(method, folder, ready=None):
         return (p.k * ufl.exp(p.m) * u.dx(0) * v.dx(0) + (u_t + u**3 - p.q) * v) * ufl.dx(degree=4)
 
     times = np.linspace(0, 1, {"fit": 601, "profiles": 121, "calibration": 11}.get(method, 2))
-    pde = fi.Transient(form, V, unknowns, times=times, bcs=[fi.dirichlet(V, 0.0)])
+    pde = fi.Transient(
+        form, V, unknowns, times=times, bcs=[fi.dirichlet(V, 0.0)], scheme="backward_euler"
+    )
     truth = {"m": lambda x: np.sin(4 * x[0]) / 2}
     data = fi.simulate(pde, np.linspace(0.05, 0.95, 12), truth, sigma=0.05, seed=0)
     field = fi.Problem(pde.fix(k=0.5, q=10.0), data, prior={"m": fi.H1(V, 0.1)})

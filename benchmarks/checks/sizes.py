@@ -50,7 +50,7 @@ def observed(V, form, unknowns, truth, prior, sensors=60, times=None):
         model = fi.Steady(form, V, unknowns, bcs=walls)
     else:
         evolving = lambda u, u_t, v, p, t: u_t * v * dx + form(u, v, p)
-        model = fi.Transient(evolving, V, unknowns, times=times, bcs=walls)
+        model = fi.Transient(evolving, V, unknowns, times=times, bcs=walls, scheme="backward_euler")
         where = fi.Points(where, times=times[1:])
     return fi.Problem(model, fi.simulate(model, where, truth, sigma=0.005, seed=1), prior=prior)
 

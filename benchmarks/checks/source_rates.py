@@ -24,7 +24,9 @@ def square(cells):
 
 def model(cells, times, element=("P", 1)):
     V = fem.functionspace(mesh.create_unit_square(MPI.COMM_SELF, cells, cells), ("P", 1))
-    return fi.models.parabolic_source(V, fi.Field(fem.functionspace(V.mesh, element)), times)
+    return fi.models.parabolic_source(
+        V, fi.Field(fem.functionspace(V.mesh, element)), times, scheme="backward_euler"
+    )
 
 
 points = np.random.default_rng(0).random((10**6, 2))

@@ -16,7 +16,9 @@ from fem_inverse.methods.studies.monte_carlo import Resampler
 
 CELLS, STEPS, READINGS, WEIGHT, SAMPLES = 32, 100, 10**4, 1.056e-5, 4000
 V = fem.functionspace(mesh.create_unit_square(MPI.COMM_SELF, CELLS, CELLS), ("P", 1))
-model = fi.models.parabolic_source(V, fi.Field(V), np.linspace(0, 1, STEPS + 1))
+model = fi.models.parabolic_source(
+    V, fi.Field(V), np.linspace(0, 1, STEPS + 1), scheme="backward_euler"
+)
 truth = {"f": lambda x: 1.0 * (np.abs(x[:2] - 0.47) < 0.27).all(axis=0)}
 sensors = fi.Points(np.random.default_rng(0).random((READINGS, 2)))
 penalty = {"f": fi.L2(V, 1.0)}

@@ -72,7 +72,15 @@ def test_heat_and_allen_cahn_match_hippylib_and_dolfinx_adjoint(r, expected):
 
     m = fi.Field(V, lambda x: -2 + 0.5 * np.sin(2 * np.pi * x[0]) * np.cos(np.pi * x[1]))
     start, bcs = sin(pi * x[0]) * sin(pi * x[1]), [fi.dirichlet(V, 0.0)]
-    pde = fi.Transient(form, V, {"m": m}, times=np.linspace(0, 0.5, 51), initial=start, bcs=bcs)
+    pde = fi.Transient(
+        form,
+        V,
+        {"m": m},
+        times=np.linspace(0, 0.5, 51),
+        initial=start,
+        bcs=bcs,
+        scheme="backward_euler",
+    )
     problem = fi.Problem(pde, cost=fi.Functional(lambda u, p: u**2 / 2 * dx, np.arange(1, 6) / 10))
     d = problem.direction(m=lambda x: 1 + x[0] * x[1])
     with fi.count() as counts:
@@ -95,7 +103,9 @@ def test_data_that_vary_in_time_match_a_loop_written_by_hand():
         return (u_t * v + (1 + t * x[0]) * inner(grad(u), grad(v)) - cos(5 * t) * v) * dx(degree=2)
 
     bcs = [fi.dirichlet(V, lambda p, t: t**2 + x[1], on(0, 0))]
-    solution = fi.Transient(form, V, times=times, initial=x[1], bcs=bcs).solve()
+    solution = fi.Transient(
+        form, V, times=times, initial=x[1], bcs=bcs, scheme="backward_euler"
+    ).solve()
     old, g, t, step = fem.Function(V), fem.Function(V), *(fem.Constant(V.mesh, 1.0) for _ in "ab")
     old.interpolate(lambda x: x[1])
     u, v = ufl.TrialFunction(V), ufl.TestFunction(V)

@@ -24,7 +24,8 @@ def drifting(V, **options):
     def form(u, u_t, v, p, t):
         return (u_t * v + exp(p.m) * inner(grad(u), grad(v)) + (u * u.dx(0) - 5) * v) * dx(degree=2)
 
-    options = {"times": np.linspace(0, 0.3, 4), "bcs": [fi.dirichlet(V, 0.0)]} | options
+    options = {"times": np.linspace(0, 0.3, 4), "scheme": "backward_euler"} | options
+    options.setdefault("bcs", [fi.dirichlet(V, 0.0)])
     return fi.Transient(form, V, {"m": fi.Field(V, -1.0)}, **options)
 
 
@@ -198,7 +199,7 @@ def test_experiments_share_a_factorisation_and_fixing_compiles_nothing():
 
 def test_an_operator_without_unknowns_is_factorised_once_for_the_whole_fit():
     V = space(2, 5)
-    pde = fi.models.parabolic_source(V, fi.Field(V), np.linspace(0, 1, 11))
+    pde = fi.models.parabolic_source(V, fi.Field(V), np.linspace(0, 1, 11), scheme="backward_euler")
     with fi.count() as counts:
         assert fi.minimize(fi.Problem(pde, fi.Measurements(SENSORS, [1, 0.1, 1], 0.1))).converged
     assert (counts.factorizations, counts.matrix_assemblies) == (1, 3)
@@ -216,7 +217,13 @@ def test_a_budget_changes_the_work_but_not_the_answers(states):
 
 def test_a_sequence_keeps_the_budget_of_a_later_stage():
     V, budget = space(1, 4), fi.Budget(states=5)
-    rise = fi.Transient(lambda u, u_t, v, p, t: (u_t - 1) * v * dx, V, times=[0, 1], budget=budget)
+    rise = fi.Transient(
+        lambda u, u_t, v, p, t: (u_t - 1) * v * dx,
+        V,
+        times=[0, 1],
+        budget=budget,
+        scheme="backward_euler",
+    )
     assert fi.Steady(lambda u, v, p: (u - 2) * v * dx, V).then(rise).budget == budget
 
 
@@ -262,7 +269,9 @@ def test_times_between_steps_unsorted_repeated_or_missing():
     V = space(1, 4)
     x = ufl.SpatialCoordinate(V.mesh)[0]
     form = lambda u, u_t, v, p, t: (u_t - p.rate * x) * v * dx
-    pde = fi.Transient(form, V, {"rate": fi.Scalar(1.0)}, times=[0, 0.4, 1])
+    pde = fi.Transient(
+        form, V, {"rate": fi.Scalar(1.0)}, times=[0, 0.4, 1], scheme="backward_euler"
+    )
     where, times = np.array([0.5, 0.2, 0.5, 0.9, 0.2]), np.array([0.7, 0.1, 0.7, 1.0, 0.0])
     values = 3 * where * times
     values[3] = np.nan
@@ -286,11 +295,17 @@ def test_an_explicit_stage_takes_the_boundary_values_of_the_time_that_it_reaches
 def test_stages_in_sequence_continue_from_each_other():
     V = space(1, 4)
     rise = lambda u, u_t, v, p, t: (u_t - 1) * v * dx
-    first = fi.Steady(lambda u, v, p: (u - 2) * v * dx, V).then(fi.Transient(rise, V, times=[0, 1]))
-    halved = first.then(fi.Transient(rise, V, times=[1, 3], initial=lambda u, p: u / 2))
+    first = fi.Steady(lambda u, v, p: (u - 2) * v * dx, V).then(
+        fi.Transient(rise, V, times=[0, 1], scheme="backward_euler")
+    )
+    halved = first.then(
+        fi.Transient(rise, V, times=[1, 3], initial=lambda u, p: u / 2, scheme="backward_euler")
+    )
     assert halved.predict(fi.Points([0.5], [0, 0.5, 1, 3])) == pytest.approx([2, 2.5, 1.5, 3.5])
     assert halved.predict(fi.Points([0.5], [1], stage=1)) == pytest.approx(3)
-    late = fi.Steady(lambda u, v, p: u * v * dx, V).then(fi.Transient(rise, V, times=[5, 6]))
+    late = fi.Steady(lambda u, v, p: u * v * dx, V).then(
+        fi.Transient(rise, V, times=[5, 6], scheme="backward_euler")
+    )
     assert late.predict(fi.Functional(lambda u, p, t: (t + u) * dx, [5, 6])) == pytest.approx(
         [5, 7]
     )

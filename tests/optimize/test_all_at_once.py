@@ -30,7 +30,9 @@ def problem_of(kind):
     if kind == "transient":
         times = np.linspace(0, 0.5, 6)
         form = lambda u, u_t, v, p, t: u_t * v * dx + balance(u, v, p)
-        model = fi.Transient(form, V, unknowns, times=times, bcs=bcs, initial=0.2)
+        model = fi.Transient(
+            form, V, unknowns, times=times, bcs=bcs, initial=0.2, scheme="backward_euler"
+        )
         sensors = fi.Points(np.linspace(0.1, 0.9, 5), times[1:])
     else:
         model, sensors = fi.Steady(balance, V, unknowns, bcs=bcs), np.linspace(0.05, 0.95, 12)

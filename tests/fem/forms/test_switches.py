@@ -85,6 +85,7 @@ def test_a_fit_of_an_unknown_in_a_jump_is_refused_unless_it_is_fixed(rod, place)
         times=[0, 1],
         initial=lambda p: step(p, "initial"),
         bcs=[fi.dirichlet(rod, lambda p: step(p, "condition"))],
+        scheme="backward_euler",
     )
     reading = fi.Functional(lambda u, p: (u + step(p, "reading")) * dx)
     data = fi.Measurements(reading, model.predict(reading, q=3.0), 1e-3)
@@ -136,12 +137,20 @@ def test_a_state_on_a_kink_is_noticed_wherever_the_kink_is(rod, place):
 
     bcs = [fi.dirichlet(rod, lambda p: on("condition", p.f), lambda x: x[0] < 1e-9)]
     initial = lambda p: on("initial", p.f)
-    model = fi.Transient(form, rod, {"f": fi.Scalar(0.0)}, times=[0, 1], bcs=bcs, initial=initial)
+    model = fi.Transient(
+        form,
+        rod,
+        {"f": fi.Scalar(0.0)},
+        times=[0, 1],
+        bcs=bcs,
+        initial=initial,
+        scheme="backward_euler",
+    )
     assert model.on_kink({"f": 0.0})
     assert not model.on_kink({"f": 1.0})
 
 
 def test_a_kink_that_no_unknown_can_move_is_harmless(rod):
     form = lambda u, u_t, v, p, t: (u_t + abs(u) - p.f * max_value(t - 1, 0)) * v * dx
-    model = fi.Transient(form, rod, {"f": fi.Scalar(1.0)}, times=[0, 1, 2])
+    model = fi.Transient(form, rod, {"f": fi.Scalar(1.0)}, times=[0, 1, 2], scheme="backward_euler")
     assert not model.on_kink({"f": 1.0})

@@ -120,7 +120,9 @@ def test_transient_allen_cahn_is_controlled(solver):
     V = space(1, 48)
     front = lambda at: ufl.tanh((ufl.SpatialCoordinate(V.mesh)[0] - at) / np.sqrt(0.008))
     times = np.linspace(0, 0.01, 11)
-    pde = allen_cahn(V, fi.Field(V, bounds=(-30, 30)), times=times, initial=front(0.5))
+    pde = allen_cahn(
+        V, fi.Field(V, bounds=(-30, 30)), times=times, initial=front(0.5), scheme="backward_euler"
+    )
     assert l2_distance(pde.solve().final, front(0.5)) < 3e-3  # the exact standing front
     problem = fi.Problem(pde, cost=tracking(front(0.6)), prior={"u": fi.L2(V, 1e-5)})
     result = solver(problem)

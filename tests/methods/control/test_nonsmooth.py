@@ -85,7 +85,7 @@ def test_models_that_do_not_suit_are_refused():
     with pytest.raises(ValueError, match="no kinks"):
         fi.nonsmooth_descent(boxed(16)[0])
     V = space(1, 16)
-    pde = semilinear(V, fi.Field(V), RELU, times=[0, 0.1, 0.2])
+    pde = semilinear(V, fi.Field(V), RELU, times=[0, 0.1, 0.2], scheme="backward_euler")
     problem = fi.Problem(pde, cost=fi.Functional(lambda y, p: y**2 * ufl.dx))
     with pytest.raises(ValueError, match="Steady"):
         fi.nonsmooth_descent(problem)

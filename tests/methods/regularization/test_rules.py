@@ -112,7 +112,9 @@ def test_the_default_rule_maximises_a_dense_marginal_likelihood(known, bounds):
 
 def test_the_reference_weight_from_starts_that_are_far_off():
     V = space(2, 32)
-    model = fi.models.parabolic_source(V, fi.Field(V), np.linspace(0, 1, 11))
+    model = fi.models.parabolic_source(
+        V, fi.Field(V), np.linspace(0, 1, 11), scheme="backward_euler"
+    )
     data = fi.read_measurements(ROOT / "demos/data/parabolic_source.csv", sigma=1.0)
     problem = fi.Problem(model, data, prior={"f": fi.L2(V, 1.0)})
     for start in (1.167e-1, 1.167e-9):

@@ -108,7 +108,9 @@ def test_sweeps_over_readings_noise_and_weight():
 def test_a_sweep_over_the_mesh_size_against_exact_readings():
     def build(h):
         V, x = space(1, round(1 / h)), small.SENSORS
-        model = fi.models.parabolic_source(V, fi.Field(V), np.linspace(0, 9, 9))
+        model = fi.models.parabolic_source(
+            V, fi.Field(V), np.linspace(0, 9, 9), scheme="backward_euler"
+        )
         data = fi.Measurements(x, np.sin(np.pi * x) / np.pi**2, 1e-3)
         return fi.Problem(model, data, prior={"f": fi.L2(V, 1.0)})
 
