@@ -12,6 +12,10 @@ from numpy.typing import NDArray
 Array = NDArray[np.float64]
 Vector = Annotated[Array, "vector"]
 """In a result or a checkpoint: an array whose last axis is a vector of the problem's Space."""
+Dual = Annotated[Array, "dual"]
+"""The same for derivatives. They are stored apart, as a change of basis acts on them inversely."""
+Diagonal = Annotated[Array, "diagonal"]
+"""The same for variances and curvatures, which keep their sign if a basis function is flipped."""
 Readings = Annotated[dict[str, Array], "readings"]
 """In a result: blocks of the problem's predicted readings."""
 Indices = NDArray[np.integer]

@@ -11,7 +11,7 @@ import numpy as np
 from fem_inverse.errors import SolveError
 from fem_inverse.runtime.memory import check_memory
 from fem_inverse.runtime.records import record
-from fem_inverse.spaces import Array, Seed, Space, Vector
+from fem_inverse.spaces import Array, Dual, Seed, Space, Vector
 
 Action = Callable[[Array], Array]
 ROUNDING = 1e-13
@@ -33,7 +33,7 @@ class Spectrum:
 
     values: Array
     vectors: Vector
-    duals: Vector
+    duals: Dual
     residuals: Array
     remainder: float
     converged: bool

@@ -25,7 +25,7 @@ CHUNK = 2**20
 """The entries of a field that a rank reads at a time: 8 MB, enough to read at full speed."""
 RANK_TOLERANCE = 1e-6
 """How far the ranks' copies of an array may differ: far above rounding, far below other data."""
-Arrays = Sequence[tuple[np.ndarray, Block | None]]
+Arrays = Sequence[tuple[np.ndarray, Block | None, str]]
 
 
 class _ForgivingFile(io.FileIO):
@@ -57,7 +57,7 @@ class _ForgivingFile(io.FileIO):
 
 def write(path: Path, structure: dict[str, Any], arrays: Arrays, comm: MPI.Comm) -> None:
     """Write a file completely, or raise on every rank and leave `path` as it was. Collective."""
-    _check_whole([array for array, block in arrays if block is None], comm)
+    _check_whole([array for array, block, _ in arrays if block is None], comm)
     datasets = _datasets(structure, arrays, comm)
     with collectively(comm):
         try:
@@ -107,11 +107,13 @@ def _datasets(
     """The datasets with their names, on rank 0. The other ranks send their shares as it goes."""
     yield "structure", np.frombuffer(json.dumps(structure).encode(), np.uint8)
     labelled: dict[int, int] = {}
-    for number, (array, block) in enumerate(arrays):
+    for number, (array, block, role) in enumerate(arrays):
         if block is None or block.labels is None:
             yield f"arrays/{number}", array
             continue
-        shares = {f"arrays/{number}": array}
+        shares = {
+            f"arrays/{number}": change_basis(array, block.frame and block.frame(), role, True)
+        }
         if id(block) not in labelled:
             labelled[id(block)] = number
             shares[f"labels/{number}"] = block.labels()
@@ -122,6 +124,21 @@ def _datasets(
                 continue
             for rank in range(comm.size):
                 yield f"{name}/{rank}", comm.recv(source=rank) if rank else share
+
+
+def change_basis(entries: Array, frame: Any, role: str, storing: bool) -> Array:
+    """Entries in the stored basis from those in this partition's, or the reverse; see `Block`.
+
+    A diagonal stays as it is. That is exact where the frame only changes signs.
+    """
+    if frame is None or role == "diagonal" or not entries.size:
+        return entries
+    from scipy.sparse.linalg import splu
+
+    columns, dual = entries.reshape(-1, entries.shape[-1]).T, role == "dual"
+    matrix = (frame.T if dual else frame).tocsc()
+    changed = splu(matrix).solve(columns) if storing == dual else matrix @ columns
+    return changed.T.reshape(entries.shape)
 
 
 @contextmanager

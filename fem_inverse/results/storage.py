@@ -15,7 +15,7 @@ from fem_inverse.errors import collectively
 from fem_inverse.problem.identity import same
 from fem_inverse.problem.measurements import Measurements
 from fem_inverse.problem.problem import Problem
-from fem_inverse.spaces import Array, Block
+from fem_inverse.spaces import Array, Block, Indices
 
 from . import format_1, hdf5
 from .result import Result
@@ -84,22 +84,32 @@ def read(path: Path, given: Sequence[Identified], settings: Mapping[str, Any]) -
     comm = given[0].problem.comm if given else MPI.COMM_SELF
     with collectively(comm), hdf5.opened(path) as file:
         structure, version = hdf5.read_structure(file), int(file.attrs["version"])
-        whole = Decoder(lambda number, _: file[f"arrays/{number}"][...], [], version)
+        whole = Decoder(lambda number: file[f"arrays/{number}"][...], [], version)
         data = whole.decode(structure.get("data"))
     try:
         problems = _matching(structure["header"], data, given, settings)
     except Mismatch as cause:
         raise hdf5.refusal(path, cause) from None
     spaces = [space for problem in problems for space in (problem.space, problem.forward.codomain)]
-    labels = {id(b): b.labels() for space in spaces for b in space.blocks.values() if b.labels}
+    # Labels and frames are collective, so they are found before the ranks read on their own.
+    blocks = [block for space in spaces for block in space.blocks.values() if block.labels]
+    layouts = {id(block): _layout(block, version) for block in blocks}
 
-    def array(number: int, block: Block | None) -> Array:
-        if id(block) in labels:
-            return hdf5.read_share(file, number, labels[id(block)])
+    def array(number: int, block: Block | None = None, role: str = "") -> Array:
+        if id(block) in layouts:
+            labels, frame = layouts[id(block)]
+            return hdf5.change_basis(hdf5.read_share(file, number, labels), frame, role, False)
         return file[f"arrays/{number}"][...]
 
     with collectively(comm), hdf5.opened(path) as file:
         return Decoder(array, problems, version).decode(structure["tree"])
+
+
+def _layout(block: Any, version: int) -> tuple[Indices, Any]:
+    """The labels and the frame that a file of this version has for a distributed block."""
+    if version == 1:
+        return (block.format_1_labels or block.labels)(), None
+    return block.labels(), block.frame and block.frame()
 
 
 def _matching(

@@ -13,7 +13,7 @@ from mpi4py import MPI
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import Named
 from fem_inverse.runtime.records import CLASSES, MIGRATIONS, NAMES
-from fem_inverse.spaces import Array, Block, Readings, Space, Vector
+from fem_inverse.spaces import Array, Block, Diagonal, Dual, Readings, Space, Vector
 
 
 class Mismatch(ValueError):
@@ -37,8 +37,11 @@ def _annotations(kind: type) -> dict[str, Any]:
     return found
 
 
-def _holds_vectors(annotation: Any) -> bool:
-    return annotation == Vector or any(map(_holds_vectors, typing.get_args(annotation)))
+def _roles(annotation: Any) -> list[str]:
+    """For each `Vector`, `Dual` or `Diagonal` in an annotation, that word in lower case."""
+    if annotation in (Vector, Dual, Diagonal):
+        return list(annotation.__metadata__)
+    return [role for part in typing.get_args(annotation) for role in _roles(part)]
 
 
 def problems_in(value: Any) -> Iterator[Problem]:
@@ -60,15 +63,16 @@ class Encoder:
             belong to the problem of the nearest record that has one, or else to the first.
 
     Attributes:
-        arrays: The arrays that were met, each with its block if the ranks hold shares of it.
+        arrays: The arrays that were met, each with its block if the ranks hold shares of it, and
+            its role.
     """
 
     def __init__(self, problems: Sequence[Problem]) -> None:
         self.problems = list(problems)
-        self.arrays: list[tuple[np.ndarray, Block | None]] = []
+        self.arrays: list[tuple[np.ndarray, Block | None, str]] = []
 
-    def encode(self, value: Any, vectors: bool = False, owner: int = 0) -> Any:
-        """The node of a value. Its arrays are `vectors` of the problem number `owner`, or whole."""
+    def encode(self, value: Any, roles: Sequence[str] = (), owner: int = 0) -> Any:
+        """The node of a value. Given `roles`, its arrays belong to the problem number `owner`."""
         match value:
             case np.generic():
                 return self.encode(value.item())
@@ -78,29 +82,36 @@ class Encoder:
                 return None
             case Problem():
                 return {"problem": self.problems.index(value)}
-            case np.ndarray() if vectors and self.problems:
+            case np.ndarray() if roles and self.problems:
                 space = self.problems[owner].space
-                return {"vector": self._blocks(space.split(value), space), "of": owner}
+                return {roles[0]: self._blocks(space.split(value), space, roles[0]), "of": owner}
             case np.ndarray():
                 return self._array(value)
             case _ if _is_record(type(value)):
                 return self._record(value, owner)
+            case tuple() if len(roles) == len(value):
+                pairs = zip(value, roles, strict=True)
+                return {"tuple": [self.encode(item, [role], owner) for item, role in pairs]}
             case list() | tuple():
                 kind = "list" if isinstance(value, list) else "tuple"
-                return {kind: [self.encode(item, vectors, owner) for item in value]}
+                return {kind: [self.encode(item, roles, owner) for item in value]}
             case Mapping():
-                pairs = [[self.encode(k), self.encode(v, vectors, owner)] for k, v in value.items()]
-                return {"named" if isinstance(value, Named) else "dict": pairs}
+                items = [[self.encode(k), self.encode(v, roles, owner)] for k, v in value.items()]
+                return {"named" if isinstance(value, Named) else "dict": items}
         return self._table(value)
 
-    def _array(self, array: np.ndarray, block: Block | None = None) -> dict[str, Any]:
+    def _array(
+        self, array: np.ndarray, block: Block | None = None, role: str = ""
+    ) -> dict[str, Any]:
         if array.dtype.kind in "OU":
             return {"objects": self.encode(array.ravel().tolist()), "shape": array.shape}
-        self.arrays.append((array, block if block and block.distributed is not None else None))
+        self.arrays.append((array, block if block and block.labels else None, role))
         return {"array": len(self.arrays) - 1}
 
-    def _blocks(self, parts: Mapping[str, Array], space: Space) -> dict[str, Any]:
-        return {name: self._array(part, space.blocks[name]) for name, part in parts.items()}
+    def _blocks(
+        self, parts: Mapping[str, Array], space: Space, role: str = "vector"
+    ) -> dict[str, Any]:
+        return {name: self._array(part, space.blocks[name], role) for name, part in parts.items()}
 
     def _record(self, record: Any, owner: int) -> dict[str, Any]:
         kind, nodes = type(record), {}
@@ -112,7 +123,7 @@ class Encoder:
                 readings = self.problems[owner].forward.codomain
                 nodes[name] = {"readings": self._blocks(fields[name], readings), "of": owner}
             else:
-                nodes[name] = self.encode(fields[name], _holds_vectors(annotation), owner)
+                nodes[name] = self.encode(fields[name], _roles(annotation), owner)
         return {"type": NAMES.get(kind, kind.__name__), "fields": nodes}
 
     def _table(self, table: Any) -> dict[str, Any]:
@@ -141,12 +152,12 @@ class Decoder:
     """Turns JSON back into a tree. It builds no class but plain data and declared records.
 
     Attributes:
-        array: Reads the array with a number: this rank's share, if it is given a block.
+        array: Reads the array with a number: this rank's share, if it is given a block and a role.
         problems: The problems that the nodes refer to.
         version: The format of the file.
     """
 
-    array: Callable[[int, Block | None], Array]
+    array: Callable[..., Array]
     problems: Sequence[Problem]
     version: int
 
@@ -156,7 +167,7 @@ class Decoder:
         (kind, content), *_ = node.items()
         match kind:
             case "array":
-                return self.array(content, None)
+                return self.array(content)
             case "objects":
                 return np.array(self.decode(content)).reshape(node["shape"])
             case "list" | "tuple":
@@ -171,9 +182,15 @@ class Decoder:
             case "problem":
                 return self.problems[content if self.version > 1 else 0]
         problem = self.problems[node.get("of", 0)]
-        blocks = (problem.space if kind == "vector" else problem.forward.codomain).blocks
-        parts = {name: self.array(part["array"], blocks[name]) for name, part in content.items()}
-        return np.concatenate([parts[n] for n in blocks], axis=-1) if kind == "vector" else parts
+        if kind == "readings":
+            blocks = problem.forward.codomain.blocks
+            return {
+                n: self.array(part["array"], blocks[n], "vector") for n, part in content.items()
+            }
+        blocks = problem.space.blocks
+        return np.concatenate(
+            [self.array(content[n]["array"], blocks[n], kind) for n in blocks], -1
+        )
 
     def _record(self, name: str, fields: dict[str, Any]) -> Any:
         kind = CLASSES.get(name) or _classes().get(name)

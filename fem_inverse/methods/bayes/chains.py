@@ -12,7 +12,7 @@ from fem_inverse.problem.problem import Problem
 from fem_inverse.results.checkpoint import Stopped
 from fem_inverse.results.run import Run
 from fem_inverse.runtime.records import record, stored
-from fem_inverse.spaces import Array, Vector, allsum
+from fem_inverse.spaces import Array, Diagonal, Dual, Vector, allsum
 
 from .existence import refuse_runaway
 from .kernel import Moves, TransitionKernel, Tuning, Walker
@@ -64,7 +64,7 @@ class RunningMoments:
 
     count: int
     mean: Vector
-    squares: Vector
+    squares: Diagonal
 
     @classmethod
     def of(cls, rows: Array) -> "RunningMoments":
@@ -96,7 +96,7 @@ class Leg:
     moments: RunningMoments
     done: int = 0
     potential: float | None = None
-    gradient: Vector | None = None
+    gradient: Dual | None = None
     tally: dict[str, int] = field(default_factory=dict)
     rows: list = field(default_factory=list)
     states: list[Vector] = field(default_factory=list)

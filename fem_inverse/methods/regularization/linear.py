@@ -109,14 +109,15 @@ class LinearTikhonov(Tikhonov):
         self.data = self._whitened(self.values[None])
 
     def progress(self) -> TikhonovProgress:
-        return replace(super().progress(), basis=(self.basis.metric, self.basis.rows))
+        rows = self.basis.rows
+        return replace(super().progress(), basis=(self.basis.metric, rows[0], rows[1:]))
 
     def resume(self, progress: TikhonovProgress) -> None:
         super().resume(progress)
         assert progress.basis is not None
-        self.basis.metric, rows = progress.basis
-        self.basis.room = max(self.basis.room, rows.shape[1])
-        self.basis.append(rows)
+        self.basis.metric, vectors, images = progress.basis
+        self.basis.room = max(self.basis.room, len(vectors))
+        self.basis.append(np.array([vectors, *images]))
 
     def _modes(self, factor: float) -> Modes | None:
         """The decomposition, if there is one that holds for this factor."""

@@ -21,7 +21,7 @@ from fem_inverse.problem.priors.prior import Action, Penalties
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import check_names
 from fem_inverse.runtime.records import record
-from fem_inverse.spaces import Array, Vector
+from fem_inverse.spaces import Array, Diagonal, Dual, Vector
 
 from .krylov import DataSets, KrylovBasis
 
@@ -68,13 +68,13 @@ class TikhonovProgress:
     Attributes:
         figures, x: For each `WeightedFit` its numbers, and its vector.
         traces: The traces of the influence matrix, by weight.
-        basis: For a linear problem, the metric and the rows of its `KrylovBasis`.
+        basis: For a linear problem, the metric, the vectors and the images of its `KrylovBasis`.
     """
 
     figures: list[tuple]
     x: list[Vector]
     traces: dict[float, float]
-    basis: tuple[Vector, Vector] | None = None
+    basis: tuple[Diagonal, Vector, Dual] | None = None
 
 
 Chooser = Callable[["Tikhonov"], tuple[float, bool]]

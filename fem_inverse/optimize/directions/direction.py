@@ -12,7 +12,7 @@ from fem_inverse.optimize.scaling import curvatures, magnitude, relative_change
 from fem_inverse.optimize.stopping import Distance
 from fem_inverse.problem.objective import Objective, Point, small_blocks
 from fem_inverse.runtime.records import stored
-from fem_inverse.spaces import Array, Mask, Vector
+from fem_inverse.spaces import Array, Diagonal, Dual, Mask, Vector
 
 FULL_HESSIAN_BELOW = 0.02
 """Switch from Gauss-Newton, which is safer and cheaper, to the full Hessian once a step lowers the
@@ -40,10 +40,10 @@ class Memory:
     """
 
     exact: bool = False
-    diagonal: Vector | None = None
+    diagonal: Diagonal | None = None
     learned: list[Conjugates] = field(default_factory=list)
-    pairs: list[tuple[Vector, Vector]] = field(default_factory=list)
-    metric: Vector | None = None
+    pairs: list[tuple[Vector, Dual]] = field(default_factory=list)
+    metric: Diagonal | None = None
     radius: float = FIRST_RADIUS
     flattening: bool = False
     short_steps: int = 0
