@@ -51,7 +51,10 @@ class TaggedMesh:
 
 
 class _OverlappingTags(MeshTags):
-    """DOLFINx stores one tag per entity, but builds integration domains with ``find``."""
+    """Tags of which an entity may have several, kept as layers of ordinary tags.
+
+    DOLFINx stores one tag for each entity, but builds its integration domains with ``find``.
+    """
 
     def __init__(self, layers: list[MeshTags]) -> None:
         super().__init__(layers[0]._cpp_object)
@@ -191,7 +194,8 @@ def _arrange(
     gdim = max([tdim - 1, *np.flatnonzero(extent > 1e-12 * extent.max()).tolist()]) + 1
     if gdim > points.shape[1]:
         raise ValueError("the nodes have too few coordinates")
-    # Shells and networks may branch. Without a bound on that, partitioning is 50 times slower.
+    # In shells and networks, more than two cells may share a facet. The partitioner is told how
+    # many at most, because without that bound it is 50 times slower.
     facets = cells[:, basix.topology(basix.CellType[top[0].shape])[tdim - 1]]
     links = max(2, int(np.bincount(_identify(np.sort(facets).reshape(-1, facets.shape[2]))).max()))
     if links > 2 and gdim == tdim:

@@ -2,6 +2,9 @@
 
 Both split each cell into straight pieces, as many as the degrees of the fields and of the geometry
 call for, and read the fields at the corners. So any space will do, and no form is compiled.
+
+The VTU files are written here because meshio needs all arrays on one rank at once, and DOLFINx's
+writers take only Lagrange fields and leave a file for each rank.
 """
 
 import base64
