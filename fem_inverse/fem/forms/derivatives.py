@@ -1,8 +1,9 @@
 """One derivative of a form, evaluated on many levels and directions in the cheapest way.
 
-Values have the axes (level, direction, entry), and the first two broadcast. From their shapes
-follows what stays the same, and so whether to assemble a matrix once, a matrix for each direction
-or level, or to sum over the levels before assembling.
+A level is one time step, and a direction is one row of a block of vectors. The values of a symbol
+have the axes (level, direction, entry), and an axis of length one means that they are the same for
+all levels or directions. That decides whether to assemble a matrix once, a matrix for each
+direction or level, or to sum over the levels before assembling.
 """
 
 from collections.abc import Callable, Collection, Iterator, Mapping, Sequence
@@ -20,6 +21,7 @@ from .symbolic import Expr, Form, inputs, substitute
 from .workspace import Workspace
 
 Values = Callable[[Expr], Array]
+"""Gives the values of a symbol, with the axes (level, direction, entry)."""
 NARROW = 16  # up to this many scalars, a derivative is kept as a dense matrix
 WORTH_A_MATRIX = 3  # a matrix costs about as much to assemble as this many vectors
 
@@ -30,6 +32,7 @@ def entries(symbol: Expr) -> int:
 
 
 def pick(values: Mapping[Expr, Array], level: int, direction: int) -> dict[Expr, Array]:
+    """Each symbol's entries at one level and direction."""
     return {s: v[level % v.shape[0], direction % v.shape[1]] for s, v in values.items()}
 
 
@@ -80,6 +83,7 @@ class Vector:
         return [k for k in range(count) if all(block[0, k].any() for block in blocks)]
 
     def _each(self, values: Mapping[Expr, Array], levels: int, count: int) -> Array:
+        """One assembly for each level and direction."""
         kernel = self._kernel((), lambda: self.form)
         result = np.zeros((levels, count, self.size))
         for k in self._needed(values, count):
@@ -88,6 +92,7 @@ class Vector:
         return result
 
     def _by_matrices(self, values: dict, symbol: Expr, levels: int, count: int) -> Array:
+        """Where only one field changes with the level, and linearly, one matrix serves them all."""
         trial = self.workspace.argument(symbol, 1)
         kernel = self._kernel((id(symbol),), lambda: differentiate(self.form, symbol, trial))
         result = np.zeros((levels, count, self.size))
@@ -106,6 +111,7 @@ class Vector:
         return (kernel.pack(pick(values, level, k)) for level in range(levels))
 
     def _summed(self, values: Mapping, levels: int, count: int) -> Array:
+        """For each direction, the sum of the assemblies of all levels."""
         result, kernel = np.zeros((1, count, self.size)), self._kernel((), lambda: self.form)
         for k in self._needed(values, count):
             for pack in self.packs(kernel, values, levels, k):
@@ -189,7 +195,11 @@ class Mixed:
         return Vector(self.workspace, form, self.row, self.linear)
 
     def action(self, lookup: Values, x: Array, transpose: bool, summed: int) -> Array:
-        """Apply it to `x`, for levels that each have another matrix or where that is dense."""
+        """Apply it to `x` without keeping a matrix, as when that changes with the level.
+
+        Args:
+            summed: The number of levels whose results are added up, or 0 to keep them apart.
+        """
         output, source = (self.column, self.row) if transpose else (self.row, self.column)
         if self.sparse and x.shape[1] >= WORTH_A_MATRIX and not summed and len(x) > 1:
             return np.stack([self.matrix(lookup, i).apply(d, transpose) for i, d in enumerate(x)])

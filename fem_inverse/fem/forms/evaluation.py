@@ -79,7 +79,12 @@ class BoundForm:
 
 
 class FormEvaluation:
-    """An operator at a run of levels; see `stepping.steps.Evaluation`."""
+    """An operator at a run of time steps, called levels; see `stepping.steps.Evaluation`.
+
+    Args:
+        slots: Gives the values of `u` (slot STATE) or `u_t` (slot RATE) at all levels.
+        lone: Whether there is just one level, whose matrices are then worth keeping.
+    """
 
     def __init__(
         self, bound: BoundForm, times: Array, slots: Callable[[int], Array], lone: bool
@@ -89,6 +94,7 @@ class FormEvaluation:
         self.matrices: dict[Mixed, Matrix | Dense] = {}
 
     def lookup(self, symbol: Expr) -> Array:
+        """The values of a symbol, with the axes (level, direction, entry)."""
         if symbol in self.operator.clocked:
             return self.bound.at_times(symbol, self.times)
         for slot in SLOTS:
@@ -123,7 +129,12 @@ class FormEvaluation:
         kept: dict | None,
         summed: bool,
     ) -> Array:
-        """Apply one second derivative. `kept` holds the matrices that serve every direction."""
+        """Apply one second derivative to x, by a matrix if that can be used again.
+
+        Args:
+            kept: Where to keep matrices for later directions, or None if there will be none.
+            summed: Whether to add up the levels, as the derivative in an unknown needs.
+        """
         levels = len(self.times) if summed else 0
         matrix: Matrix | Dense | None = self.bound.matrix(mixed)
         if matrix is None and kept is not None:
@@ -146,7 +157,10 @@ class FormEvaluation:
         lookup: Values,
         kept: dict | None,
     ) -> Array | None:
-        """The sum of second derivatives of `z · F`. The variable None is z."""
+        """The derivative of `z · F` in `output`, differentiated again along all the directions.
+
+        None stands for z: as the output it gives a tangent of F, and as a direction an adjoint.
+        """
         symbol = self.operator.z if output is None else self.variables[output]
         summed, result = isinstance(output, str), None
         for source in directions:

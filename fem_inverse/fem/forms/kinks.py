@@ -1,7 +1,9 @@
 """The kinks of a model, such as those of ReLU, and the models that stand in for it near them.
 
-Each max or min is `b ± max(s, 0)`, with a switching function `s`. The stand-ins rewrite that term
-about a reference solution, and keep the model's conditions, solvers and observations.
+A max, min or abs can be written as `b ± max(s, 0)`, with a switching function `s` that is zero on
+the kink. The nonsmooth methods need two models that replace `max(s, 0)` near a reference solution:
+one rounds it off, and one makes it a straight line. Both keep the model's conditions, solvers and
+observations. `switches` finds the kinks.
 """
 
 from collections.abc import Callable, Iterable, Iterator, Mapping
@@ -28,7 +30,8 @@ from .symbolic import Expr
 
 Values = Mapping[str, Array]
 TOUCHING = 1e-6
-"""Nearer to a kink than this, relative to `scale`, a smooth method cannot tell the sides apart."""
+"""Nearer to a kink than this, relative to the typical size of the switch, a smooth method
+cannot tell the sides apart."""
 CHANCE = 100 * TOUCHING
 """A state that merely crosses a kink is that near to it on a share of the domain of about
 `TOUCHING`. It rests on the kink if the share is much larger."""
@@ -101,6 +104,7 @@ class Kinks:
         return values
 
     def _on_kink(self, kinks: list[Kink]) -> Expr:
+        """1 where the reference is within `band` of a kink and is free to move, and else 0."""
         one = ufl.conditional(ufl.inner(self.movable, self.movable) > 1e-20, 1.0, 0.0)
         return reduce(lambda rest, k: ufl.conditional(self._near(k), one, rest), kinks, 0.0)
 
@@ -211,10 +215,15 @@ class Kinks:
         return self._stand_in(rectify)
 
     def smooth(self, band: float, width: float) -> None:
+        """Round the kinks that the reference is within `band` of, over `width`."""
         self.band.value, self.width.value = band, width
 
     def choose(self, state: Array, values: Values, band: float, width: float | None) -> None:
-        """Take the slopes of the rounded kinks at a probe, or without `width` of its side."""
+        """Set the slopes of `linearized` on the touched kinks from a second point, the probe.
+
+        With a `width`, each slope is that of the rounded kink at the probe. Without one it is 0 or
+        1, according to the side towards which the switch moves from the reference to the probe.
+        """
         self._load(self.probe, {**self.model.fixed, **values, STATE: state})
         self.smooth(band, width or 1e-100)
         self.shift.value = float(width is None)
@@ -222,19 +231,13 @@ class Kinks:
     def reaction(self, multiplier: Array) -> Array:
         """`multiplier · ∂F/∂u` for the slopes as chosen, scaled so that its 2-norm is in L²."""
         equation = self.linearized.phases[0].equation
-        local = {n: self._local(place) for n, place in self.reference.items()}
+        local = {n: self.operator.local_values(place) for n, place in self.reference.items()}
         state = local.pop(STATE)[None, None]
         at = equation.residual.bind(local).on(np.zeros(1), lambda slot: state, True)
         load = at.adjoint(self.halo.spread(multiplier)[None, None], [STATE], True)[STATE][0, 0]
         load[equation.fixed] = 0.0
         mass = self.halo.collect(mass_matrix(self.model.V).local.diagonal())
         return self.halo.collect(load) / np.sqrt(mass)
-
-    def _local(self, place: Expr) -> Array:
-        if isinstance(place, fem.Constant):
-            return place.value.flatten()
-        halo = self.workspace.halo(place.function_space)
-        return halo.spread(place.x.array[: halo.owned].copy())
 
     def function(self, state: Array) -> fem.Function:
         return function_of(self.model.V, state, "derivative")

@@ -1,7 +1,11 @@
 """A UFL form as an operator `F(u, u_t, p, t)` with all its derivatives.
 
-The form is kept as the functional `z · F`, so that each derivative is a second derivative of that.
-Its terms are sorted by what they depend on. This is the one place that reads structure from forms.
+The test function is replaced by a Function z, which makes the form the scalar `z · F`. Then the
+Jacobian of F is the mixed second derivative in z and u, its transpose is the same with the two
+swapped, and the curvature that a Hessian action needs is the second derivative in any two
+variables. So one class, `derivatives.Mixed`, serves for all of them.
+
+The terms are sorted by what they depend on, so that what stays the same is assembled only once.
 """
 
 import inspect
@@ -14,6 +18,7 @@ import numpy as np
 import ufl
 from dolfinx import fem
 from dolfinx.mesh import compute_midpoints
+from ufl.algorithms import extract_coefficients, extract_type
 
 from fem_inverse.fem.series import FunctionSeries, Series
 from fem_inverse.problem.identity import digest
@@ -61,7 +66,13 @@ class Symbols:
 
 @dataclass(eq=False)
 class Part:
-    """Terms that share their structure. `slot` is set if they are a fixed matrix times it."""
+    """Terms of `z · F` that share their structure.
+
+    Attributes:
+        slot: STATE or RATE if the terms are a matrix times `u` or `u_t`, and that matrix depends
+            neither on the state nor on time.
+        derivatives: The second derivatives that have been needed, by the ids of their two symbols.
+    """
 
     functional: Form
     slot: int | None = None
@@ -73,6 +84,15 @@ class FormOperator:
 
     Args:
         scale: Factors for the entries of the output.
+
+    Attributes:
+        functional: `z · F`, still in the user's own Functions and Constants.
+        known: Those Functions and Constants, by the symbols that stand for them in the kernels.
+        clocked: The symbols that change with time: `t` and the time series.
+        variables: The slots and the names of the unknowns that the form holds.
+        steep: Whether a derivative may hold an infinite slope; see `calculus`.
+        source: The terms that are free of the state, as a vector.
+        rest: The terms that are neither that, nor a fixed matrix times a slot.
     """
 
     def __init__(
@@ -95,12 +115,8 @@ class FormOperator:
         self.facets = functional is not None and bool(
             functional.integrals_by_type("interior_facet")
         )
-        self.steep = functional is not None and any(
-            may_be_steep(power)
-            for power in ufl.algorithms.extract_type(
-                functional, (ufl.classes.Power, ufl.classes.Sqrt)
-            )
-        )
+        powers = (ufl.classes.Power, ufl.classes.Sqrt)
+        self.steep = bool(functional) and any(map(may_be_steep, extract_type(functional, powers)))
         self.parts, self.source, self.rest = self._sort(functional)
         self._linear: dict[tuple[int, ...], bool] = {}
         self._mixed: dict[tuple[int, int], list[tuple[Part, Mixed, bool]]] = {}
@@ -173,12 +189,9 @@ class FormOperator:
         """A sentence that names a term that gives NaN at these values, or "". Collective."""
         if not self._suspects:
             return ""
-        for count, (_, term, _, cause) in zip(
-            allsum(self.workspace.comm, self._suspect_measures(lookup).sum(axis=(0, 1))),
-            self._suspects,
-            strict=True,
-        ):
-            if count > 0:
+        measures = allsum(self.workspace.comm, self._suspect_measures(lookup).sum(axis=(0, 1)))
+        for measure, (_, term, _, cause) in zip(measures, self._suspects, strict=True):
+            if measure > 0:
                 return (
                     f"The term {describe(term, self._names)} {cause}. Start from other values, or "
                     "keep its argument away from there, as in sqrt(s + small)."
@@ -202,6 +215,7 @@ class FormOperator:
         return Vector(self.workspace, differentiate(form, z, self.workspace.argument(z, 0)), z)
 
     def _weigh(self, form: Form | list[Form]) -> tuple[Expr, Form | None]:
+        """The weight z, and the functional `z · F`. A list of functionals has a number for each."""
         workspace = self.workspace
         if form is None:
             return workspace.symbol("z", workspace.V), None
@@ -331,6 +345,7 @@ class FormOperator:
         )
 
     def is_linear(self, slots: Iterable[int]) -> bool:
+        """Whether it is affine in these slots together, so that one linear solve finds them."""
         key = tuple(slots)
         if key not in self._linear:
             curved = self._slope_inputs(key) & {self.symbols.variables[slot] for slot in key}
@@ -339,16 +354,17 @@ class FormOperator:
 
     def _read(self) -> dict[Expr, Array]:
         """The current values of the user's Functions and Constants, and the tables of series."""
-        values = {}
-        for symbol, data in self.known.items():
-            if symbol in self.series:
-                values[symbol] = data.read()
-            elif isinstance(data, fem.Constant):
-                values[symbol] = data.value.flatten()
-            else:
-                halo = self.workspace.halo(data.function_space)
-                values[symbol] = halo.spread(data.x.array[: halo.owned].copy())
-        return values
+        return {
+            symbol: data.read() if symbol in self.series else self.local_values(data)
+            for symbol, data in self.known.items()
+        }
+
+    def local_values(self, data: Expr) -> Array:
+        """A copy of a Constant's values, or of a Function's with their ghosts. Collective."""
+        if isinstance(data, fem.Constant):
+            return data.value.flatten()
+        halo = self.workspace.halo(data.function_space)
+        return halo.spread(data.x.array[: halo.owned].copy())
 
     def bind(self, parameters: Mapping[str, Array]) -> BoundForm:
         """The operator at these values of the unknowns, and the user's data as they are now."""
@@ -358,6 +374,6 @@ class FormOperator:
 
 def _switches(form: Form, symbols: list[Expr]) -> bool:
     """Whether a condition looks at these symbols: a jump that no derivative would reveal."""
-    conditions = ufl.algorithms.extract_type(form, ufl.classes.Condition)
-    found = {s for c in conditions for s in ufl.algorithms.extract_coefficients(c)}
+    conditions = extract_type(form, ufl.classes.Condition)
+    found = {s for c in conditions for s in extract_coefficients(c)}
     return bool(found.intersection(symbols))

@@ -37,7 +37,7 @@ from .quadrature_spaces import flat_components
 from .symbolic import Expr, Form
 
 _BATCH = (None,) * 4
-_ELEMENTWISE: dict[type, Callable[..., Any]] = {
+ELEMENTWISE: dict[type, Callable[..., Any]] = {
     classes.Sum: np.add,
     classes.Division: np.divide,
     classes.Power: np.power,
@@ -183,7 +183,7 @@ class PointExpression:
             elif isinstance(terminal, classes.Terminal):
                 self._fixed[number] = self._constant(terminal, order)
             else:
-                self._steps.append((number, _rule(node), [place[o] for o in node.ufl_operands]))
+                self._steps.append((number, operation(node), [place[o] for o in node.ufl_operands]))
 
     def _constant(self, node: Expr, order: int) -> Array | None:
         if isinstance(node, classes.GeometricQuantity):
@@ -212,10 +212,10 @@ def _unwrap(node: Expr) -> tuple[Expr, int]:
     return node, order
 
 
-def _rule(node: Expr) -> Callable[..., Array]:
+def operation(node: Expr) -> Callable[..., Array]:
     """The function from the values of a node's operands to its own."""
-    if type(node) in _ELEMENTWISE:
-        return _ELEMENTWISE[type(node)]
+    if type(node) in ELEMENTWISE:
+        return ELEMENTWISE[type(node)]
     if isinstance(node, classes.ListTensor):
         return lambda *rows: np.stack(np.broadcast_arrays(*rows))
     if not isinstance(

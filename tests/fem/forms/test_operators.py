@@ -1,5 +1,7 @@
 """Derivatives at zero, time series, many Scalars, identities, and forms that are refused."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import ufl
@@ -11,6 +13,7 @@ import fem_inverse as fi
 from fem_inverse.problem.identity import same
 
 COMM = MPI.COMM_WORLD
+stepped = partial(fi.Transient, scheme="backward_euler")
 TOTAL = fi.Functional(lambda u, p: u * dx)
 
 
@@ -45,7 +48,7 @@ def assert_derivatives_match_differences(F, x):
 def test_derivatives_are_finite_and_right_for_a_body_that_starts_at_rest(V, term):
     feed = lambda t: ufl.max_value(t - 1, 0) * (1 + ufl.SpatialCoordinate(V.mesh)[0])
     form = lambda u, u_t, v, p, t: ((u_t - feed(t)) * v + 0.1 * term(u, v, p.n)) * dx(degree=2)
-    model = fi.Transient(form, V, {"n": fi.Scalar(1.5)}, times=[0, 1, 2], scheme="backward_euler")
+    model = stepped(form, V, {"n": fi.Scalar(1.5)}, times=[0, 1, 2], scheme="backward_euler")
     square = fi.Functional(lambda u, p: u**2 * dx)
     assert_derivatives_match_differences(model.observe({"r": square}), np.array([1.5]))
 
@@ -87,7 +90,7 @@ def test_many_named_scalars_share_one_kernel_for_their_second_derivatives(V):
 
 def accumulate(V, rate, unknowns=None):
     form = lambda u, u_t, v, p, t: (u_t - rate(p)) * v * dx
-    return fi.Transient(form, V, unknowns, times=[0, 0.5, 1], scheme="backward_euler")
+    return stepped(form, V, unknowns, times=[0, 0.5, 1], scheme="backward_euler")
 
 
 @pytest.mark.parametrize("kind", ["Scalars", "Fields"])

@@ -1,5 +1,7 @@
 """Jumps and kinks are told from each other and from smooth terms, however they are written."""
 
+from functools import partial
+
 import numpy as np
 import pytest
 import ufl
@@ -10,6 +12,7 @@ from ufl import avg, conditional, dS, ds, dx, exp, grad, inner, max_value, sign,
 import fem_inverse as fi
 
 COMM = MPI.COMM_WORLD
+stepped = partial(fi.Transient, scheme="backward_euler")
 XS = np.linspace(0.1, 0.9, 9)
 
 
@@ -78,7 +81,7 @@ def test_a_term_is_classified_by_what_it_does(plate, kind, number):
 def test_a_fit_of_an_unknown_in_a_jump_is_refused_unless_it_is_fixed(rod, place):
     x = ufl.SpatialCoordinate(rod.mesh)[0]
     step = lambda p, here: p.q * conditional(x < p.a, 1, 2) if here == place else p.q
-    model = fi.Transient(
+    model = stepped(
         lambda u, u_t, v, p, t: (u_t - step(p, "form")) * v * dx,
         rod,
         {"a": fi.Scalar(0.5), "q": fi.Scalar(1.0)},
@@ -97,7 +100,7 @@ def test_a_fit_of_an_unknown_in_a_jump_is_refused_unless_it_is_fixed(rod, place)
 def test_a_smooth_step_finds_a_switch_time(rod):
     form = lambda u, u_t, v, p, t: (u_t - p.q * fi.smooth_step(t - p.start, 0.02)) * v * dx
     unknowns = {"q": fi.Scalar(1.0), "start": fi.Scalar(0.21)}
-    model = fi.Transient(form, rod, unknowns, times=np.linspace(0, 1, 51), scheme="sdirk2")
+    model = stepped(form, rod, unknowns, times=np.linspace(0, 1, 51), scheme="sdirk2")
     times = np.array([0.1, 0.2, 0.3, 0.6, 0.8, 1.0])
     data = fi.Measurements(fi.Points([0.5], times), 2 * np.maximum(times - 0.41, 0)[:, None], 1e-3)
     fit = fi.minimize(fi.Problem(model, data))
@@ -137,7 +140,7 @@ def test_a_state_on_a_kink_is_noticed_wherever_the_kink_is(rod, place):
 
     bcs = [fi.dirichlet(rod, lambda p: on("condition", p.f), lambda x: x[0] < 1e-9)]
     initial = lambda p: on("initial", p.f)
-    model = fi.Transient(
+    model = stepped(
         form,
         rod,
         {"f": fi.Scalar(0.0)},
@@ -152,5 +155,5 @@ def test_a_state_on_a_kink_is_noticed_wherever_the_kink_is(rod, place):
 
 def test_a_kink_that_no_unknown_can_move_is_harmless(rod):
     form = lambda u, u_t, v, p, t: (u_t + abs(u) - p.f * max_value(t - 1, 0)) * v * dx
-    model = fi.Transient(form, rod, {"f": fi.Scalar(1.0)}, times=[0, 1, 2], scheme="backward_euler")
+    model = stepped(form, rod, {"f": fi.Scalar(1.0)}, times=[0, 1, 2], scheme="backward_euler")
     assert not model.on_kink({"f": 1.0})
