@@ -9,8 +9,9 @@ import numpy as np
 from fem_inverse.errors import SolveError
 from fem_inverse.maps import Map
 from fem_inverse.problem.problem import Problem
+from fem_inverse.runtime.arguments import real_array
 from fem_inverse.runtime.records import record
-from fem_inverse.spaces import Array, Seed, Space
+from fem_inverse.spaces import Array, Seed
 
 VALUE_ACCURACY = 1e-11
 """The accuracy of a value, relative to the terms that make it up: that of the nonlinear solves."""
@@ -85,17 +86,20 @@ def check_derivatives(
     rng = np.random.default_rng(seed)
     if isinstance(problem, Problem):
         x, f, forward, w = problem.vector(x), problem.cost, problem.forward, np.ones(1)
+        scales = _scales(problem, x)
     else:
         f, forward, w = problem, problem, problem.codomain.normal(rng)
+        x, scales = real_array(x, "x"), f.domain.scales
     space, point = f.domain, f.at(x)
     # Both directions point the same way in every entry: up, or down from an upper bound.
-    directions = (1 + 0.5 * np.tanh(space.normal(rng, 2))) * _scales(problem, space, x)
+    directions = (1 + 0.5 * np.tanh(space.normal(rng, 2))) * scales
     directions *= np.where(x >= space.upper, -1, 1)
-    pullback, asymmetry = point.pullback(w), 0.0
+    pullback, asymmetry, largest = point.pullback(w), 0.0, 0.0
     for exact in (False, True):
         dy, back = pullback.sweep(directions, exact)
         form = space.pair(back(np.zeros_like(dy)), directions)
-        asymmetry = max(asymmetry, _ratio(form[0, 1] - form[1, 0], np.abs(form).max()))
+        largest = max(largest, np.abs(form).max())  # the full Hessian's terms may cancel
+        asymmetry = max(asymmetry, _ratio(form[0, 1] - form[1, 0], largest))
     change = lambda h: f.codomain.pair(w, f.at(x + h * directions[0]).value - point.value)
     size = f.codomain.pair(np.abs(w), np.abs(point.value))
     taylor = _taylor_test(change, size, space.pair(pullback.gradient, directions[0]), form[0, 0])
@@ -136,13 +140,26 @@ def _transpose_error(f: Map, x: Array, direction: Array, rng: np.random.Generato
     return _ratio(mismatch, f.codomain.pair(np.abs(w), np.abs(pushed)))
 
 
-def _scales(problem: Problem | Map, space: Space, x: Array) -> Array:
-    """Typical changes. That of a field in the user's units is its own size, unless it is zero."""
-    scales = space.scales.copy()
-    for name, parameter in problem.parameters.items() if isinstance(problem, Problem) else ():
-        if parameter.block.distributed is not None and not parameter.log:
-            part = space.slices[name]
-            scales[part] = space.norm(space.join({name: x[part]})) or 1.0
+def _scales(problem: Problem, x: Array) -> Array:
+    """The size of a typical change of each entry, whatever the units of the unknowns.
+
+    It is the scale of a Scalar, and a field's own size. An unknown that is zero has no size, so it
+    takes the change at which its Gauss-Newton curvature makes up the cost.
+    """
+    space, scales, point = problem.space, problem.space.scales.copy(), problem.at(x)
+    for name, parameter in problem.parameters.items():
+        part, ones = space.slices[name], space.join({name: 1.0})
+        if parameter.log:
+            continue
+        if parameter.block.distributed is None:
+            unsized = ones * (problem.initial == 0) * (scales == 1)
+        else:
+            scales[part] = space.norm(ones * x)
+            unsized = ones * (scales == 0)
+        if space.any(unsized > 0):
+            curvature = space.pair(point.gauss_newton(unsized), unsized)
+            scale = np.sqrt(max(abs(point.value), 1) / curvature) if curvature > 0 else 1.0
+            scales[unsized > 0] = scale
     return scales
 
 
