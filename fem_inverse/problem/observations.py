@@ -44,10 +44,10 @@ class Points(Observation):
         component: Which flattened component of a vector or mixed state is read, for all sensors
             or for each. A row such as `[[0, 1]]` reads several at each sensor, one after another.
         of: A function of `(u, p)` or `(u, p, t)` that gives a UFL expression to read instead of
-            the state, such as `lambda u, p: p.offset + p.gain * u`. It is interpolated cell by
-            cell at the degree that UFL estimates (at most 6), so polynomials are read exactly.
-        width: Read the mean over a box of this size around each point, by a 4-point Gauss rule
-            along each side.
+            the state, such as `lambda u, p: p.offset + p.gain * u`. It is evaluated exactly
+            at the points.
+        width: Read the mean over a box around each point. It gives the length of the box's sides,
+            or one length for each axis; a length of zero makes the box a line or a plane.
         paired: Read sensor i at `times[i]` only, as in a table with one row for each reading.
         label: Names sensor i in error messages.
     """
@@ -71,7 +71,15 @@ class Points(Observation):
             raise ValueError(
                 f"Give one row of coordinates for each sensor, not shape {points.shape}."
             )
-        self.of, self.width, self.label = of, width, label
+        self.of, self.label = of, label
+        self.width = None if width is None else real_array(width, "width")
+        if self.width is not None:
+            fits = self.width.ndim < 2 and self.width.size in (1, self.x.shape[1])
+            if not (fits and np.isfinite(self.width).all() and (self.width >= 0).all()):
+                raise ValueError(
+                    f"width is {width}. Give one length that is not negative, or one for each of "
+                    f"the {self.x.shape[1]} axes."
+                )
         self.paired = paired and self.times is not None
         if self.times is not None and paired and len(self.times) != len(self.x):
             raise ValueError(f"There are {len(self.x)} points but {len(self.times)} paired times.")

@@ -12,6 +12,7 @@ from petsc4py import PETSc
 from scipy.sparse import csr_array
 
 from fem_inverse.runtime.counters import TOTAL
+from fem_inverse.runtime.threads import exclusive
 from fem_inverse.spaces import Array, Indices
 
 from .halo import Halo
@@ -184,6 +185,7 @@ class Kernel:
         TOTAL.assembly_seconds += perf_counter() - start
         return data
 
+    @exclusive
     def matrix(self, values: Mapping[Expr, Array], key: tuple | None = None) -> Matrix:
         """The matrix. Callers that give the same `key` for their values share one."""
         matrix = None if key is None else self._matrices.get(key)

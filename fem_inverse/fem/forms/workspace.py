@@ -15,6 +15,8 @@ import ufl
 from dolfinx import fem
 from mpi4py import MPI
 
+from fem_inverse.runtime.threads import exclusive
+
 from .assembly import Kernel, Matrix, Pattern
 from .compiler import compile_form
 from .elements import components
@@ -53,6 +55,7 @@ class Workspace:
             V._fem_inverse = cls(V)
         return V._fem_inverse
 
+    @exclusive
     def keep(self, key: Hashable, make: Callable[[], T]) -> T:
         """Make something on first use only."""
         if key not in self._kept:

@@ -49,6 +49,7 @@ class PointOperator(FormOperator):
             form = total(part.functional for part in self.parts)
             for position, name in enumerate(variables):
                 symbol = self.symbols.variables[name]
+                self.require_slope(symbol)
                 form = differentiate(form, symbol, self.direction(name, position))
             if form and len(variables) == 2:  # infinite curvature counts as in `Mixed`
                 form = substitute(form, {STEEP: ufl.zero()})

@@ -178,7 +178,7 @@ def _(observation: Points, symbols: Symbols) -> Sensors:
     if observation.width is None or not np.any(observation.width):
         located = locate(V.mesh, x[first], label)
     else:
-        width = np.broadcast_to(np.asarray(observation.width, float), x.shape[1])
+        width = np.broadcast_to(observation.width, x.shape[1])
         located = locate_boxes(V.mesh, x[first], width, degree, polynomial, label)
     if observation.of is None:
         return None, evaluation_matrix(V, located, wanted), sensors
