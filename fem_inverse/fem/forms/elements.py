@@ -93,6 +93,12 @@ def tabulate(element: BasixElement, X: Array, derivatives: int = 0) -> Array:
     return element.tabulate(derivatives, np.ascontiguousarray(X, dtype=element.dtype))
 
 
+def is_macro(element: Any) -> bool:
+    """Whether some part of an element is only piecewise polynomial within a cell."""
+    parts = [leaf.element for leaf in leaves(element) if not leaf.element.is_quadrature]
+    return any(part.polyset_type != basix.PolysetType.standard for part in parts)
+
+
 def is_oriented(element: Any) -> bool:
     """Whether a leaf's basis changes sign or mixes with the orientation of edges and faces.
 

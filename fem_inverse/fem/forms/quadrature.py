@@ -12,7 +12,6 @@ from collections import defaultdict
 from collections.abc import Collection, Hashable
 from typing import Any
 
-import basix
 import numpy as np
 import ufl
 from ffcx.element_interface import create_quadrature
@@ -22,6 +21,7 @@ from ufl.algorithms.compute_form_data import preprocess_form
 from ufl.checks import is_cellwise_constant
 from ufl.utils.sorting import canonicalize_metadata
 
+from .elements import is_macro
 from .symbolic import Expr, Form, degree_in
 
 Metadata = dict[str, Any]
@@ -77,7 +77,7 @@ def _rules(group: list[ufl.Integral]) -> list[Metadata]:
     scheme = first.metadata().get("quadrature_rule", "default")
     if scheme != "default":
         return [{"quadrature_degree": max(own)}] * len(group)
-    if any(element.polyset_type != basix.PolysetType.standard for element in elements):
+    if any(map(is_macro, elements)):
         # FFCx subdivides the rule if a test or trial function is a macro element.
         cell, kind = first.ufl_domain().ufl_cell(), first.integral_type()
         if kind == "cell" or "facet" in kind:

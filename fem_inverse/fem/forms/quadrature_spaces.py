@@ -9,6 +9,7 @@ imposes no rule, once it is certain that no quadrature component is read away fr
 from collections.abc import Iterator
 from typing import Any
 
+import basix
 import numpy as np
 import ufl
 from dolfinx import fem
@@ -17,7 +18,7 @@ from ufl.corealg.traversal import traverse_unique_terminals
 
 from fem_inverse.spaces import Array
 
-from .elements import components
+from .elements import components, is_macro
 from .symbolic import Expr, Form
 
 NO_VALUES_BETWEEN = (
@@ -92,8 +93,12 @@ def custom_rule(points: Array, weights: Array) -> dict[str, Any]:
 def _without_rule(function: Expr) -> Expr:
     """The same Argument, or a Function with the same memory, whose element imposes no rule."""
     V, element = function.ufl_function_space(), function.ufl_element()
-    kind = type("MixedElementWithoutRule", (type(element),), {"has_custom_quadrature": False})
-    space = fem.FunctionSpace(V.mesh, kind(element.sub_elements), V._cpp_object)
+
+    class WithoutRule(type(element)):  # type: ignore[misc]
+        has_custom_quadrature = False
+        polyset_type = basix.PolysetType["macroedge" if is_macro(element) else "standard"]
+
+    space = fem.FunctionSpace(V.mesh, WithoutRule(element.sub_elements), V._cpp_object)
     if isinstance(function, ufl.Argument):
         return ufl.Argument(space, function.number())
     return fem.Function(space, function.x)

@@ -18,7 +18,7 @@ from scipy import sparse
 from fem_inverse.fem.forms.elements import coordinate_element
 from fem_inverse.spaces import Array, Indices
 
-from .cell_maps import inverse, linear_basis, nodes_of, push_forward
+from .cell_maps import SETTLED, inverse, linear_basis, nodes_of, push_forward
 from .search import Bins
 
 CREASE = np.radians(50)
@@ -83,9 +83,10 @@ class Faces:
         )
         count = self.vertices.shape[1]
         middle = self.corners.mean(axis=0)[:, None].repeat(count, axis=1)
-        self.tangents = np.linalg.qr(push_forward(self.element, self.nodes, middle)[1].T.mT).Q
+        self.middles, J = push_forward(self.element, self.nodes, middle)
+        self.tangents = np.linalg.qr(J.transpose(2, 0, 1)).Q
         # The direction from a boundary facet into its cell tells a sharp wedge from a slight bend.
-        inward = (centres - self.nodes.mean(axis=1)).T[..., None] * (dimension < topology.dim)
+        inward = (centres - self.middles).T[..., None] * (dimension < topology.dim)
         self.inward = (inward - self.tangents @ (self.tangents.mT @ inward))[..., 0]
         where = (self.vertices.ravel(), np.tile(np.arange(count), len(self.corners)))
         shape = (mesh.geometry.index_map().size_global, count)
@@ -97,6 +98,13 @@ class Faces:
         reach = (high - low).max(axis=0) / 2
         for faces, rows in Bins(points.T).inside(low - reach, high + reach):
             X, places, distance = self._nearest(faces, points[rows].T)
+            # Only the nearest faces can take a point: at a rim, those on either side of it.
+            least = np.full(len(points), np.inf)
+            np.minimum.at(least, rows, distance)
+            kept = distance <= 2 * least[rows]
+            faces, rows, X, places, distance = (
+                a[..., kept] for a in (faces, rows, X, places, distance)
+            )
             error = self._faceting_error(faces, X, places)
             near = distance <= error + np.minimum(rounding, error)
             yield rows[near], places.T[near], distance[near]
@@ -114,7 +122,9 @@ class Faces:
         for _ in range(PROJECTION_STEPS if self.element.dim > len(axes) + 1 else 1):
             image, J = push_forward(self.element, nodes, span[0][:, None] + axes @ t)
             K = inverse(np.einsum("gtp,ta->gap", J, axes))
-            t = (t + np.einsum("agp,gp->ap", K, x - image)).clip(*limits)
+            before, t = t, (t + np.einsum("agp,gp->ap", K, x - image)).clip(*limits)
+            if not (np.abs(t - before) > SETTLED).any():
+                break
         X = span[0][:, None] + axes @ t
         image = push_forward(self.element, nodes, X)[0]
         return X, origin + image, np.linalg.norm(x - image, axis=0)
@@ -137,6 +147,8 @@ class Faces:
 
     def _faceting_error(self, faces: Indices, X: Array, places: Array) -> Array:
         """How far the true shape can be from these places, at the coordinates X of these faces."""
+        if self.element.degree > 1:  # near a vertex the errors of two curved faces may cancel
+            places = self.middles[:, faces]
         gaps, bends = np.zeros((2, len(self.corners), len(faces)))
         for gap, bend, vertices in zip(gaps, bends, self.vertices[:, faces], strict=True):
             pair, neighbours = self.around[vertices].nonzero()

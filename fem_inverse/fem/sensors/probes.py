@@ -20,7 +20,7 @@ from ufl.checks import is_cellwise_constant
 from fem_inverse.fem.fields import block_of
 from fem_inverse.fem.files.meshes import tag_groups
 from fem_inverse.fem.forms.derivatives import Vector
-from fem_inverse.fem.forms.elements import cell_entries, is_affine, leaves
+from fem_inverse.fem.forms.elements import cell_entries, is_affine, is_macro, leaves
 from fem_inverse.fem.forms.interpolation import Interpolation, check_real
 from fem_inverse.fem.forms.operators import FormOperator, Symbols
 from fem_inverse.fem.forms.point_values import CellPoints
@@ -195,11 +195,12 @@ def _degree(quantity: Expr, mesh: Any) -> tuple[int, bool]:
     """A quantity's estimated degree, and whether it is a polynomial on the reference cell."""
     expanded = expand_derivatives(quantity)
     polynomial = degree_in(expanded, lambda terminal: not is_cellwise_constant(terminal)) < np.inf
-    elements = [leaf.element for e in extract_elements(expanded) for leaf in leaves(e)]
-    elements = [element for element in elements if not element.is_quadrature]
-    polynomial &= all(element.polyset_type == basix.PolysetType.standard for element in elements)
+    elements = extract_elements(expanded)
+    polynomial &= not any(map(is_macro, elements))
     if not is_affine(mesh):  # gradients and Piola maps then divide by a determinant that varies
         found = extract_type(expanded, (ufl.classes.Grad, ufl.classes.GeometricQuantity))
         polynomial &= all(isinstance(node, ufl.SpatialCoordinate) for node in found)
-        polynomial &= all(element.map_type == basix.MapType.identity for element in elements)
+        polynomial &= all(
+            leaf.element.map_type == basix.MapType.identity for e in elements for leaf in leaves(e)
+        )
     return estimate_total_polynomial_degree(expanded), polynomial

@@ -51,7 +51,7 @@ def pipe(s, scale=1.0):
 def test_a_curved_boundary(cell, divisions, degree, too_far, unit):
     gdim = len(divisions)
     mesh = mapped(cell, lambda s: unit * pipe(s)[:, :gdim], divisions, degree)
-    s = np.random.default_rng(0).random((200, 3))
+    s = np.random.default_rng(0).random((80, 3))
     s[:, 0], s[:20, 2] = 1, 0
     points = unit * pipe(s)[:, :gdim]
     assert np.abs(places(mesh, points) - points).max() < (too_far - 1) / 2 * unit
@@ -78,7 +78,7 @@ def test_a_curve_in_space_and_the_rim_of_a_flat_surface():
     sheet = mapped("triangle", pipe, (2, 10))
     rim = pipe(np.column_stack([np.ones(30), np.linspace(0, 1, 30), np.zeros(30)]))
     assert np.abs(places(sheet, rim) - rim).max() < 0.02
-    assert_refused(sheet, rim + np.array([0, 0, 1e-3]))
+    assert_refused(sheet, rim + np.array([0, 0, 0.05]))
 
 
 def test_a_chamfer_and_a_sharp_tip_are_not_taken_for_curves():

@@ -94,11 +94,12 @@ def test_steep_and_switching_expressions_are_read_exactly():
 def test_tensor_expressions_of_known_functions_match_dolfinx(cell, degree, mapping):
     mesh = mapped_mesh(cell, degree, mapping)
     x, gdim = ufl.SpatialCoordinate(mesh), mesh.geometry.dim
-    flux, T = (
-        interpolant(fem.functionspace(mesh, kind), lambda x, n=n: np.sin(x[:n] + 3 * x[1]))
-        for kind, n in [(("RT", 2), gdim), (("P", 3), 1)]
-    )
-    A = ufl.sym(grad(flux)) + grad(grad(T)) + ufl.CellDiameter(mesh) * ufl.Identity(gdim)
+    flux, T = (fem.Function(fem.functionspace(mesh, kind)) for kind in [("RT", 2), ("P", 3)])
+    for u in (flux, T):
+        u.x.array[:] = np.sin(np.arange(len(u.x.array))) / 100
+        u.x.scatter_forward()
+    size = ufl.CellDiameter(mesh) if degree == 1 else 1
+    A = ufl.sym(grad(flux)) + grad(grad(T)) + size * ufl.Identity(gdim)
     quantity = ufl.dot(A, flux) / (2 + ufl.det(A) ** 2)
     cells = np.arange(mesh.topology.index_map(2).size_local, dtype=np.int32)
     both = fem.Expression(ufl.as_vector([*x, *quantity]), np.array([[0.2, 0.3]]))
@@ -129,7 +130,8 @@ def test_patches_read_the_whole_of_groups_that_overlap(folder):
     if COMM.rank == 0:
         (folder / "two.msh").write_text(
             "$MeshFormat\n2.2 0 8\n$EndMeshFormat\n$Nodes\n4\n1 0 0 0\n2 1 0 0\n3 1 1 0\n4 0 1 0\n"
-            "$EndNodes\n$Elements\n3\n1 2 2 1 1 1 2 3\n2 2 2 1 2 1 3 4\n3 2 2 2 2 1 3 4\n$EndElements\n"
+            "$EndNodes\n$Elements\n3\n1 2 2 1 1 1 2 3\n2 2 2 1 2 1 3 4\n3 2 2 2 2 1 3 4\n"
+            "$EndElements\n"
         )
     plate = fi.read_mesh(folder / "two.msh", COMM)
     pde = holding(interpolant(fem.functionspace(plate.mesh, ("P", 1)), lambda x: x[0]))
