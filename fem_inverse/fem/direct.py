@@ -48,7 +48,7 @@ class Direct(Model):
         self.field, self.name, self.V = field, name, field.space
         self.halo = Workspace.of(self.V).halo(self.V)
         # The sensors' matrix for each observation, and the misfit's for each set of measurements.
-        self._matrices = PerGeometry(self.V.mesh, WeakKeyDictionary)
+        self._matrices: PerGeometry[Any] = PerGeometry(self.V.mesh, WeakKeyDictionary)
 
     def flatten(self, states: Any) -> Array:
         return entries_of(self.V, states)

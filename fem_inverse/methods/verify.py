@@ -9,8 +9,11 @@ import numpy as np
 from fem_inverse.errors import SolveError
 from fem_inverse.maps import Map
 from fem_inverse.problem.problem import Problem
+from fem_inverse.results.plot import Panel
+from fem_inverse.results.result import Result
 from fem_inverse.runtime.arguments import real_array
-from fem_inverse.runtime.records import record
+from fem_inverse.runtime.doubts import Doubt
+from fem_inverse.runtime.records import Fields, record
 from fem_inverse.spaces import Array, Seed
 
 VALUE_ACCURACY = 1e-11
@@ -32,8 +35,21 @@ ROUNDING_MARGIN = 30
 """Steps end once a remainder is within this factor of rounding, as the next is 8 times smaller."""
 
 
-@record("Check")
-class Check:
+def _with_verdict(found: Fields) -> Fields:
+    """The fields of a Check, with a doubt for each test that they fail."""
+    passed = {
+        "gradient": found["gradient_order"] > LEAST_ORDERS[0],
+        "Hessian": found["hessian_order"] > LEAST_ORDERS[1],
+        "transpose": found["transpose_error"] < ALGEBRA_TOLERANCE,
+        "symmetry": found["symmetry_error"] < ALGEBRA_TOLERANCE,
+    }
+    message = "the {} test fails. Mend that derivative, or move away from a kink".format
+    failed = [test for test in passed if not passed[test]]
+    return found | {"doubts": tuple(Doubt(t, message(t), "check_derivatives") for t in failed)}
+
+
+@record("Check", from_format_1=_with_verdict)
+class Check(Result):
     """The result of `check_derivatives`.
 
     Attributes:
@@ -55,23 +71,33 @@ class Check:
 
     @property
     def passed(self) -> bool:
-        orders = self.gradient_order > LEAST_ORDERS[0] and self.hessian_order > LEAST_ORDERS[1]
-        return orders and max(self.transpose_error, self.symmetry_error) < ALGEBRA_TOLERANCE
+        """Whether the derivatives agree with the values."""
+        return self.converged
 
-    def __repr__(self) -> str:
+    def to_frame(self) -> Any:
+        import pandas as pd
+
+        return pd.DataFrame(
+            self.remainders.T, pd.Index(self.steps, name="step"), ["gradient", "Hessian"]
+        )
+
+    def panels(self) -> list[Panel]:
+        return [
+            lambda axes: self.to_frame().plot(ax=axes, loglog=True, marker="o", ylabel="remainder")
+        ]
+
+    def lines(self) -> list[str]:
         orders = (self.gradient_order, self.hessian_order)
         first, second = (f"{order:.2f}" if np.isfinite(order) else "exact" for order in orders)
         rows = zip(self.steps, *self.remainders, strict=True)
-        return "\n".join(
-            [
-                f"Derivatives {'agree' if self.passed else 'DO NOT AGREE'} with the values.",
-                "      step  gradient   Hessian",
-                *(f"  {h:8.1e}  {a:8.1e}  {b:8.1e}" for h, a, b in rows),
-                f"     order  {first:>8}  {second:>8}  (2 and 3 expected)",
-                f"  transpose error {self.transpose_error:.0e}",
-                f"  symmetry error {self.symmetry_error:.0e}",
-            ]
-        )
+        return [
+            f"derivatives {'agree' if self.passed else 'DO NOT AGREE'} with the values",
+            "    step  gradient   Hessian",
+            *(f"{h:8.1e}  {a:8.1e}  {b:8.1e}" for h, a, b in rows),
+            f"   order  {first:>8}  {second:>8}  (2 and 3 expected)",
+            f"transpose error {self.transpose_error:.0e}",
+            f"symmetry error {self.symmetry_error:.0e}",
+        ]
 
 
 def check_derivatives(
@@ -103,15 +129,18 @@ def check_derivatives(
     change = lambda h: f.codomain.pair(w, f.at(x + h * directions[0]).value - point.value)
     size = f.codomain.pair(np.abs(w), np.abs(point.value))
     taylor = _taylor_test(change, size, space.pair(pullback.gradient, directions[0]), form[0, 0])
-    check = Check(*taylor, _transpose_error(forward, x, directions[0], rng), asymmetry)
-    if show and space.comm.rank == 0:
+    transpose = _transpose_error(forward, x, directions[0], rng)
+    found = taylor | {"transpose_error": transpose, "symmetry_error": asymmetry}
+    ranks = problem.everyone if isinstance(problem, Problem) else space.comm
+    check = Check(**_with_verdict(found), held_by=ranks)
+    if show and ranks.rank == 0:
         print(check)
     return check
 
 
 def _taylor_test(
     change: Callable[[float], float], size: float, slope: float, curvature: float
-) -> tuple[Array, Array, float, float]:
+) -> Fields:
     """The steps, the remainders of the two Taylor polynomials, and the orders of those.
 
     Args:
@@ -128,7 +157,11 @@ def _taylor_test(
             len(rows) == MOST_STEPS or rows[-1][2] < ROUNDING_MARGIN * rows[-1][3]
         ):
             steps, first, second, floor = np.array(rows).T
-            return steps, np.array([first, second]), _order(first, floor), _order(second, floor)
+            orders = {
+                "gradient_order": _order(first, floor),
+                "hessian_order": _order(second, floor),
+            }
+            return {"steps": steps, "remainders": np.array([first, second]), **orders}
     raise SolveError("The model cannot be solved near this point. Check at another.")
 
 

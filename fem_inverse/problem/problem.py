@@ -2,7 +2,7 @@
 
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeVar
+from typing import Any, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -24,7 +24,7 @@ from .priors.prior import Action, Penalties, Prior
 from .unknowns import Named, check_names, merge
 
 T = TypeVar("T")
-ByExperiment = T | Sequence[T] | Mapping[str, T | Sequence[T]]
+ByExperiment: TypeAlias = T | Sequence[T] | Mapping[str, T | Sequence[T]]
 """One item or several, or these for each named experiment."""
 
 

@@ -3,11 +3,10 @@
 from typing import Any
 
 import numpy as np
+from numpy.typing import NDArray
 
-from fem_inverse.spaces import Array
 
-
-def real_array(value: Any, what: str) -> Array:
+def real_array(value: Any, what: str) -> NDArray[np.float64]:
     """A copy of the value as an array of floats. NumPy alone would drop an imaginary part.
 
     It would also drop a mask, such as netCDF files give to their gaps. Masked entries become NaN.

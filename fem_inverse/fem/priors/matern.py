@@ -169,7 +169,7 @@ class Matern(BiLaplacian):
         stds, lengths = real_array(std, "std"), real_array(length, "length")
         dimension = space.mesh.topology.dim
         if not all(0 < number < np.inf for number in (*stds.ravel(), *lengths.ravel())):
-            raise ValueError(f"std and length must be positive numbers, not {std} and {lengths}.")
+            raise ValueError(f"std and length must be positive numbers, not {stds} and {lengths}.")
         tensor, typical = None, float(np.exp(np.log(lengths).mean()))
         if lengths.ndim or axes is not None:
             if lengths.shape != (dimension,) or space.mesh.geometry.dim != dimension:

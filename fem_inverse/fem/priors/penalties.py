@@ -83,7 +83,8 @@ class OnField(Prior):
             if not ((value > 0) & ((value < np.inf) | (name == "length"))).all():
                 raise ValueError(f"{name} must be a positive number, not {value}.")
         self.space, self.workspace, self.mean = space, Workspace.of(space), entries_of(space, mean)
-        self.halo, self.kept = self.workspace.halo(space), PerGeometry(space.mesh, dict)
+        self.halo = self.workspace.halo(space)
+        self.kept: PerGeometry[dict] = PerGeometry(space.mesh, dict)
         self.continuous = is_continuous(space.ufl_element())
 
     @per_geometry

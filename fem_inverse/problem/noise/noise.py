@@ -143,7 +143,7 @@ class Noise(ABC):
         noise.values = np.where(noise.present, values, 0.0)
         with collectively(space.comm):
             noise.check(name)
-        noise.count = round(space.pair(1.0 * noise.present, np.ones(space.size)))
+        noise.count = round(space.pair(noise.present.astype(float), np.ones(space.size)))
         noise.missing = space.dimension - noise.count + skipped
         return noise
 

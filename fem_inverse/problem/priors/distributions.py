@@ -68,7 +68,9 @@ class IndependentPrior(Prior):
         low, high = self.support(space)
         with np.errstate(all="ignore"):
             costs = self.cost(self._natural(points, space))
-        return np.where((points < low) | (points > high), np.inf, costs).sum(axis=-1)
+        return np.where((points < low) | (points > high) | np.isnan(costs), np.inf, costs).sum(
+            axis=-1
+        )
 
     def at(self, x: Array, space: Space) -> Linearization:
         with np.errstate(all="ignore"):
@@ -105,7 +107,7 @@ class Distribution(IndependentPrior):
     def __init__(self, distribution: Any) -> None:
         from scipy import stats
 
-        family = getattr(distribution, "dist", None)
+        family: Any = getattr(distribution, "dist", None)
         if not isinstance(family, stats.rv_continuous):
             raise TypeError(
                 "Distribution takes a continuous SciPy distribution of one variable with its "
@@ -154,7 +156,7 @@ class Distribution(IndependentPrior):
 
 
 @cache
-def _unchecked_class(name: str, kind: type) -> Any:
+def _unchecked_class(name: str, kind: Any) -> Any:
     """SciPy's newer class for one of its own families, or None. Building one takes 50 ms."""
     from scipy import stats
 

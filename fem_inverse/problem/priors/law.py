@@ -77,7 +77,8 @@ class Law:
                 "two bounds, and a Field needs a Gaussian prior and no bounds."
             )
         ends = np.exp([self.lower, self.upper]) if self.jacobian else (self.lower, self.upper)
-        values = marginal.ppf(rng.uniform(*map(marginal.cdf, ends), (count, self.space.size)))
+        low, high = map(marginal.cdf, ends)
+        values = marginal.ppf(rng.uniform(low, high, (count, self.space.size)))
         if not np.isfinite(values).all():
             raise ValueError(f"The prior of {name!r} has no mass within its bounds. Widen them.")
         return np.log(values) if self.jacobian else values
