@@ -89,10 +89,10 @@ def centre(target: TargetDensity, x: Array) -> Point:
     return target.at(x)
 
 
-def find_mode(objective: Objective, x: Array, tolerance: float = 1e-6) -> Point:
+def find_mode(objective: Objective, x: Array, tolerance: float = 1e-6, steps: int = 50) -> Point:
     """Gauss-Newton's method, which SIGTERM can interrupt. It need not converge to be of use."""
     with Run("mode", objective.space.comm) as run:
-        return descend(objective, x, "gauss_newton", tolerance, 50, run=run, key=None).point
+        return descend(objective, x, "gauss_newton", tolerance, steps, run=run, key=None).point
 
 
 def _likeliest(problem: Problem, level: str, sigma: float, chi2: float, left: float) -> float:

@@ -32,8 +32,8 @@ REACHABLE_RISE = 20.0
 """Chains might cross a rise below this and never return. They would need e²⁰ steps for more."""
 INTEGRABLE_SLOPE = 1.1
 """The cost must grow faster than 1 × log(distance). The margin covers the error of the fits."""
-FIT_TOLERANCE = 1e-3
-"""The fits along a tail need give the cost to only a few digits."""
+FIT_TOLERANCE = 1e-2
+"""The fits along a tail need give the cost to only a few percent."""
 RUNAWAY = 100.0
 """A chain whose logarithm is this far above the mode is held by nothing but overflow."""
 
@@ -148,11 +148,12 @@ def _plateau(
 ) -> float | None:
     """The height at which the profile of one entry levels off, or None if it does not."""
     std = abs(line[index])
-    if problem.parameters[name].log:  # from four deviations to a factor of e¹⁶, about 10⁷
-        log_distances = np.geomspace(min(4 * std, 1.0), 16.0, 5)
+    # At the first stop, twelve deviations out, a cost that is nearly Gaussian is already high.
+    if problem.parameters[name].log:  # the last stop is at a factor of e¹⁶, about 10⁷
+        log_distances = np.geomspace(min(12 * std, 1.0), 16.0, 5)
         multiples = log_distances / std
-    else:  # from four deviations to four billion
-        multiples = 2.0**2 ** np.arange(1, 6)
+    else:
+        multiples = 12.0 * np.array([1, 4, 64, 2**14, 2**28])
         log_distances = np.log(multiples)
     x, rises = support.clip(mode.x + multiples[0] * line), []
     for multiple in multiples:
@@ -178,4 +179,4 @@ def _fit_the_others(problem: Problem, support: Space, x: Array, name: str, index
     block = replace(support.blocks[name], lower=lower[part], upper=upper[part])
     held = Space(support.comm, support.blocks | {name: block})
     cost = problem.cost @ Linear(held, problem.space, np.array, np.array)
-    return find_mode(Objective(cost, problem.prior), x, FIT_TOLERANCE)
+    return find_mode(Objective(cost, problem.prior), x, FIT_TOLERANCE, 20)

@@ -3,6 +3,7 @@
 from collections.abc import Iterator
 from dataclasses import replace
 from functools import cached_property, partial
+from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -197,6 +198,8 @@ def laplace(
     max_rank: int = 1000,
     hessian: str = "gauss_newton",
     seed: Seed = 0,
+    checkpoint: str | Path | None = None,
+    progress: bool = True,
 ) -> Laplace:
     """Approximate the posterior by a Gaussian: the prior, updated in the directions that the data
     inform. Collective.
@@ -208,6 +211,7 @@ def laplace(
         tolerance: The relative error that is allowed in each eigenvalue.
         max_rank: Without `rank`, give up at this many directions.
         hessian: "gauss_newton", which is always positive, or "full".
+        checkpoint: A folder in which to keep the work, and from which to resume it.
     """
     if hessian not in ("gauss_newton", "full"):
         raise ValueError(f'hessian must be "gauss_newton" or "full", not {hessian!r}.')
@@ -220,20 +224,22 @@ def laplace(
     options = {"rank": rank, "tolerance": tolerance, "max_rank": max_rank, "seed": seed}
     # Leaving out an eigenvalue λ changes a variance by at most the factor 1 + λ.
     options["above"] = 1e-9 if rank else (1 + accuracy) ** 2 - 1
-    with Run("laplace", (fit if isinstance(fit, Problem) else fit.problem)) as run:
-        fit = minimize(fit) if isinstance(fit, Problem) else fit
-        result = gaussian_at(fit.problem, fit.x, hessian == "full", **options)
+    problem, settings = fit if isinstance(fit, Problem) else fit.problem, {"hessian": hessian}
+    with Run("laplace", problem, settings, checkpoint=checkpoint, progress=progress) as run:
+        if isinstance(fit, Problem):
+            fit = minimize(fit, checkpoint=checkpoint and Path(checkpoint) / "fit")
+        result = gaussian_at(problem, fit.x, hessian == "full", run=run, **options)
         checked = f"the limited rank puts standard deviations at most {result.error:.2%} off"
         own = [Doubt(kind, text, "laplace") for kind, text in _doubts(result, checked)]
-        if fit.problem.exact is not fit.problem:
-            samples = fit.problem.space.clip(result.sample(SURROGATE_TESTS))
+        if problem.exact is not problem:
+            samples = problem.space.clip(result.sample(SURROGATE_TESTS))
             known = {doubt.kind for doubt in fit.doubts}
-            own += [d for d in surrogate_doubts(fit.problem, samples) if d.kind not in known]
+            own += [d for d in surrogate_doubts(problem, samples) if d.kind not in known]
         return run.finish(replace(result, doubts=(*fit.doubts, *own), checked=checked))
 
 
 def gaussian_at(problem: Problem, x: Array, exact: bool = False, **options: Any) -> Laplace:
-    """The Laplace approximation around `x`, with no verdict. `options` go to `eigenpairs`."""
+    """The Laplace approximation around `x`, with no verdict. `options` go to `informed`."""
     space, point = problem.space, problem.at(x)
     lent = curvatures(problem, point)
     priors = gaussian_priors(problem, x, lent)

@@ -1,5 +1,6 @@
 """Gaussians on all unknowns of a problem: the prior, and its low-rank update by the data."""
 
+import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from typing import Any
@@ -9,6 +10,8 @@ import numpy as np
 from fem_inverse.problem.objective import Objective, Point, is_few
 from fem_inverse.problem.priors.gaussian import CHUNK, GaussianMeasure, diagonal, row_pairs
 from fem_inverse.problem.priors.prior import Action, Normal, Quadratic
+from fem_inverse.results.checkpoint import Vectors
+from fem_inverse.results.run import Run
 from fem_inverse.spaces import Array, Seed, Space
 from fem_inverse.spectrum import Spectrum, eigenpairs
 
@@ -120,14 +123,38 @@ def gaussian_priors(
     return objective.prior | wide
 
 
-def informed(point: Point, prior: LowRankGaussian, exact: bool = False, **options: Any) -> Spectrum:
-    """The eigenpairs of what the Hessian adds to the prior's precision; see `eigenpairs`."""
-    return eigenpairs(
-        lambda rows: point.hessian(rows, exact) - prior.precision(rows),
-        prior.covariance,
-        point.space,
-        **options,
-    )
+def informed(
+    point: Point,
+    prior: LowRankGaussian,
+    exact: bool = False,
+    run: Run | None = None,
+    **options: Any,
+) -> Spectrum:
+    """The eigenpairs of what the Hessian adds to the prior's precision; see `eigenpairs`.
+
+    Args:
+        run: Its checkpoint keeps the Hessian's actions, which are all the work. A later call asks
+            for the same ones again, and computes only those that it does not find.
+    """
+    keys = (f"actions {number}" for number in itertools.count())
+
+    def operator(rows: Array) -> Array:
+        key, asked = next(keys), np.vstack([point.x, rows])
+        stored = run.load(key) if run else None
+        if stored and _same_rows(stored[0].array, asked, point.space):
+            return stored[1].array
+        images = point.hessian(rows, exact) - prior.precision(rows)
+        if run:
+            run.save(key, [Vectors(asked), Vectors(images)], force=True)
+            run.step(steps=len(rows))
+        return images
+
+    return eigenpairs(operator, prior.covariance, point.space, **options)
+
+
+def _same_rows(one: Array, other: Array, space: Space) -> bool:
+    """Whether two blocks differ by no more than the rounding on another number of ranks."""
+    return one.shape == other.shape and not space.any(abs(one - other) > 1e-10 * abs(one).max(0))
 
 
 def rough_laplace(objective: Objective, point: Point) -> LowRankGaussian:

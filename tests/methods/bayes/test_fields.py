@@ -201,6 +201,24 @@ def test_a_low_rank_says_how_far_it_may_be_off(folder):
     assert COMM.rank or figure.get_suptitle() == "NOT CONVERGED"
 
 
+def test_laplace_resumes_without_repeating_an_action(folder):
+    fit = fitted()
+    with fi.count() as whole:
+        unbroken = fi.laplace(fit)
+    fi.laplace(fit, rank=1, checkpoint=folder)
+    with fi.count() as rest:
+        resumed = fi.laplace(fit, checkpoint=folder)
+    assert np.array_equal(resumed.eigenvalues, unbroken.eigenvalues)
+    assert rest.solves <= whole.solves - 2 * 12
+
+
+def test_laplace_and_its_predictions_inherit_the_doubts_of_the_fit():
+    with pytest.warns(fi.ConvergenceWarning):
+        fit = fi.minimize(fitted().problem, max_iterations=1)
+        result = fi.laplace(fit)
+    assert fit.doubts and result.predict(fi.Points([[0.5, 0.5]])).doubts == fit.doubts
+
+
 @short
 def test_laplace_takes_a_field_beside_a_scalar_without_a_gaussian_prior():
     problem = conductivity(8, level=fi.Scalar(0.003, log=True))

@@ -8,7 +8,9 @@ from invariance import COMBINED, REFERENCE
 
 import fem_inverse as fi
 
-pytestmark = pytest.mark.filterwarnings("ignore::fem_inverse.ConvergenceWarning")
+pytestmark = pytest.mark.filterwarnings(
+    "ignore::fem_inverse.ConvergenceWarning", "ignore::fem_inverse.ExtrapolationWarning"
+)
 short_chains = {"steps": 8, "chains": 2, "warmup": 0}
 
 

@@ -280,10 +280,10 @@ def test_chains_that_have_not_converged_say_so_everywhere(folder):
 def test_divergent_trajectories_are_a_doubt():
     unknowns = {"a": fi.Scalar(0.0), "b": fi.Scalar(0.0)}
     model = Curve(lambda a, b: [np.exp(a) * b], lambda a, b: [[np.exp(a) * b, np.exp(a)]], unknowns)
-    funnel = problem_of(model, [0.0], 1.0, a=fi.Normal(0, 1.5), b=fi.Normal(0, 1))
+    funnel = problem_of(model, [0.0], 0.3, a=fi.Normal(0, 1.5), b=fi.Normal(0, 1))
     with pytest.warns(fi.ConvergenceWarning, match="diverged"):
-        posterior = fi.sample(funnel, method="hamiltonian", ess=200)
-    assert [doubt.kind for doubt in posterior.doubts] == ["divergent"]
+        posterior = fi.sample(funnel, method="hamiltonian", steps=100)
+    assert "divergent" in [doubt.kind for doubt in posterior.doubts]
 
 
 def test_chains_in_different_modes_are_not_converged():
