@@ -107,6 +107,13 @@ class Scalar:
         return {}
 
 
+def entry_labels(parameters: Mapping[str, Parameter]) -> list[str]:
+    """A label such as "k" or "a[0, 1]" for each entry of the unknowns that are not fields."""
+    small = {n: p for n, p in parameters.items() if p.block.distributed is None}
+    shapes = {name: np.shape(p.wrap(p.initial, name)) for name, p in small.items()}
+    return [f"{name}{list(i) or ''}" for name, shape in shapes.items() for i in np.ndindex(shape)]
+
+
 def check_names(names: Iterable[str], known: Iterable[str]) -> None:
     for name in names:
         if name not in known:

@@ -9,8 +9,10 @@ from typing import Any
 import numpy as np
 
 from fem_inverse.problem.problem import Problem
+from fem_inverse.problem.unknowns import entry_labels
 from fem_inverse.results.checkpoint import Stopped
 from fem_inverse.results.run import Run
+from fem_inverse.runtime.memory import check_memory
 from fem_inverse.runtime.records import record, stored
 from fem_inverse.spaces import Array, Diagonal, Dual, Vector, allsum
 
@@ -36,11 +38,8 @@ class Traces:
 
     def __init__(self, problem: Problem) -> None:
         self.problem, space = problem, problem.space
-        self.labels: list[str] = []
+        self.labels = entry_labels(problem.parameters)
         whole = [name for name, block in space.blocks.items() if block.distributed is None]
-        for name in whole:
-            shape = getattr(problem.parameters[name], "shape", (space.blocks[name].size,))
-            self.labels += [f"{name}{list(i) if shape else ''}" for i in np.ndindex(shape)]
         self._entries = space.join(dict.fromkeys(whole, 1.0)) > 0
         probes = []
         for name in (name for name in space.blocks if name not in whole):
@@ -166,6 +165,12 @@ class ChainRunner:
         self.traces, self.run, self.key, self.seed = traces, run, key, seed
         self.ensemble = run.ensemble
         self.figures: dict[str, Any] = {}  # what the progress bar shows
+
+    def check_memory(self, chains: int, steps: int) -> None:
+        """Refuse chains whose traces and snapshots, with their copies, would not fit."""
+        space, remedy = self.traces.problem.space, "Ask for fewer chains, steps or max_steps."
+        size = 24 * steps * len(self.traces.labels) + 32 * (SNAPSHOTS + 2) * space.size
+        check_memory(space.comm, chains * size, f"Keeping {chains} chains of {steps} steps", remedy)
 
     def poll(self) -> None:
         """Raise `Stopped` if SIGTERM has reached this group."""

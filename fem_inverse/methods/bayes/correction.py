@@ -7,12 +7,11 @@ from dataclasses import replace
 from fem_inverse.ensemble import Ensemble
 from fem_inverse.errors import SolveError
 from fem_inverse.methods.surrogates.chaos import polynomial_chaos
+from fem_inverse.optimize.fit import minimize
 from fem_inverse.problem.problem import Problem
 from fem_inverse.spaces import Array
 
-from .centre import centre
-from .laplace import ranges_at
-from .target import TargetDensity
+from .laplace import ranges_around
 
 Attempt = tuple[str, Problem, Problem | None]
 """The name of some chains, the problem that they sample, and the one that makes their proposals."""
@@ -39,9 +38,9 @@ def attempts(
 def _refined(problem: Problem, guess: Array, ensemble: Ensemble | None) -> Problem:
     """The problem with new surrogates around the true mode, for the noise that was found there."""
     exact, models = problem.exact, dict(problem.models)
-    x = centre(TargetDensity(exact), guess).x
-    known = exact.fix(**{name: exact.entries(x)[name] for name in exact.noise_unknowns})
-    over = {name: ends for name, ends in ranges_at(exact, x).items() if name in known.parameters}
+    fit = minimize(exact, guess, method="gauss_newton", progress=False)
+    known = exact.fix(**{name: fit[name] for name in exact.noise_unknowns})
+    over = {name: ends for name, ends in ranges_around(fit).items() if name in known.parameters}
     for name, model in problem.models.items():
         if model.exact is not model:
             new = polynomial_chaos(known, over, experiment=name, ensemble=ensemble, progress=False)

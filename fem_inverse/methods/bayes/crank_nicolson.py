@@ -40,5 +40,4 @@ class CrankNicolson(TransitionKernel):
             if accepted:
                 walker.x, walker.potential, excess = x, potential, excess + rise
             steps.append((walker.x, walker.potential, probability(rise)))
-        points, potentials, chances = map(np.array, zip(*steps, strict=True))
-        return Moves(points, potentials, chances.mean())
+        return Moves.of(steps)

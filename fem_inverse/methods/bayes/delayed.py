@@ -53,5 +53,4 @@ class DelayedAcceptance(TransitionKernel):
                 steps[chain].append((walker.x, walker.potential, found[chain].acceptance))
         for walker, proposer in zip(walkers, coarse, strict=True):
             walker.tally.update({f"coarse {event}": n for event, n in proposer.tally.items()})
-        columns = (map(np.array, zip(*own, strict=True)) for own in steps)
-        return [Moves(points, values, chances.mean()) for points, values, chances in columns]
+        return [Moves.of(own) for own in steps]

@@ -8,7 +8,6 @@ from typing import Any
 
 import numpy as np
 
-from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Array, Space
 
 from .chains import RunningMoments
@@ -39,35 +38,22 @@ def diagnose(draws: Array, labels: list[str]) -> Any:
     return pd.DataFrame(table | {"r_hat": np.where(stuck, np.inf, r_hat)}, index=labels)
 
 
-def mixing(table: Any) -> str:
-    """The worst figures of a table in words."""
-    least, worst = table.ess[:-1].min(), _moving(table).r_hat.max()
-    return f"the least effective sample size is {least:.0f}, and R-hat is up to {worst:.3f}"
-
-
-def _moving(table: Any) -> Any:
-    """The table without the potential if that is constant, as it is for a flat posterior."""
-    return table if table["std"].iloc[-1] > CONSTANT_POTENTIAL else table[:-1]
-
-
-def mixing_doubts(
-    space: Space, table: Any, moments: list[RunningMoments], ess: float, limit: str
-) -> tuple[Doubt, ...]:
-    """The doubt, if any, that longer chains would remove. Collective.
-
-    Args:
-        limit: The name of the argument that would make the chains longer.
-    """
+def judge_mixing(
+    space: Space, table: Any, moments: list[RunningMoments], ess: float
+) -> tuple[bool, str]:
+    """Whether the chains have mixed, and the figures that decide it in words. Collective."""
+    # A flat posterior has a constant potential, whereas a constant unknown has never moved.
+    moving = table if table["std"].iloc[-1] > CONSTANT_POTENTIAL else table[:-1]
+    least, worst = table.ess[:-1].min(), moving.r_hat.max()
+    figures = f"the least effective sample size is {least:.0f}, and R-hat is up to {worst:.3f}"
     # The paper asks for 1.01 at 400 samples. R-hat's own noise grows as the samples get fewer.
-    if table.ess[:-1].min() < ess or _moving(table).r_hat.max() > 1 + 0.01 * max(1, 400 / ess):
-        cause = mixing(table)
-    elif (least := _moving(table).ess.min()) < ess / 4:
-        cause = f"the potential's effective sample size is only {least:.0f}"
-    elif (r_hat := _largest_field_r_hat(space, moments)) > 1.1 + 20 / ess:
-        cause = f"the chains differ in a field, with R-hat {r_hat:.2f}"
-    else:
-        return ()
-    return (Doubt("mixing", f"{cause}. Raise {limit}, or try another method", "sample"),)
+    if least < ess or worst > 1 + 0.01 * max(1, 400 / ess):
+        return False, figures
+    if moving.ess.min() < ess / 4:
+        return False, f"the potential's effective sample size is only {moving.ess.min():.0f}"
+    if (r_hat := _largest_field_r_hat(space, moments)) > 1.1 + 20 / ess:
+        return False, f"the chains differ in a field, with R-hat {r_hat:.2f}"
+    return True, figures
 
 
 def _largest_field_r_hat(space: Space, moments: list[RunningMoments]) -> float:

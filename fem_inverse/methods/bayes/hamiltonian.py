@@ -33,12 +33,7 @@ class Hamiltonian(TransitionKernel):
         self.warmup = 100 + 2 * min(target.space.dimension, 100)
 
     def move(self, walkers: Sequence[Walker], tuning: Tuning, count: int) -> list[Moves]:
-        moves = []
-        for walker in walkers:
-            steps = [self._trajectory(walker, tuning) for _ in range(count)]
-            points, potentials, chances, gradients = map(np.array, zip(*steps, strict=True))
-            moves.append(Moves(points, potentials, chances.mean(), gradients))
-        return moves
+        return [Moves.of([self._trajectory(w, tuning) for _ in range(count)]) for w in walkers]
 
     def _trajectory(self, walker: Walker, tuning: Tuning) -> tuple:
         whole, rng, factor, warp = self.whole, walker.rng, tuning.factor, tuning.warp

@@ -71,6 +71,12 @@ class Moves:
     acceptance: float
     gradients: Array | None = None
 
+    @classmethod
+    def of(cls, steps: Sequence[tuple]) -> "Moves":
+        """From a tuple for each step: its state, potential, acceptance and perhaps gradient."""
+        points, potentials, chances, *gradients = map(np.array, zip(*steps, strict=True))
+        return cls(points, potentials, chances.mean(), *gradients)
+
 
 class TransitionKernel(ABC):
     """A Markov kernel that is reversible with respect to its target. Collective.

@@ -13,7 +13,7 @@ from fem_inverse.optimize.fit import Fit, minimize
 from fem_inverse.problem.observations import Observation
 from fem_inverse.problem.priors.gaussian import CHUNK, row_pairs
 from fem_inverse.problem.problem import Problem
-from fem_inverse.problem.unknowns import Named, check_names
+from fem_inverse.problem.unknowns import Named, check_names, entry_labels
 from fem_inverse.results import plot
 from fem_inverse.results.result import Result
 from fem_inverse.results.run import Run
@@ -25,8 +25,8 @@ from fem_inverse.spectrum import Spectrum
 
 from .centre import spent_readings, unknown_levels
 from .existence import find_open_tail
-from .low_rank import LowRankGaussian, curvatures, gaussian_priors, informed
-from .summaries import SURROGATE_TESTS, Prediction, named, surrogate_doubts
+from .low_rank import LowRankGaussian, curvatures, informed
+from .summaries import SURROGATE_TESTS, Prediction, named, shortened, surrogate_doubts
 from .target import TargetDensity
 
 EXACT_UP_TO = 20_000
@@ -75,8 +75,8 @@ class Laplace(Result):
 
     @cached_property
     def _gaussian(self) -> LowRankGaussian:
-        priors = gaussian_priors(self.problem, self.x, self._curvatures)
-        return LowRankGaussian(self.problem.space, priors, self.x, self.spectrum)
+        prior = LowRankGaussian(self.problem, self.x, self._curvatures)
+        return prior.updated(self.x, self.spectrum)
 
     def covariance(self, duals: Array) -> Array:
         """The covariance of the flat vector, applied to each row."""
@@ -149,21 +149,15 @@ class Laplace(Result):
         if self.rank and not self._curvatures:
             (first, last), above = self.eigenvalues[[0, -1]], np.sum(self.eigenvalues > 1)
             lines.append(f"eigenvalues from {first:.4g} to {last:.4g}, {above} of them above 1")
-        for name, (values, stds) in self.scalars.items():
-            pairs = [f"{v:.6g} ± {s:.3g}" for v, s in zip(values[:6], stds[:6], strict=True)]
-            lines.append(f"{name}  {', '.join(pairs)}{', ...' * (len(values) > 6)}")
-        return lines
+        rows = self.to_frame().itertuples()
+        return lines + shortened([f"{label}  {mean:.6g} ± {std:.3g}" for label, mean, std in rows])
 
     def to_frame(self) -> Any:
         """The mean and standard deviation of each entry of the Scalars."""
         import pandas as pd
 
-        rows = {
-            f"{name}[{i}]" if len(values) > 1 else name: pair
-            for name, (values, stds) in self.scalars.items()
-            for i, pair in enumerate(zip(values, stds, strict=True))
-        }
-        return pd.DataFrame.from_dict(rows, orient="index", columns=["mean", "std"])
+        columns = np.hstack([np.zeros((2, 0)), *self.scalars.values()])
+        return pd.DataFrame(columns.T, entry_labels(self.problem.parameters), ["mean", "std"])
 
     def panels(self) -> list[plot.Panel]:
         """The unknowns with their uncertainty, and the eigenvalues."""
@@ -228,22 +222,20 @@ def laplace(
     with Run("laplace", problem, settings, checkpoint=checkpoint, progress=progress) as run:
         if isinstance(fit, Problem):
             fit = minimize(fit, checkpoint=checkpoint and Path(checkpoint) / "fit")
-        result = gaussian_at(problem, fit.x, hessian == "full", run=run, **options)
+            problem = fit.problem
+        result = _unjudged(fit, run, hessian == "full", **options)
         checked = f"the limited rank puts standard deviations at most {result.error:.2%} off"
         own = [Doubt(kind, text, "laplace") for kind, text in _doubts(result, checked)]
-        if problem.exact is not problem:
-            samples = problem.space.clip(result.sample(SURROGATE_TESTS))
-            known = {doubt.kind for doubt in fit.doubts}
-            own += [d for d in surrogate_doubts(problem, samples) if d.kind not in known]
+        if problem.exact is not problem and fit.converged:
+            own += surrogate_doubts(problem, problem.space.clip(result.sample(SURROGATE_TESTS)))
         return run.finish(replace(result, doubts=(*fit.doubts, *own), checked=checked))
 
 
-def gaussian_at(problem: Problem, x: Array, exact: bool = False, **options: Any) -> Laplace:
-    """The Laplace approximation around `x`, with no verdict. `options` go to `informed`."""
-    space, point = problem.space, problem.at(x)
-    lent = curvatures(problem, point)
-    priors = gaussian_priors(problem, x, lent)
-    spectrum = informed(point, LowRankGaussian(space, priors), exact, **options)
+def _unjudged(fit: Fit, run: Run, exact: bool, **options: Any) -> Laplace:
+    """The Laplace approximation with no verdict yet. `options` go to `eigenpairs`."""
+    problem, point = fit.problem, fit.problem.at(fit.x)
+    prior = LowRankGaussian(problem, fit.x, lent := curvatures(problem, point))
+    spectrum = informed(point, prior, run, exact, **options)
     # Where the Hessian is singular, the update takes out the whole of a lent prior.
     if spectrum.values.min(initial=0.0) < -1 + 1e-3 * (len(lent) > 0):
         raise ValueError(
@@ -251,8 +243,8 @@ def gaussian_at(problem: Problem, x: Array, exact: bool = False, **options: Any)
             "combination of the unknowns open, or the fit is no minimum. Give priors, fix an "
             'unknown, or use hessian="gauss_newton".'
         )
-    scalars = _scalars(problem, LowRankGaussian(space, priors, x, spectrum))
-    return Laplace(problem, x, spectrum, scalars, lent)
+    scalars = _scalars(problem, prior.updated(fit.x, spectrum))
+    return Laplace(problem, fit.x, spectrum, scalars, lent)
 
 
 def ranges_around(fit: Fit, deviations: float = 8.0) -> dict[str, tuple[Any, Any]]:
@@ -263,13 +255,9 @@ def ranges_around(fit: Fit, deviations: float = 8.0) -> dict[str, tuple[Any, Any
     """
     if not 0 < deviations < np.inf:
         raise ValueError(f"deviations must be a positive number, not {deviations}.")
-    return ranges_at(fit.problem, fit.x, deviations)
-
-
-def ranges_at(problem: Problem, x: Array, deviations: float = 8.0) -> dict[str, tuple[Any, Any]]:
-    """`ranges_around` for any point `x`."""
-    reach = deviations * np.sqrt(gaussian_at(problem, x, above=0.01).variance())
-    lower, upper = (problem.unpack(problem.space.clip(x + sign * reach)) for sign in (-1, 1))
+    with Run("ranges_around", problem := fit.problem) as run:
+        reach = deviations * np.sqrt(_unjudged(fit, run, False, above=0.01).variance())
+    lower, upper = (problem.unpack(problem.space.clip(fit.x + sign * reach)) for sign in (-1, 1))
     return {name: (lower[name], upper[name]) for name in problem.parameters}
 
 

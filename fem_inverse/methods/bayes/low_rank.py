@@ -1,18 +1,19 @@
 """Gaussians on all unknowns of a problem: the prior, and its low-rank update by the data."""
 
+import copy
 import itertools
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from fem_inverse.problem.objective import Objective, Point, is_few
 from fem_inverse.problem.priors.gaussian import CHUNK, GaussianMeasure, diagonal, row_pairs
-from fem_inverse.problem.priors.prior import Action, Normal, Quadratic
-from fem_inverse.results.checkpoint import Vectors
+from fem_inverse.problem.priors.prior import Action, Normal
 from fem_inverse.results.run import Run
-from fem_inverse.spaces import Array, Seed, Space
+from fem_inverse.runtime.records import record
+from fem_inverse.spaces import Array, Dual, Seed, Space, Vector
 from fem_inverse.spectrum import Spectrum, eigenpairs
 
 VAGUE = 1e-6
@@ -26,31 +27,33 @@ MAX_DATA_TO_PRIOR = 1e9
 class LowRankGaussian:
     """A Gaussian with precision `R + Wᵀ Λ W`, where R is block diagonal. Collective.
 
+    It starts as the prior, whose precision is R, and `updated` gives it Λ and W.
+
     Args:
-        priors: For every unknown, the Gaussian prior whose precision is its block of R.
-        mean: The mean, which by default is that of the priors.
-        spectrum: The eigenvalues Λ and the dual eigenvectors W. By default there is no update.
+        objective: Has the Gaussian priors.
+        x, lent: The other unknowns get normal priors around `x`, with `share` of these curvatures
+            as their precision.
     """
 
     def __init__(
-        self,
-        space: Space,
-        priors: Mapping[str, Quadratic],
-        mean: Array | None = None,
-        spectrum: Spectrum | None = None,
+        self, objective: Objective, x: Array, lent: Mapping[str, Array], share: float = VAGUE
     ) -> None:
-        self.space, none = space, np.zeros((0, space.size))
+        self.space = space = objective.space
+        wide = {name: Normal(space.split(x)[name], (share * c) ** -0.5) for name, c in lent.items()}
+        priors: dict[str, Any] = objective.prior | wide
         self.measures = {
             name: GaussianMeasure(priors[name], Space(space.comm, {name: block}))
             for name, block in space.blocks.items()
         }
-        means = {name: measure.mean for name, measure in self.measures.items()}
-        self.mean = space.join(means) if mean is None else mean
-        self.values, self.vectors, self.duals = (
-            (spectrum.values, spectrum.vectors, spectrum.duals)
-            if spectrum
-            else (np.zeros(0), none, none)
-        )
+        self.mean = space.join({name: measure.mean for name, measure in self.measures.items()})
+        self.values, (self.vectors, self.duals) = np.zeros(0), np.zeros((2, 0, space.size))
+
+    def updated(self, mean: Array, spectrum: Spectrum) -> Self:
+        """The Gaussian around `mean`, with the eigenpairs of the data added to its precision."""
+        new = copy.copy(self)
+        new.mean, new.values = mean, spectrum.values
+        new.vectors, new.duals = spectrum.vectors, spectrum.duals
+        return new
 
     def _blockwise(self, action: Callable[[GaussianMeasure], Action], rows: Array) -> Array:
         parts = self.space.split(rows).items()
@@ -106,30 +109,21 @@ def curvatures(objective: Objective, point: Point) -> dict[str, Array]:
             part = space.slices[name]
             hessian = lambda rows: point.gauss_newton(space.join({name: rows}, len(rows)))[:, part]  # noqa: B023
             entries = diagonal(hessian, own)
-            if (
-                not gaussian
-                or (entries * GaussianMeasure(prior, own).variance()).max() > MAX_DATA_TO_PRIOR
-            ):
+            ratios = entries * GaussianMeasure(prior, own).variance() if gaussian else np.inf
+            if np.max(ratios) > MAX_DATA_TO_PRIOR:
                 found[name] = np.where(entries > 0, entries, block.weights)
     return found
 
 
-def gaussian_priors(
-    objective: Objective, x: Array, curvatures: Mapping[str, Array], share: float = VAGUE
-) -> dict[str, Any]:
-    """The Gaussian priors, and for the other unknowns wide normal ones around `x`."""
-    parts = objective.space.split(x)
-    wide = {name: Normal(parts[name], (share * c) ** -0.5) for name, c in curvatures.items()}
-    return objective.prior | wide
+@record("HessianActions")
+class HessianActions:
+    """A block of work in a checkpoint: the point followed by some directions, and their images."""
+
+    asked: Vector
+    images: Dual
 
 
-def informed(
-    point: Point,
-    prior: LowRankGaussian,
-    exact: bool = False,
-    run: Run | None = None,
-    **options: Any,
-) -> Spectrum:
+def informed(at: Point, prior: LowRankGaussian, run: Run, exact: bool, **options: Any) -> Spectrum:
     """The eigenpairs of what the Hessian adds to the prior's precision; see `eigenpairs`.
 
     Args:
@@ -139,17 +133,16 @@ def informed(
     keys = (f"actions {number}" for number in itertools.count())
 
     def operator(rows: Array) -> Array:
-        key, asked = next(keys), np.vstack([point.x, rows])
-        stored = run.load(key) if run else None
-        if stored and _same_rows(stored[0].array, asked, point.space):
-            return stored[1].array
-        images = point.hessian(rows, exact) - prior.precision(rows)
-        if run:
-            run.save(key, [Vectors(asked), Vectors(images)], force=True)
-            run.step(steps=len(rows))
+        key, asked = next(keys), np.vstack([at.x, rows])
+        stored = run.load(key)
+        if stored and _same_rows(stored.asked, asked, at.space):
+            return stored.images
+        images = at.hessian(rows, exact) - prior.precision(rows)
+        run.save(key, HessianActions(asked, images), force=True)
+        run.step(steps=len(rows))
         return images
 
-    return eigenpairs(operator, prior.covariance, point.space, **options)
+    return eigenpairs(operator, prior.covariance, at.space, **options)
 
 
 def _same_rows(one: Array, other: Array, space: Space) -> bool:
@@ -159,8 +152,8 @@ def _same_rows(one: Array, other: Array, space: Space) -> bool:
 
 def rough_laplace(objective: Objective, point: Point) -> LowRankGaussian:
     """A Laplace approximation with standard deviations to 1.5%, which is enough for proposals."""
-    priors = gaussian_priors(objective, point.x, curvatures(objective, point))
-    found = informed(point, LowRankGaussian(objective.space, priors), above=0.03, tolerance=1e-2)
+    prior = LowRankGaussian(objective, point.x, curvatures(objective, point))
+    with Run("laplace", objective.space.comm) as run:
+        found = informed(point, prior, run, False, above=0.03, tolerance=1e-2)
     # An eigenvalue of -1 is a flat direction, whose variance would be infinite.
-    spectrum = replace(found, values=np.maximum(found.values, -0.99))
-    return LowRankGaussian(objective.space, priors, point.x, spectrum)
+    return prior.updated(point.x, replace(found, values=np.maximum(found.values, -0.99)))

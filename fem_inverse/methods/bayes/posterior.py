@@ -1,13 +1,13 @@
 """The result of sampling, with its diagnostics."""
 
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 
 from fem_inverse.problem.observations import Observation
 from fem_inverse.problem.problem import Problem
-from fem_inverse.problem.unknowns import Named
+from fem_inverse.problem.unknowns import Named, entry_labels
 from fem_inverse.results import plot
 from fem_inverse.results.result import Result
 from fem_inverse.runtime.doubts import Doubt
@@ -15,7 +15,7 @@ from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array, Vector
 
 from .chains import ChainRunner, Chains, RunningMoments
-from .diagnostics import mixing
+from .diagnostics import diagnose, judge_mixing
 from .summaries import Prediction, named
 
 PRINTED_ROWS = 12
@@ -62,23 +62,22 @@ class Posterior(Result):
     title: str = "chains"
 
     @classmethod
-    def of(
-        cls, runner: ChainRunner, method: str, chains: Chains, table: Any, doubts: tuple[Doubt, ...]
-    ) -> "Posterior":
-        """The result of finished chains. It adds the doubts that their proposals give."""
+    def of(cls, runner: ChainRunner, method: str, chains: Chains, ess: float, limit: str) -> Self:
+        """The chains with their verdict. `limit` names the argument that would lengthen them."""
+        problem, draws = runner.traces.problem, np.concatenate(chains.traces, axis=1)
+        table = diagnose(draws, runner.traces.labels)
+        mixed, figures = judge_mixing(problem.space, table, chains.moments, ess)
+        causes = [] if mixed else [("mixing", f"{figures}. Raise {limit}, or try another method")]
         for name, count in chains.tally.items():
             event = name.removeprefix("coarse ")
             if event in EVENTS and count > HARMLESS_EVENTS * table.ess[:-1].min():
                 stage = name.removesuffix(event)
                 which = f"{count} of {chains.tally[stage + 'proposed']} {stage}proposals"
-                doubts += (Doubt(event, f"{which} {EVENTS[event]}", "sample"),)
-        moments = sum(chains.moments[1:], chains.moments[0])
-        draws = np.concatenate(chains.traces, axis=1), moments, np.concatenate(chains.snapshots)
-        problem, effort = (
-            runner.traces.problem,
-            (chains.tuning.step, chains.tally, chains.work, runner.key),
-        )
-        return cls(problem, method, table, *draws, *effort, doubts=doubts, checked=mixing(table))
+                causes.append((event, f"{which} {EVENTS[event]}"))
+        doubts = tuple(Doubt(kind, message, "sample") for kind, message in causes)
+        states = sum(chains.moments[1:], chains.moments[0]), np.concatenate(chains.snapshots)
+        effort = chains.tuning.step, chains.tally, chains.work, runner.key
+        return cls(problem, method, table, draws, *states, *effort, doubts=doubts, checked=figures)
 
     @property
     def min_ess(self) -> float:
@@ -108,7 +107,7 @@ class Posterior(Result):
         draws, start = {}, 0
         for name, parameter in self.problem.parameters.items():
             if (block := parameter.block).distributed is None:
-                shape = self.traces.shape[:2] + getattr(parameter, "shape", (block.size,))
+                shape = self.traces.shape[:2] + np.shape(parameter.wrap(parameter.initial, name))
                 draws[name] = self.traces[..., start : start + block.size].reshape(shape)
                 start += block.size
         return Named(draws)
@@ -146,7 +145,7 @@ class Posterior(Result):
         """The chains as ArviZ's DataTree. A field is there by its mean and its probes."""
         from arviz_base import from_dict
 
-        first = sum(draws[0, 0].size for draws in self.draws.values())
+        first = len(entry_labels(self.problem.parameters))
         probes = {n: self.traces[..., i] for i, n in enumerate(self.table.index[:-1]) if i >= first}
         statistics = {"lp": -self.traces[..., -1]}
         return from_dict({"posterior": dict(self.draws) | probes, "sample_stats": statistics})

@@ -12,7 +12,7 @@ from .crank_nicolson import CrankNicolson
 from .dense import MAX_DENSE_UNKNOWNS, DenseGaussian, GatheredVectors
 from .hamiltonian import DURATION, Hamiltonian
 from .kernel import TransitionKernel, Tuning
-from .low_rank import LowRankGaussian, curvatures, gaussian_priors, rough_laplace
+from .low_rank import LowRankGaussian, curvatures, rough_laplace
 from .random_walk import RandomWalk
 from .target import TargetDensity
 from .warp import Warp
@@ -38,15 +38,14 @@ def make_sampler(
 ) -> tuple[TransitionKernel, Tuning, Approximation]:
     """A kernel, its tuning before the warm-up, and the Laplace approximation at the mode."""
     size = target.space.dimension
-    if method == "laplace_pcn":
+    if "pcn" in method:
         laplace = rough_laplace(target, mode)
-        return CrankNicolson(target, laplace), Tuning(step or 0.5), laplace
-    if method == "pcn":
-        laplace = rough_laplace(target, mode)
+        if method == "laplace_pcn":
+            return CrankNicolson(target, laplace), Tuning(step or 0.5), laplace
         # An unknown without a Gaussian prior gets a normal three times as wide as its posterior.
-        priors = gaussian_priors(target, mode.x, curvatures(target, mode), share=0.1)
+        prior = LowRankGaussian(target, mode.x, curvatures(target, mode), share=0.1)
         step = step or np.abs(laplace.values).sum().clip(1.0) ** -0.5
-        return CrankNicolson(target, LowRankGaussian(target.space, priors)), Tuning(step), laplace
+        return CrankNicolson(target, prior), Tuning(step), laplace
     vectors = GatheredVectors(target.space)
     dense = DenseGaussian(vectors, mode)
     # The first steps are those that are best for a Gaussian; the two kernels cite their sources.

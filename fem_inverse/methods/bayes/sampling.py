@@ -1,7 +1,7 @@
 """Sampling a posterior: the arguments, the warm-up, and when to stop."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -12,16 +12,13 @@ from fem_inverse.errors import collectively
 from fem_inverse.optimize.fit import Fit
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results.run import Run
-from fem_inverse.runtime.doubts import Doubt
-from fem_inverse.runtime.memory import check_memory
 from fem_inverse.spaces import Array, Seed
 
 from .centre import centre
-from .chains import SNAPSHOTS, ChainRunner, Chains, Traces
+from .chains import ChainRunner, Chains, Traces
 from .correction import attempts
 from .delayed import DelayedAcceptance
 from .dense import check_dense_size
-from .diagnostics import diagnose, mixing_doubts
 from .existence import check_existence, refuse_runaway
 from .kernel import TransitionKernel
 from .posterior import Posterior
@@ -85,20 +82,19 @@ def sample(
     _check_problems(problem, coarse)
     if coarse is None and subchain is not None:
         raise ValueError("subchain is for delayed acceptance. Give coarse= too.")
-    if isinstance(start, list) and len(start) != chains:
+    if (given := isinstance(start, list)) and len(start) != chains:
         raise ValueError(f"start has {len(start)} entries for {chains} chains.")
-    starts = np.array([problem.vector(x) for x in (start if isinstance(start, list) else [start])])
+    starts = np.array([problem.vector(x) for x in (start if given else [start])])
     method = method or default_method(TargetDensity(coarse or problem), starts[0])
     entropy = np.random.default_rng(seed).integers(2**32, size=4).tolist()
-    lengths, given = (
-        (chains, steps, max_steps, ess, warmup),
-        starts if isinstance(start, list) else None,
-    )
-    options = ChainOptions(
-        method, *lengths, step_size, subchain, correct_surrogate, starts[0], given
-    )
-    settings = {"sampler": method, "chains": chains, "warmup": warmup, "step_size": step_size}
-    settings |= {"seed": entropy, "subchain": subchain}
+    tuning: dict = {
+        "chains": chains,
+        "warmup": warmup,
+        "step_size": step_size,
+        "subchain": subchain,
+    }
+    sampler = Sampler(method, steps, max_steps, ess, correct_surrogate, **tuning)
+    settings = tuning | {"sampler": method, "seed": entropy}
     if checkpoint is not None:
         settings["start"] = problem.digest(starts)
         settings |= {f"coarse: {k}": v for k, v in (coarse.fingerprint if coarse else {}).items()}
@@ -106,32 +102,24 @@ def sample(
     with Run("sample", problem, settings, progress=progress, total=steps, **shared) as run:
         for key, sampled, proposing in attempts(problem, coarse, starts[0], ensemble):
             runner = ChainRunner(Traces(problem), run, key, entropy)
-            if posterior := _run_chains(runner, sampled, proposing, options):
-                break
-        assert posterior, "the last attempt has no surrogate, and so always gives a posterior"
-        return run.finish(posterior)
+            if posterior := sampler.run(runner, sampled, proposing, starts, given):
+                return run.finish(posterior)
+    raise AssertionError("The last attempt has no surrogate, and so always gives a posterior.")
 
 
 @dataclass(frozen=True)
-class ChainOptions:
-    """The arguments of `sample` that say how the chains move and how long they run.
-
-    Attributes:
-        guess: Where the search for the mode starts.
-        starts: Where each chain starts, if that was given.
-    """
+class Sampler:
+    """Runs chains as the arguments of `sample` with the same names say. Collective."""
 
     method: str
-    chains: int
     steps: int | None
     max_steps: int | None
     ess: float
+    correct_surrogate: bool
+    chains: int
     warmup: int | None
     step_size: float | None
     subchain: int | None
-    correct_surrogate: bool
-    guess: Array
-    starts: Array | None
 
     def __post_init__(self) -> None:
         smallest = {"chains": 1, "steps": 8, "max_steps": 8, "warmup": 0, "subchain": 1}
@@ -155,6 +143,68 @@ class ChainOptions:
         per_sample = 100 if self.method == "hamiltonian" else 500
         return self.steps or self.max_steps or int(self.ess * per_sample / self.chains) + 8
 
+    def run(
+        self, runner: ChainRunner, problem: Problem, coarse: Problem | None, x: Array, given: bool
+    ) -> Posterior | None:
+        """Start the chains or resume them, warm them up, and draw from them.
+
+        It gives None as soon as it is clear that a surrogate's error has to be corrected.
+
+        Args:
+            x, given: The search for the mode starts at the first row of `x`. If `given` is set,
+                each chain starts at its row.
+        """
+        runner.check_memory(self.chains, self.limit)
+        if "pcn" not in self.method:
+            check_dense_size(problem.space, self.chains)
+        target, state = TargetDensity(problem, "", runner.poll), runner.run.load(runner.key)
+        proposing = target if coarse is None else TargetDensity(coarse, "coarse ", runner.poll)
+        # One group may meet SIGTERM here before the others, which must not be left waiting for it.
+        with collectively(runner.ensemble.across):
+            mode = centre(target, x[0]) if state is None else target.at(state.mode)
+            if self.correct_surrogate and surrogate_doubts(problem, mode.x[None]):
+                return None
+            refuse_runaway(problem, x[0], mode.x)
+            inner, tuning, laplace = make_sampler(self.method, proposing, mode, self.step_size)
+            kernel = inner if coarse is None else DelayedAcceptance(target, inner, self.subchain)
+            improper = check_existence(problem.exact, mode.x, laplace.covariance)
+            if state is None:
+                if not given:
+                    x = scattered_starts(kernel, mode, laplace, self.chains, runner.seed)
+                kernel.check_starts(x)
+                state = Chains.starting(mode.x, x, tuning)
+        posterior = self._draw(runner, self._warm_up(runner, state, kernel, inner), kernel)
+        if (biased := surrogate_doubts(problem, posterior.samples)) and self.correct_surrogate:
+            return None
+        return replace(posterior, doubts=improper + biased + posterior.doubts)
+
+    def _warm_up(
+        self, runner: ChainRunner, state: Chains, kernel: TransitionKernel, inner: TransitionKernel
+    ) -> Chains:
+        """The legs of the warm-up that are still to do. All but the last use the `inner` kernel."""
+        warmup = inner.warmup if self.warmup is None else self.warmup
+        windows = [-(-warmup * share // 16) for share in WARMUP_WINDOWS if warmup]
+        for leg in range(state.legs, len(windows)):
+            last, tune = leg == len(windows) - 1, self.step_size is None
+            learn = leg > 0 and not last
+            state = runner.warm(state, kernel if last else inner, windows[leg], tune, learn)
+        return state
+
+    def _draw(self, runner: ChainRunner, state: Chains, kernel: TransitionKernel) -> Posterior:
+        """Go on until the chains have mixed, or have reached their limit."""
+        while True:
+            if state.steps >= self.limit or (self.steps is None and _diagnosis_due(state)):
+                argument = "steps" if self.steps else "max_steps"
+                posterior = Posterior.of(runner, self.method, state, self.ess, argument)
+                runner.figures["ess"] = round(posterior.min_ess)
+                if state.steps >= self.limit or all(d.kind != "mixing" for d in posterior.doubts):
+                    runner.save(state, force=True)
+                    return posterior
+            # The legs of cheap chains grow, or the meetings between legs would dominate the time.
+            longest = kernel.pace * (100 if kernel.target.vectorized else 1)
+            length = np.clip(state.steps // 8, kernel.pace, longest)
+            state = runner.draw(state, kernel, int(min(length, self.limit - state.steps)))
+
 
 def _check_problems(problem: Problem, coarse: Problem | None) -> None:
     if not isinstance(problem, Problem) or not isinstance(coarse, Problem | None):
@@ -173,80 +223,6 @@ def _check_problems(problem: Problem, coarse: Problem | None) -> None:
                 f"The coarse problem has the unknowns (name, log, size) {rough}, and the problem "
                 f"{fine}. Declare the same ones in the same order, with fields on one space."
             )
-
-
-def _run_chains(
-    runner: ChainRunner, problem: Problem, coarse: Problem | None, options: ChainOptions
-) -> Posterior | None:
-    """Start the chains or resume them, warm them up, and draw from them.
-
-    It gives None as soon as it is clear that a surrogate's error has to be corrected.
-    """
-    size = (
-        24 * options.limit * len(runner.traces.labels) + 32 * (SNAPSHOTS + 2) * problem.space.size
-    )
-    what = f"Keeping {options.chains} chains of {options.limit} steps"
-    remedy = "Ask for fewer chains, steps or max_steps."
-    check_memory(problem.comm, options.chains * size, what, remedy)
-    if "pcn" not in options.method:
-        check_dense_size(problem.space, options.chains)
-    target, state = TargetDensity(problem, "", runner.poll), runner.run.load(runner.key)
-    proposing = target if coarse is None else TargetDensity(coarse, "coarse ", runner.poll)
-    # One group may meet SIGTERM here before the others, which must not be left waiting for it.
-    with collectively(runner.ensemble.across):
-        mode = centre(target, options.guess) if state is None else target.at(state.mode)
-        if options.correct_surrogate and surrogate_doubts(problem, mode.x[None]):
-            return None
-        refuse_runaway(problem, options.guess, mode.x)
-        inner, tuning, laplace = make_sampler(options.method, proposing, mode, options.step_size)
-        kernel = inner if coarse is None else DelayedAcceptance(target, inner, options.subchain)
-        doubts = check_existence(problem.exact, mode.x, laplace.covariance)
-        if state is None:
-            starts = options.starts
-            if starts is None:
-                starts = scattered_starts(kernel, mode, laplace, options.chains, runner.seed)
-            kernel.check_starts(starts)
-            state = Chains.starting(mode.x, starts, tuning)
-    state = _warm_up(runner, state, kernel, inner, options)
-    state, table, unmixed = _draw_until_mixed(runner, state, kernel, options)
-    biased = surrogate_doubts(problem, np.concatenate(state.snapshots))
-    if biased and options.correct_surrogate:
-        return None
-    return Posterior.of(runner, options.method, state, table, doubts + biased + unmixed)
-
-
-def _warm_up(
-    runner: ChainRunner,
-    state: Chains,
-    kernel: TransitionKernel,
-    inner: TransitionKernel,
-    options: ChainOptions,
-) -> Chains:
-    """The legs of the warm-up that are still to do. All but the last use the `inner` kernel."""
-    warmup = inner.warmup if options.warmup is None else options.warmup
-    windows = [-(-warmup * share // 16) for share in WARMUP_WINDOWS if warmup]
-    for leg in range(state.legs, len(windows)):
-        last, tune = leg == len(windows) - 1, options.step_size is None
-        learn = leg > 0 and not last
-        state = runner.warm(state, kernel if last else inner, windows[leg], tune, learn)
-    return state
-
-
-def _draw_until_mixed(
-    runner: ChainRunner, state: Chains, kernel: TransitionKernel, options: ChainOptions
-) -> tuple[Chains, Any, tuple[Doubt, ...]]:
-    """The chains once they have mixed or reached their limit, with their table and doubts."""
-    while True:
-        if state.steps >= options.limit or (options.steps is None and _diagnosis_due(state)):
-            table = diagnose(np.concatenate(state.traces, axis=1), runner.traces.labels)
-            limit = "steps" if options.steps else "max_steps"
-            doubts = mixing_doubts(kernel.target.space, table, state.moments, options.ess, limit)
-            runner.figures["ess"] = round(table.ess[:-1].min())
-            if not doubts or state.steps >= options.limit:
-                return runner.save(state, force=True), table, doubts
-        # The legs of cheap chains grow, since the meetings between legs would dominate the time.
-        length = np.clip(state.steps // 8, kernel.pace, kernel.pace * 100**kernel.target.vectorized)
-        state = runner.draw(state, kernel, int(min(length, options.limit - state.steps)))
 
 
 def _diagnosis_due(state: Chains) -> bool:

@@ -25,6 +25,10 @@ def named(problem: Problem, values: Array) -> Named:
     return Named({name: problem.parameters[name].wrap(part, name) for name, part in parts})
 
 
+def shortened(rows: list[str], most: int = 12) -> list[str]:
+    return rows if len(rows) <= most else [*rows[:most], f"and {len(rows) - most} more"]
+
+
 def surrogate_doubts(problem: Problem, samples: Array) -> tuple[Doubt, ...]:
     """The doubts at the first of a few of the samples where a surrogate is off. Collective."""
     if problem.exact is problem:
@@ -48,9 +52,9 @@ class Prediction(Result):
     samples: int
 
     def lines(self) -> list[str]:
-        lines = ["prediction" + (f" from {self.samples} samples" if self.samples else "")]
-        lines += [f"{m:.6g} ± {s:.3g}" for m, s in zip(self.mean[:12], self.std, strict=False)]
-        return lines + [f"and {len(self.mean) - 12} more"] * (len(self.mean) > 12)
+        rows = [f"{mean:.6g} ± {std:.3g}" for mean, std in zip(self.mean, self.std, strict=True)]
+        source = f" from {self.samples} samples" if self.samples else ""
+        return [f"prediction{source}", *shortened(rows)]
 
     def to_frame(self) -> Any:
         import pandas as pd

@@ -1,25 +1,28 @@
 """The distributions that a surrogate is built on, and the points at which it is tested."""
 
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
 
-from fem_inverse.problem.priors.law import Law
-from fem_inverse.problem.unknowns import Parameter
+from fem_inverse.problem.problem import Problem
+from fem_inverse.problem.unknowns import Parameter, check_names
 from fem_inverse.runtime.records import stored
 from fem_inverse.spaces import Array, Seed
 
 from .polynomials import TAIL
 
 
-def distributions(laws: Mapping[str, Law], over: Mapping[str, Any]) -> list[Any]:
+def distributions(problem: Problem, names: Iterable[str], over: Mapping[str, Any]) -> list[Any]:
     """One SciPy distribution for each entry of the unknowns, on their natural scale.
 
     It is that of `over`, or else uniform between two finite bounds, or else the prior.
     """
+    if not isinstance(over, Mapping):
+        raise TypeError('Give ranges by name, as in over={"k": (0.5, 2.0)}.')
+    check_names(over, problem.parameters)
     found = []
-    for name, law in laws.items():
+    for name, law in ((name, problem.distribution(name)) for name in names):
         if not law.space.replicated:
             raise ValueError(
                 f"A polynomial surrogate cannot vary the field {name!r}. Fix it, or describe it by "

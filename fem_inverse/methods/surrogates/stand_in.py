@@ -7,7 +7,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from fem_inverse.errors import SolveError
 from fem_inverse.maps import Explicit, Linearization, Map
 from fem_inverse.problem.identity import digest
 from fem_inverse.problem.model import Model
@@ -40,32 +39,27 @@ class StandIn(Model):
     def observe(self, observations: Mapping[str, Observation], losses: Sequence[str] = ()) -> Map:
         """The Map from the unknowns, on their natural scale, to one block for each observation."""
         parts = [self.surrogate.expansion(each).coefficients for each in observations.values()]
-        return PolynomialReadings(
-            self, self.exact.observe(observations, losses), np.hstack(parts), losses
-        )
+        exact = self.surrogate.model.observe(observations, losses)
+        return self.with_fixed(PolynomialReadings(self.surrogate, exact, np.hstack(parts), losses))
 
     def doubts_at(self, problem: Problem, experiment: str, x: Array) -> tuple[Doubt, ...]:
         """The surrogate's own doubts, and its error at `x` against the noise there, by a solve."""
         entries, noises = problem.entries(x), problem.noise_at(x)
-        model = self.fix(**{name: entries[name] for name in self.parameters})
-        if not self.surrogate.basis.covers(np.concatenate([model.fixed[n] for n in self.declared])):
-            return self.surrogate.doubts  # the polynomials are not used there
+        values = self.fixed | {name: entries[name] for name in self.parameters}
+        point, surrogate = self.surrogate.domain.join(values), self.surrogate
         own = {n: problem.observations[n] for n in noises if problem.experiments[n] == experiment}
-        if not own:
-            return self.surrogate.doubts
-        maps = model.observe(own), model.exact.observe(own)
-        cheap, exact = (f.codomain.split(f.values(np.zeros((1, 0)))) for f in maps)
-        error = np.sqrt(
-            sum(squares_over_noise(noises[n], cheap[n][0], cheap[n] - exact[n]) for n in own)
-        )[0]
+        if not (own and surrogate.basis.covers(point)):  # the polynomials give no readings there
+            return surrogate.doubts
+        maps = surrogate.observe(own), surrogate.model.observe(own)
+        cheap, exact = (f.codomain.split(f.values(point[None])) for f in maps)
+        squares = [squares_over_noise(noises[n], cheap[n][0], cheap[n] - exact[n]) for n in own]
+        if (error := np.sqrt(np.sum(squares))) <= MAX_LOCAL_ERROR:
+            return surrogate.doubts
         message = (
             f"where the result lies, the error is {error:.3g} times the noise, so estimates may be "
             "as many standard deviations off. Build it on ranges_around(fit), or use sample"
         )
-        local = (
-            () if error <= MAX_LOCAL_ERROR else (Doubt("surrogate_error", message, "surrogate"),)
-        )
-        return self.surrogate.doubts + local
+        return (*surrogate.doubts, Doubt("surrogate_error", message, "surrogate"))
 
     def identity(self, observations: Mapping[str, Observation]) -> Any:
         basis, space = self.surrogate.basis, self.surrogate.problem.forward.codomain
@@ -91,50 +85,33 @@ class PolynomialReadings(Map):
     vectorized = True
 
     def __init__(
-        self, model: StandIn, exact: Map, coefficients: Array, losses: Sequence[str]
+        self, surrogate: "Surrogate", exact: Map, coefficients: Array, losses: Sequence[str]
     ) -> None:
-        self.surrogate, self.basis = model.surrogate, model.surrogate.basis
+        self.surrogate, self.basis = surrogate, surrogate.basis
         self.exact, self.coefficients = exact, coefficients
         self.domain, self.codomain = exact.domain, exact.codomain
-        whole = self.surrogate.domain
-        self.known = whole.join(model.fixed)
-        self.free = np.flatnonzero(whole.join(dict.fromkeys(self.domain.blocks, 1.0)))
         self.losses, self.curved = self.codomain.join(dict.fromkeys(losses, 1.0)), bool(losses)
 
-    def _points(self, x: Array) -> Array:
-        if len(self.free) == len(self.known):
-            return x
-        points = np.tile(self.known, (len(x), 1))
-        points[:, self.free] = x
-        return points
-
-    def values(self, x: Array) -> Array:
-        points = self._points(x)
-        inside = self.basis.covers(points)
-        if inside.all():
+    def values(self, points: Array) -> Array:
+        if (inside := self.basis.covers(points)).all():
             return self.basis(points) @ self.coefficients
-        values = np.full((len(x), self.codomain.size), np.nan)
+        values = np.empty((len(points), self.codomain.size))
         values[inside] = self.basis(points[inside]) @ self.coefficients
-        for row in np.flatnonzero(~inside & np.isfinite(points).all(axis=1)):
-            try:
-                values[row] = self.at(x[row]).value
-            except SolveError:
-                continue
+        values[~inside] = super().values(points[~inside])
         return values
 
     def at(self, x: Array) -> Linearization:
-        point = self._points(np.array(x, dtype=float)[None])[0]
-        if not self.basis.covers(point):
+        if not self.basis.covers(point := np.array(x, dtype=float)):
             self.surrogate.leave(point)
             return self.exact.at(x)
-        basis, coefficients, free, space = self.basis, self.coefficients, self.free, self.codomain
-        jacobian: Callable[[], Array] = cache(lambda: basis.derivatives(point)[free] @ coefficients)
+        basis, coefficients, space = self.basis, self.coefficients, self.codomain
+        jacobian: Callable[[], Array] = cache(lambda: basis.derivatives(point) @ coefficients)
 
         def curvature(w: Array, dx: Array, exact: bool) -> Array | float:
             if not (exact or self.curved):
                 return 0.0
             weights = space.pair(coefficients, w if exact else self.losses * w)
-            return dx @ basis.derivatives(point, weights)[np.ix_(free, free)]
+            return dx @ basis.derivatives(point, weights)
 
         return Explicit(
             basis(point)[0] @ coefficients,

@@ -17,7 +17,7 @@ from fem_inverse.maps import Map
 from fem_inverse.problem.model import Model
 from fem_inverse.problem.observations import Observation
 from fem_inverse.problem.problem import Problem
-from fem_inverse.problem.unknowns import check_names
+from fem_inverse.problem.unknowns import entry_labels
 from fem_inverse.results.plot import Panel
 from fem_inverse.results.result import Result
 from fem_inverse.results.run import Run
@@ -150,19 +150,11 @@ class Surrogate(Result, StandIn):
             raise ValueError(f'outside must be "model" or "raise", not {outside!r}.')
         if not (tests >= 2 and all(tolerance > 0 for tolerance in tolerances)):
             raise ValueError("A surrogate needs at least 2 tests, and positive tolerances.")
-        if not isinstance(over, Mapping | None):
-            raise TypeError('Give ranges by name, as in over={"k": (0.5, 2.0)}.')
-        check_names(over or {}, problem.parameters)
         model = problem.model(experiment)
-        variables = distributions(
-            {n: problem.distribution(n) for n in model.parameters}, over or {}
-        )
-        own = {
-            name: observation
-            for name, observation in problem.observations.items()
-            if experiment in (None, problem.experiments[name])
-        }
-        readings, noises = model.observe(own), problem.noise_at(problem.initial)
+        variables = distributions(problem, model.parameters, over or {})
+        own = [name for name, owner in problem.experiments.items() if experiment in (None, owner)]
+        readings = model.observe({name: problem.observations[name] for name in own})
+        noises = problem.noise_at(problem.initial)
         Basis.of(variables, 0)  # refuses what is no distribution
         test, history, exact = trials(variables, tests, seed), {}, None
         small = [p for p in DEGREES if p == 1 or math.comb(len(variables) + p, p) <= MAX_TERMS]
@@ -179,11 +171,8 @@ class Surrogate(Result, StandIn):
 
     @classmethod
     def _expand(cls, readings: Map, basis: Basis, run: Run) -> Array:
-        size, what = (
-            48.0 * len(basis) * readings.codomain.size,
-            f"A surrogate of {len(basis)} terms",
-        )
-        check_memory(readings.domain.comm, size, what, "Lower the degree, or read fewer values.")
+        what, remedy = f"A surrogate of {len(basis)} terms", "Lower the degree, or read less."
+        check_memory(readings.domain.comm, 48.0 * len(basis) * readings.codomain.size, what, remedy)
         return cls.expand(readings, basis, run)
 
     @property
@@ -207,21 +196,15 @@ class Surrogate(Result, StandIn):
     def leave(self, point: Array) -> None:
         """Note a point outside the region, and refuse it unless the full model is to be run."""
         self._counts["outside"] += 1
-        region = zip(self._labels, point, self.basis.lower, self.basis.upper, strict=True)
-        strays = [
-            f"{n} = {x:g} is not in [{a:g}, {b:g}]" for n, x, a, b in region if not a <= x <= b
-        ]
+        labels, basis = entry_labels(self.parameters), self.basis
+        ends = zip(labels, point, basis.lower, basis.upper, strict=True)
+        strays = [f"{n} = {x:g} is not in [{a:g}, {b:g}]" for n, x, a, b in ends if not a <= x <= b]
         text = f"The surrogate does not cover this point: {', '.join(strays)}."
         if self.outside == "raise":
             raise SolveError(f"{text} Build it on a wider range.")
         if self.outside == "model" and self.excursions == 1:
             text += " The full model is run at all such points; a wider range would be faster."
             warnings.warn(text, ExtrapolationWarning, stacklevel=2)
-
-    @cached_property
-    def _labels(self) -> list[str]:
-        sizes = {name: parameter.block.size for name, parameter in self.parameters.items()}
-        return [f"{n}[{i}]" if size > 1 else n for n, size in sizes.items() for i in range(size)]
 
     @cached_property
     def _expansions(self) -> WeakKeyDictionary:
@@ -260,14 +243,10 @@ class Surrogate(Result, StandIn):
     def lines(self) -> list[str]:
         basis = self.basis
         lines = [f"{self.method} surrogate of degree {self.degree}, {len(basis)} terms"]
-        region = zip(self._labels, basis.lower, basis.upper, strict=True)
+        region = zip(entry_labels(self.parameters), basis.lower, basis.upper, strict=True)
         lines += [f"{name} in [{lower:.6g}, {upper:.6g}]" for name, lower, upper in region]
-        for name, error in self.errors.items():
-            noise = f", {error.noise:.1e} of the noise" if error.noise else ""
-            lines.append(
-                f"{name}: error {error.relative:.1e} of the variation (worst {error.worst:.1e})"
-                f"{noise}, on {len(self.trials.points)} new points"
-            )
+        lines.append(f"errors at {len(self.trials.points)} new points:")
+        lines += self.to_frame().to_string(float_format="{:.1e}".format).splitlines()
         if self.excursions:
             fate = "refused" if self.outside == "raise" else "left to the full model"
             lines.append(f"{self.excursions} points outside the region were {fate}.")
