@@ -22,7 +22,7 @@ from .fem.priors.total_variation import TotalVariation
 from .fem.report import Report
 from .fem.sensors.points import bounding_box
 from .fem.series import time_series
-from .fem_methods import norms  # noqa: F401 (tells the studies how fields are measured)
+from .fem_methods.error_studies import error_study, error_sweep
 from .fem_methods.galerkin import stochastic_galerkin
 from .fem_methods.network_terms import network_term, nonlinearity_samples
 from .maps import Map
@@ -44,8 +44,7 @@ from .methods.robust.averages import calibrate, pareto_front
 from .methods.robust.comparison import compare
 from .methods.robust.exploration import explore
 from .methods.robust.subspace import active_subspace
-from .methods.studies.monte_carlo import error_study
-from .methods.studies.rates import error_sweep, fit_rate
+from .methods.studies.rates import fit_rate
 from .methods.surrogates.chaos import polynomial_chaos
 from .methods.surrogates.expansion import Expansion
 from .methods.surrogates.polynomials import Basis

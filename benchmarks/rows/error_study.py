@@ -12,6 +12,7 @@ from dolfinx import fem, mesh
 from mpi4py import MPI
 
 import fem_inverse as fi
+from fem_inverse.fem_methods.norms import error_norms
 from fem_inverse.methods.studies.monte_carlo import Resampler
 
 CELLS, STEPS, READINGS, WEIGHT, SAMPLES = 32, 100, 10**4, 1.056e-5, 4000
@@ -38,7 +39,7 @@ def timed(work):
 
 problems = [fi.with_weight(problem(sample), WEIGHT) for sample in range(4)]
 fits, seconds = zip(*(timed(lambda p=p: fi.minimize(p)) for p in problems), strict=True)
-sampler = Resampler(problem(0), truth, exact_data=False, on=None, weighed=True)
+sampler = Resampler(problem(0), truth, exact_data=False, on=None, weighed=True, norms=error_norms)
 first_s = timed(lambda: sampler.study(SAMPLES, weight=WEIGHT, progress=False))[1]
 study, again_s = timed(lambda: sampler.study(SAMPLES, weight=WEIGHT, progress=False))
 

@@ -1,4 +1,6 @@
-"""The L², H¹ and H⁻¹ norms of errors in a field."""
+"""The L², H¹ and H⁻¹ norms in which error studies measure a field."""
+
+from collections.abc import Callable
 
 import basix
 import numpy as np
@@ -9,31 +11,50 @@ from fem_inverse.fem.fields import Field
 from fem_inverse.fem.forms.halo import unroll
 from fem_inverse.fem.forms.workspace import Workspace
 from fem_inverse.fem.priors.penalties import H1, L2
-from fem_inverse.methods.studies.norms import Norms, norms_of
 from fem_inverse.problem.priors.prior import Action
+from fem_inverse.problem.problem import Problem
 from fem_inverse.spaces import Array, allsum
 
 
-@norms_of.register
-def field_norms(parameter: Field, name: str, alone: bool) -> Norms:
-    """H¹ and H⁻¹ are for Lagrange elements. Where these jump, H¹ is as for the penalty."""
-    V, element = parameter.space, parameter.space.ufl_element()
-    operators: dict[str, Action] = {"L2": L2(V, 1.0).precision}
-    if not element.is_mixed and element.element_family == basix.ElementFamily.P:
-        operators |= {"H1": H1(V, 1.0, length=1.0).precision, "H-1": _dual_of_h1(V)}
+def error_norms(problem: Problem, truth: Array) -> Callable[[Array], dict[str, Array]]:
+    """A function from rows of `x` to their errors on the natural scale, by name. Collective.
 
-    def measure(errors: Array) -> dict[str, Array]:
-        squares = {k: np.einsum("ij,ij->i", errors, A(errors)) for k, A in operators.items()}
-        return {
-            label if alone else f"{name} {label}": np.sqrt(allsum(V.mesh.comm, square).clip(0))
-            for label, square in squares.items()
-        }
+    A scalar keeps its signed error, so that a bias shows.
+    """
+    space, true = problem.space, problem.natural.at(truth).value
+    grams = {n: _grams(p.space) for n, p in problem.parameters.items() if isinstance(p, Field)}
+
+    def measure(x: Array) -> dict[str, Array]:
+        columns = {}
+        for name, errors in space.split(problem.natural.values(x) - true).items():
+            if name not in grams:
+                indices = np.ndindex(np.shape(problem.parameters[name].wrap(errors[0], name)))
+                labels = [f"{name}{list(index)}" if index else name for index in indices]
+                columns |= zip(labels, errors.T, strict=True)
+            for norm, gram in grams.get(name, {}).items():
+                squares = allsum(space.comm, np.einsum("ij,ij->i", errors, gram(errors)))
+                columns[norm if len(grams) == 1 else f"{name} {norm}"] = np.sqrt(squares.clip(0))
+        return columns
 
     return measure
 
 
+def _grams(V: fem.FunctionSpace) -> dict[str, Action]:
+    """The matrix of each squared norm. H¹ and H⁻¹ are for Lagrange elements only.
+
+    Where those are discontinuous, jumps count in H¹ as they do in the penalty.
+    """
+    element, grams = V.ufl_element(), {"L2": L2(V, 1.0).precision}
+    if not element.is_mixed and element.element_family == basix.ElementFamily.P:
+        return grams | {"H1": H1(V, 1.0, length=1.0).precision, "H-1": _dual_of_h1(V)}
+    return grams
+
+
 def _dual_of_h1(V: fem.FunctionSpace) -> Action:
-    """The matrix of `‖∇w‖²`, where `-Δw` is the field and w is zero on the boundary."""
+    """The matrix of `‖∇w‖²`, where `-Δw` is the field and w is zero on the boundary.
+
+    A closed surface has no boundary, and there the operator is `1 - Δ`.
+    """
     domain, element, workspace = V.mesh, V.ufl_element(), Workspace.of(V)
     degree = max(1, element.embedded_subdegree)
     W = fem.functionspace(domain, ("P", degree, V.value_shape)) if element.discontinuous else V

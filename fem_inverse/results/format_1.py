@@ -13,6 +13,7 @@ from typing import Any
 import numpy as np
 
 from fem_inverse.problem.identity import same
+from fem_inverse.problem.noise.gaussian import GaussianNoise
 from fem_inverse.problem.problem import Problem
 
 from .tree import Mismatch
@@ -31,6 +32,8 @@ def check(
     """Raise Mismatch where the old fingerprint differs in what cannot have changed. Collective."""
     current = {aspect: fingerprint[aspect] for aspect in SIZES}
     _compare(stored, current | {name: _setting(value) for name, value in settings.items()})
+    if not all(isinstance(noise, GaussianNoise) for noise in problem.noise.values()):
+        raise Mismatch("it belongs to another problem: format 1 knew only Gaussian noise")
     _compare(stored, _digests(problem))
 
 
@@ -61,8 +64,9 @@ def _setting(value: Any) -> Any:
 def _digests(problem: Problem) -> dict[str, float]:
     """The digests of the data and bounds, from the same random numbers as format 1 drew."""
     space, readings, rng = problem.space, problem.forward.codomain, np.random.default_rng(0)
-    values = readings.join({name: noise.values for name, noise in problem.noise.items()})
-    weights = readings.join({name: noise.weights for name, noise in problem.noise.items()})
+    gaussian: dict[str, Any] = problem.noise
+    values = readings.join({name: noise.values for name, noise in gaussian.items()})
+    weights = readings.join({name: noise.weights for name, noise in gaussian.items()})
     lower, upper = np.nan_to_num([space.lower, space.upper], posinf=0, neginf=0)
     space.normal(rng)  # this draw chose the point at which the cost was taken
     return {

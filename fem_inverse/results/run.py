@@ -75,7 +75,8 @@ class Run:
         self._checkpoint = None
         if checkpoint is not None:
             assert isinstance(problem, Problem)
-            self._checkpoint = Checkpoint(checkpoint, problem, method, dict(settings or {}))
+            wanted = {"the method": method, **(settings or {})}
+            self._checkpoint = Checkpoint(Path(checkpoint), problem, wanted)
         # The outermost run with a checkpoint holds SIGTERM back, for itself and those inside it.
         self._keeper: Run | None = self._outer._keeper if self._outer else None
         if self._keeper is None and checkpoint is not None:

@@ -1,7 +1,6 @@
 """A result as a tree of JSON, with its arrays set aside. docs/storage.md describes the nodes."""
 
 import dataclasses
-import sys
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from functools import cache
@@ -115,6 +114,10 @@ class Encoder:
 
     def _record(self, record: Any, owner: int) -> dict[str, Any]:
         kind, nodes = type(record), {}
+        if kind not in NAMES:
+            raise TypeError(
+                f"{kind.__name__} cannot be saved. Decorate it with fem_inverse.record."
+            )
         fields = {name: getattr(record, name) for name in _annotations(kind)}
         own = (self.problems.index(v) for v in fields.values() if isinstance(v, Problem))
         owner = next(own, owner)
@@ -124,7 +127,7 @@ class Encoder:
                 nodes[name] = {"readings": self._blocks(fields[name], readings), "of": owner}
             else:
                 nodes[name] = self.encode(fields[name], _roles(annotation), owner)
-        return {"type": NAMES.get(kind, kind.__name__), "fields": nodes}
+        return {"type": NAMES[kind], "fields": nodes}
 
     def _table(self, table: Any) -> dict[str, Any]:
         import pandas as pd
@@ -135,16 +138,6 @@ class Encoder:
         index = [(level.name, np.asarray(level)) for level in levels]
         columns = [(name, np.asarray(column)) for name, column in table.items()]
         return {"table": self.encode(columns), "index": self.encode(index)}
-
-
-def _classes() -> dict[str, type]:
-    modules = [m for name, m in list(sys.modules.items()) if name.split(".")[0] == "fem_inverse"]
-    return {
-        kind.__name__: kind
-        for module in modules
-        for kind in vars(module).values()
-        if isinstance(kind, type) and kind.__module__ == module.__name__ and _is_record(kind)
-    } | CLASSES
 
 
 @dataclasses.dataclass
@@ -193,7 +186,7 @@ class Decoder:
         )
 
     def _record(self, name: str, fields: dict[str, Any]) -> Any:
-        kind = CLASSES.get(name) or _classes().get(name)
+        kind = CLASSES.get(name)
         if self.version > 1:
             if kind is None:
                 raise Mismatch(f"it holds a record {name!r}. Define or import that class first")

@@ -1,6 +1,6 @@
 """The distribution of the error over the noise, by fits to many noisy copies of known readings."""
 
-from collections.abc import Mapping
+from collections.abc import Callable
 from functools import cache, partial
 from pathlib import Path
 from typing import Any
@@ -16,7 +16,6 @@ from fem_inverse.problem.problem import Problem
 from fem_inverse.results.run import Run
 from fem_inverse.spaces import Array
 
-from .norms import error_norms
 from .results import ErrorStudy, failed_samples
 
 FEWEST_BATCHES = 8
@@ -25,13 +24,16 @@ LINEAR_BATCH, NONLINEAR_BATCH = 400, 4
 """The most samples in a batch. Linear fits are products of matrices, which gain from many rows."""
 WEIGHT_SPREAD = 30
 """A rule is expected to give no sample a weight below the first one's by more than this factor."""
+Norms = Callable[[Problem, Array], Callable[[Array], dict[str, Array]]]
+"""Given the truth, it gives the function from rows of `x` to their errors, as columns by name."""
 
 
 class Resampler:
     """Fits to noisy readings of a known truth. Its studies share their work. Collective.
 
     Args:
-        weighed: Whether the studies will give a weight or a rule. The rest is as for `error_study`.
+        truth, exact_data, on: As for `error_study`.
+        weighed: Whether the studies will give a weight or a rule.
 
     Attributes:
         true: The problem with its true noise levels.
@@ -40,7 +42,7 @@ class Resampler:
     """
 
     def __init__(
-        self, problem: Problem, truth: Any, exact_data: bool, on: On, weighed: bool
+        self, problem: Problem, truth: Any, exact_data: bool, on: On, weighed: bool, norms: Norms
     ) -> None:
         self.problem, self.truth = problem, problem.vector(truth)
         known = hold_noise(problem, self.truth)
@@ -57,7 +59,7 @@ class Resampler:
         self.family = fits_of(
             fitted.with_readings(self.exact) if self.true.gaussian else fitted, on
         )
-        self.measure = error_norms(fitted, self.x)
+        self.measure = norms(fitted, self.x)
         miss = self.true.chi2(predicted - self.exact)
         self.forward = self.true.rms(miss) if exact_data else np.nan
 
@@ -166,46 +168,3 @@ class Resampler:
                 table["weight"] = np.nan
             doubts = failed_samples(table)
             return run.finish(ErrorStudy(problem, table, level, float(self.forward), doubts=doubts))
-
-
-def error_study(
-    problem: Problem,
-    truth: Mapping[str, Any] | Array,
-    samples: int = 1000,
-    *,
-    weight: float | str | None = None,
-    sigma: float | None = None,
-    noise: Any = None,
-    exact_data: bool = False,
-    on: On = None,
-    seed: int = 0,
-    ensemble: Ensemble | None = None,
-    progress: bool = True,
-    checkpoint: str | Path | None = None,
-    **options: Any,
-) -> ErrorStudy:
-    """Fit many noisy copies of the truth's readings, and measure the errors. Collective.
-
-    Args:
-        truth: The true values by name. Unknowns that are left out are true as declared.
-        weight: A number or a rule, as for `choose_weight`; a rule is applied to each sample. By
-            default the penalties are as declared.
-        sigma: The noise level, in place of that of the measurements.
-        noise: A frozen SciPy distribution for its shape, such as `uniform()`; by default normal.
-        exact_data: The problem's measured values are free of noise, as from a closed form or a
-            finer mesh, and take the place of the model's readings at the truth.
-        ensemble: Shares the samples out between its groups; the result is the same.
-        checkpoint: A folder in which finished samples are kept, for the same call to resume from.
-        on, **options: As for `choose_weight`. "a_priori" takes the norm of the truth.
-    """
-    return Resampler(problem, truth, exact_data, on, weight is not None).study(
-        samples,
-        weight=weight,
-        sigma=sigma,
-        noise=noise,
-        seed=seed,
-        ensemble=ensemble,
-        progress=progress,
-        checkpoint=checkpoint,
-        **options,
-    )

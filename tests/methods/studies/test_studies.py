@@ -8,8 +8,8 @@ from scipy import stats
 from support import COMM, close, space
 
 import fem_inverse as fi
+from fem_inverse.fem_methods.norms import error_norms
 from fem_inverse.methods.regularization.linear import LinearTikhonov
-from fem_inverse.methods.studies.norms import error_norms
 
 TRUTH, NORMS = {"f": small.source}, ["empirical", "L2", "H1", "H-1"]
 
