@@ -261,7 +261,7 @@ class FormEvaluation:
         for mixed in blocks:
             image = self._apply(mixed, False, np.hstack(rows)[None], lookup, kept, True)[0]
             for name, part in zip(names, np.split(image, ends, axis=1), strict=True):
-                found[name] = add(found.get(name), part)
+                found[name] = found.get(name, 0.0) + part
         return found
 
     def partial(self, slot: int, transpose: bool = False) -> Callable[[int, Array], Array] | None:
@@ -280,7 +280,7 @@ class FormEvaluation:
                 else:
                     y = matrix.apply(x, transpose)
                 result = y if result is None else result + y
-            result = self._revealed(result)
+            result = self._revealed(np.asarray(result))
             return result if transpose else self._scaled(result)  # type: ignore[return-value]
 
         return apply if found else None

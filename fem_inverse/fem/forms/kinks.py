@@ -269,9 +269,10 @@ def _with_integrand(integral: ufl.Integral, integrand: Expr) -> ufl.Integral:
             return node
         return node("+") if isinstance(node, ufl.Coefficient) else None
 
-    form = ufl.Form([integral.reconstruct(integrand=integrand)])
-    two_sided = integral.integral_type() == "interior_facet"
-    return (symbolic.rewrite(form, restrict) if two_sided else form).integrals()[0]
+    form: Any = ufl.Form([integral.reconstruct(integrand=integrand)])
+    if integral.integral_type() == "interior_facet":
+        form = symbolic.rewrite(form, restrict)
+    return form.integrals()[0]
 
 
 class Point(NamedTuple):

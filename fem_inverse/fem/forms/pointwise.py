@@ -17,8 +17,8 @@ from .quadrature_spaces import flat_components
 from .symbolic import Expr
 
 LABELS = (classes.MultiIndex, classes.Label)
-STRUCTURAL = (classes.Product, classes.Indexed, classes.IndexSum, classes.ComponentTensor)
-STRUCTURAL += (classes.ListTensor, classes.ConstantValue, *LABELS)
+STRUCTURAL: tuple[type, ...] = (classes.Product, classes.Indexed, classes.IndexSum)
+STRUCTURAL += (classes.ComponentTensor, classes.ListTensor, classes.ConstantValue, *LABELS)
 
 
 def is_leaf(node: Expr) -> bool:
@@ -39,7 +39,7 @@ def nodes(expression: Expr) -> Iterator[Expr]:
             stack += [(node, True), *((operand, False) for operand in operands)]
 
 
-def evaluate(expression: Expr, given: Mapping[Expr, Array]) -> Array:
+def evaluate(expression: Expr, given: Mapping[Expr, Array]) -> np.ndarray:
     """The value of an expression. `given` holds the leaves, and may override any other node."""
     values: dict[Expr, Any] = {}  # with the sample as the last axis, which `operation` needs
     with np.errstate(all="ignore"):

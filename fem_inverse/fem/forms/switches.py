@@ -209,7 +209,7 @@ class _Crossing:
             matters = self._matters(node, 0.01) | self._matters(node, 1.0)
             self.valid = matters & (on.max(axis=1) < 1e-3 * beside.max(axis=1))
 
-    def _matters(self, node: Expr, distance: float) -> Array:
+    def _matters(self, node: Expr, distance: float) -> np.ndarray:
         """On which lines the expression depends on the node, at a distance from the switch."""
         given = self._given(self.root + distance * self.direction)
         own = evaluate(node, given)
@@ -264,5 +264,5 @@ class _Crossing:
         return self.jumps() or bool(corner.any() or (cusp.size and cusp.mean() > 0.1))
 
 
-def _rows(value: Array) -> Array:
+def _rows(value: np.ndarray) -> np.ndarray:
     return np.broadcast_to(value.reshape(len(value), -1), (LINES, value[0].size))

@@ -12,7 +12,7 @@ from ufl.corealg.traversal import unique_post_traversal
 
 Expr = Any
 Form = Any
-LINEAR = (classes.Sum, classes.IndexSum, classes.Indexed, classes.ComponentTensor)
+LINEAR: tuple[type, ...] = (classes.Sum, classes.IndexSum, classes.Indexed, classes.ComponentTensor)
 LINEAR += (classes.ListTensor, classes.Grad, classes.Restricted, classes.Variable)
 """The operators of a form in index notation that are linear in all their operands together."""
 
