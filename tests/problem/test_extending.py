@@ -45,7 +45,9 @@ def test_the_profile_ends_where_the_likelihood_ratio_says():
         profiled(end).fun - cost(fit["rate"], fit["scale"]) for end in found["rate"].interval()
     ]
     assert found.converged
-    assert rises == pytest.approx([stats.chi2.ppf(0.95, 1) / 2] * 2, rel=0.01)
+    # The scale is estimated, so the threshold is that of Student's t for 20 readings and one rate.
+    threshold = 20 / 2 * np.log1p(stats.t.ppf(0.975, 19) ** 2 / 19)
+    assert rises == pytest.approx([threshold] * 2, rel=0.01)
 
 
 def test_laplace_has_the_curvature_of_the_cost():
