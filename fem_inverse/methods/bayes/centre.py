@@ -6,9 +6,10 @@ unknowns as readings it matches all of them, and the mode lies at σ = 0.
 
 import numpy as np
 
+from fem_inverse.methods.surrogates.accuracy import squares_over_noise
 from fem_inverse.optimize.descent import descend
 from fem_inverse.problem.objective import Objective, Point
-from fem_inverse.problem.priors.gaussian import CHUNK, row_pairs
+from fem_inverse.problem.priors.gaussian import CHUNK
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results.run import Run
 from fem_inverse.spaces import Array
@@ -20,13 +21,10 @@ MAX_ROUNDS = 12
 """Each round moves a noise level by up to a factor of ten, so these mend even a very poor start."""
 
 
-def unknown_levels(problem: Problem) -> dict[str, list[str]]:
-    """For each unknown noise level, the names of the measurements that have it."""
-    levels: dict[str, list[str]] = {}
-    for name, noise in problem.noise.items():
-        if noise.level is not None:
-            levels.setdefault(noise.level, []).append(name)
-    return levels
+def unknown_levels(problem: Problem) -> dict[str, int]:
+    """For each unknown noise level, the number of readings that have it."""
+    levels = dict.fromkeys(noise.level for noise in problem.noise.values() if noise.level)
+    return {s: sum(n.count for n in problem.noise.values() if n.level == s) for s in levels}
 
 
 def spent_readings(problem: Problem, x: Array, laplace: LowRankGaussian) -> dict[str, float]:
@@ -34,18 +32,12 @@ def spent_readings(problem: Problem, x: Array, laplace: LowRankGaussian) -> dict
 
     They are its part of the trace of the hat matrix, which maps readings to fitted readings.
     """
-    linear, noises, split = (
-        problem.forward.at(x),
-        problem.noise_at(x),
-        problem.forward.codomain.split,
-    )
-    spent, predicted = dict.fromkeys(noises, 0.0), split(linear.value)
-    for start in range(0, len(laplace.values), CHUNK):
-        rows = slice(start, start + CHUNK)
+    linear, split = problem.forward.at(x), problem.forward.codomain.split
+    spent, predicted = dict.fromkeys(problem.noise, 0.0), split(linear.value)
+    for rows in (slice(i, i + CHUNK) for i in range(0, len(laplace.values), CHUNK)):
         changes = split(linear.tangent(laplace.vectors[rows]))
-        for name, noise in noises.items():
-            whitened = noise.whitening(predicted[name]).values(changes[name])
-            squares = row_pairs(noise.space, whitened, whitened)
+        for name, noise in problem.noise_at(x).items():
+            squares = squares_over_noise(noise, predicted[name], changes[name])
             spent[name] += float(squares @ (1 / (1 + laplace.values[rows])))
     return spent
 
@@ -58,10 +50,8 @@ def centre(target: TargetDensity, x: Array) -> Point:
     approximation of the others gives it, by the iteration of MacKay, "Bayesian interpolation",
     Neural Computation 4, 1992.
     """
-    problem, space = target.problem, target.space
-    levels = unknown_levels(problem)
-    counts = {level: sum(problem.noise[n].count for n in names) for level, names in levels.items()}
-    if 4 * (space.dimension - len(levels)) < min(counts.values(), default=np.inf):
+    problem, space, levels = target.problem, target.space, unknown_levels(target.problem)
+    if 4 * (space.dimension - len(levels)) < min(levels.values(), default=np.inf):
         return find_mode(target, x)
     x = space.clip(x)
     for _ in range(MAX_ROUNDS):
@@ -76,12 +66,13 @@ def centre(target: TargetDensity, x: Array) -> Point:
         spent = spent_readings(held.problem, point.x, laplace)
         readings = problem.forward.codomain.split(problem.forward.at(x).value)
         settled = True
-        for level, names in levels.items():
-            chi2 = sum(held.problem.noise[n].chi2(readings[n]) for n in names)
-            left = counts[level] - sum(spent[n] for n in names)
+        for level, count in levels.items():
+            names = [name for name, noise in problem.noise.items() if noise.level == level]
+            chi2 = sum(held.problem.noise[name].chi2(readings[name]) for name in names)
+            left = count - sum(spent[name] for name in names)
             sigma = _likeliest(problem, level, before[level][0], chi2, left)
             # Settled means that the level moved by under a third of its standard deviation.
-            settled &= 2 * counts[level] * np.log(sigma / before[level][0]) ** 2 < 0.1
+            settled &= 2 * count * np.log(sigma / before[level][0]) ** 2 < 0.1
             x[space.slices[level]] = np.log(sigma) if problem.parameters[level].log else sigma
         x = space.clip(x)
         if settled:

@@ -132,19 +132,14 @@ class Chains:
     mode: Vector
     x: Vector
     tuning: Tuning
-    legs: int
     moments: list[RunningMoments]
-    traces: list[Array]
-    snapshots: list[Vector]
-    stride: int
-    tally: dict[str, int]
-    work: dict[str, int]
+    legs: int = 0
+    traces: list[Array] = field(default_factory=list)
+    snapshots: list[Vector] = field(default_factory=list)
+    stride: int = 1
+    tally: dict[str, int] = field(default_factory=dict)
+    work: dict[str, int] = field(default_factory=dict)
     interrupted: list[Leg] = field(default_factory=list)
-
-    @classmethod
-    def starting(cls, mode: Array, x: Array, tuning: Tuning) -> "Chains":
-        moments = [RunningMoments(0, 0 * row, 0 * row) for row in x]
-        return cls(mode, x, tuning, 0, moments, [], [], 1, {}, {})
 
     @property
     def steps(self) -> int:

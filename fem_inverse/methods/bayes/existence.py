@@ -136,8 +136,7 @@ def _rises_like_a_gaussian(problem: Problem, support: Space, mode: Point, line: 
     """Whether one solve far out on the line shows that the tail is closed."""
     rise = PROBED_RISE
     # With σ estimated from n readings, a rise r at the fitted σ is only (n/2) log(1 + 2r/n).
-    for names in unknown_levels(problem).values():
-        count = sum(problem.noise[name].count for name in names)
+    for count in unknown_levels(problem).values():
         rise = max(rise, count / 2 * np.expm1(2 * PROBED_RISE / count))
     far = support.clip(mode.x + np.sqrt(2 * rise) * line)
     return abs((problem.cost.values(far[None])[0, 0] - mode.value) / rise - 1) < 0.2

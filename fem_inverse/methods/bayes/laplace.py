@@ -243,7 +243,10 @@ def _unjudged(fit: Fit, run: Run, exact: bool, **options: Any) -> Laplace:
             "combination of the unknowns open, or the fit is no minimum. Give priors, fix an "
             'unknown, or use hessian="gauss_newton".'
         )
-    scalars = _scalars(problem, prior.updated(fit.x, spectrum))
+    small = [name for name, block in problem.space.blocks.items() if block.distributed is None]
+    deviations = np.sqrt(prior.updated(fit.x, spectrum).variance(names=small).clip(0.0))
+    values, stds = problem.entries(fit.x), problem.natural.at(fit.x).tangent(deviations)
+    scalars = {name: (values[name], stds[problem.space.slices[name]]) for name in small}
     return Laplace(problem, fit.x, spectrum, scalars, lent)
 
 
@@ -274,8 +277,9 @@ def _doubts(result: Laplace, rank_error: str) -> Iterator[tuple[str, str]]:
         yield "bounds", f"{cut}, which a Gaussian ignores. Use sample"
     levels = unknown_levels(problem)
     spent = spent_readings(problem, x, result._gaussian) if levels else {}
-    for level, names in levels.items():
-        (value, std), used = result.scalars[level], sum(spent[name] for name in names)
+    for level in levels:
+        value, std = result.scalars[level]
+        used = sum(spent[name] for name, noise in problem.noise.items() if noise.level == level)
         # The marginal's potential has the extra slope -used in log σ, which moves its peak.
         if used * (std[0] / value[0]) ** 2 > MAX_NOISE_BIAS:
             cause = f"the fit spends {used:.0f} readings on matching their noise"
@@ -296,14 +300,3 @@ def _cut_by_bounds(result: Laplace) -> str | None:
     share = result._gaussian.share_outside(support, 2 * CHUNK) if support.bounded else 0.0
     many = support.dimension > 1 and share > MAX_SHARE_OUTSIDE
     return f"{share:.0%} of its samples break a bound" if many else None
-
-
-def _scalars(problem: Problem, gaussian: LowRankGaussian) -> dict[str, tuple[Array, Array]]:
-    found, values = {}, problem.entries(gaussian.mean)
-    for name, parameter in problem.parameters.items():
-        if parameter.block.distributed is None:
-            vectors = gaussian.vectors[:, problem.space.slices[name]]
-            gain = gaussian.values / (1 + gaussian.values) @ np.square(vectors)
-            std = np.sqrt(np.maximum(gaussian.measures[name].variance() - gain, 0.0))
-            found[name] = values[name], std * values[name] if parameter.log else std
-    return found

@@ -82,11 +82,15 @@ class LowRankGaussian:
         samples = self.mean + self.deviations(0, count)
         return sum(support.any(support.clip(x) != x) for x in samples) / count
 
-    def variance(self, samples: int | None = None, seed: Seed = 0) -> Array:
-        """The variance of each entry. With `samples`, its part outside the update is estimated."""
-        squares = np.square(self.vectors)
+    def variance(self, samples: int | None = None, seed: Seed = 0, names: Any = None) -> Array:
+        """The variance of each entry. With `samples`, its part outside the update is estimated.
+
+        Args:
+            names: The only unknowns whose exact variances are wanted, as a field's are costly.
+        """
+        squares, names = np.square(self.vectors), self.measures if names is None else names
         if samples is None:
-            prior = self.space.join({n: m.variance() for n, m in self.measures.items()})
+            prior = self.space.join({name: self.measures[name].variance() for name in names})
             return prior - self.values / (1 + self.values) @ squares
         rng, rest = np.random.default_rng(seed), np.zeros(self.space.size)
         for start in range(0, samples, CHUNK):

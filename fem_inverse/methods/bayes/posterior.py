@@ -12,7 +12,7 @@ from fem_inverse.results import plot
 from fem_inverse.results.result import Result
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.records import record
-from fem_inverse.spaces import Array, Vector
+from fem_inverse.spaces import Array, Space, Vector
 
 from .chains import ChainRunner, Chains, RunningMoments
 from .diagnostics import diagnose, judge_mixing
@@ -104,13 +104,10 @@ class Posterior(Result):
     @cached_property
     def draws(self) -> Named:
         """For each Scalar, an array of chains, steps and its own shape."""
-        draws, start = {}, 0
-        for name, parameter in self.problem.parameters.items():
-            if (block := parameter.block).distributed is None:
-                shape = self.traces.shape[:2] + np.shape(parameter.wrap(parameter.initial, name))
-                draws[name] = self.traces[..., start : start + block.size].reshape(shape)
-                start += block.size
-        return Named(draws)
+        small = {n: p for n, p in self.problem.parameters.items() if p.block.distributed is None}
+        parts = Space(self.problem.comm, {n: p.block for n, p in small.items()}).split(self.traces)
+        shapes = {n: np.shape(p.wrap(p.initial, n)) for n, p in small.items()}
+        return Named({n: parts[n].reshape(self.traces.shape[:2] + shapes[n]) for n in small})
 
     @property
     def _deviation(self) -> Array:

@@ -15,7 +15,7 @@ from fem_inverse.results.run import Run
 from fem_inverse.spaces import Array, Seed
 
 from .centre import centre
-from .chains import ChainRunner, Chains, Traces
+from .chains import ChainRunner, Chains, RunningMoments, Traces
 from .correction import attempts
 from .delayed import DelayedAcceptance
 from .dense import check_dense_size
@@ -172,7 +172,7 @@ class Sampler:
                 if not given:
                     x = scattered_starts(kernel, mode, laplace, self.chains, runner.seed)
                 kernel.check_starts(x)
-                state = Chains.starting(mode.x, x, tuning)
+                state = Chains(mode.x, x, tuning, [RunningMoments(0, 0 * r, 0 * r) for r in x])
         posterior = self._draw(runner, self._warm_up(runner, state, kernel, inner), kernel)
         if (biased := surrogate_doubts(problem, posterior.samples)) and self.correct_surrogate:
             return None

@@ -37,8 +37,7 @@ class Errors(NamedTuple):
 
 def _squares(space: Space, name: str, rows: Array) -> Array:
     """The squared norms of rows of one block. Collective."""
-    block = Space(space.comm, {name: space.blocks[name]})
-    return row_pairs(block, rows, rows)
+    return row_pairs(Space(space.comm, {name: space.blocks[name]}), rows, rows)
 
 
 def squares_over_noise(noise: Noise, predicted: Array, misses: Array) -> Array:
@@ -57,11 +56,9 @@ def errors(
         # Readings that do not vary are judged against their rounding.
         scale = max(variation, 1e-12 * mean @ _squares(space, name, readings)) or 1.0
         relative = _squares(space, name, misses[name]) / scale
-        noise = (
-            squares_over_noise(noises[name], mean @ readings, misses[name])
-            if name in noises
-            else 0 * mean
-        )
+        noise = 0 * mean
+        if name in noises:
+            noise = squares_over_noise(noises[name], mean @ readings, misses[name])
         found[name] = Errors(*map(math.sqrt, (mean @ relative, relative.max(), mean @ noise)))
     return found
 

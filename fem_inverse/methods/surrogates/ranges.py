@@ -91,6 +91,5 @@ def trials(variables: list[Any], count: int, seed: Seed) -> ValidationPoints:
     drawn = np.column_stack([v.ppf(s) for v, s in zip(variables, shares.T, strict=True)])
     middle, axes = [v.median() for v in variables], np.eye(dimension, dtype=bool)
     ends = [np.where(axes, [v.ppf(q) for v in variables], middle) for q in (TAIL, 1 - TAIL)]
-    return ValidationPoints(
-        np.vstack([drawn, *ends]), np.pad(weights / weights.sum(), (0, 2 * dimension))
-    )
+    weights = np.pad(weights / weights.sum(), (0, 2 * dimension))
+    return ValidationPoints(np.vstack([drawn, *ends]), weights)
