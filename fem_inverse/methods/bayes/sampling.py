@@ -223,6 +223,12 @@ def _check_problems(problem: Problem, coarse: Problem | None) -> None:
                 f"The coarse problem has the unknowns (name, log, size) {rough}, and the problem "
                 f"{fine}. Declare the same ones in the same order, with fields on one space."
             )
+        wide, narrow = TargetDensity(problem).space, TargetDensity(coarse).space
+        if wide.any((narrow.lower > wide.lower) | (narrow.upper < wide.upper)):
+            raise ValueError(
+                "The coarse problem's bounds or priors exclude values that the problem allows, so "
+                "the chains could never reach them. Give both the same."
+            )
 
 
 def _diagnosis_due(state: Chains) -> bool:

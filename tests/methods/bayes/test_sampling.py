@@ -19,6 +19,7 @@ from fem_inverse.methods.bayes.target import TargetDensity
 from fem_inverse.methods.bayes.warp import Warp
 
 METHODS = ["random_walk", "hamiltonian", "pcn", "laplace_pcn"]
+UNIFORM = fi.Distribution(stats.uniform(-1, 2))
 short = pytest.mark.filterwarnings("ignore::fem_inverse.ConvergenceWarning")
 
 
@@ -304,6 +305,7 @@ def test_chains_in_different_modes_are_not_converged():
         ({"subchain": 3}, ValueError, "coarse="),
         ({"start": [{"a": 0.0}]}, ValueError, "1 entries for 4 chains"),
         ({"coarse": unobserved(fi.Scalar(1.0))}, ValueError, "same ones"),
+        ({"coarse": gaussian().replace(prior={"a": UNIFORM})}, ValueError, "never reach"),
         ({"coarse": gaussian(fails=lambda x: x[0] > -99)}, ValueError, "coarse problem has no"),
     ],
 )
