@@ -87,7 +87,7 @@ def read(path: Path, given: Sequence[Identified], settings: Mapping[str, Any]) -
         whole = Decoder(lambda number: file[f"arrays/{number}"][...], [], version)
         data = whole.decode(structure.get("data"))
     try:
-        problems = _matching(structure["header"], data, given, settings)
+        problems = _matching(structure, data, given, settings)
     except Mismatch as cause:
         raise hdf5.refusal(path, cause) from None
     spaces = [space for problem in problems for space in (problem.space, problem.forward.codomain)]
@@ -113,15 +113,16 @@ def _layout(block: Any, version: int) -> tuple[Indices, Any]:
 
 
 def _matching(
-    header: dict[str, Any], data: list, given: Sequence[Identified], settings: Mapping[str, Any]
+    structure: dict[str, Any], data: list, given: Sequence[Identified], settings: Mapping[str, Any]
 ) -> list[Problem]:
     """For each problem of a file, the one here that has its fingerprint. Collective."""
+    header = structure["header"]
     if not header.get("problems") and "problem" not in header:
         return []
     if not given:
         raise Mismatch("it belongs to a problem. Build that as before, and pass it too")
     if "problem" in header:
-        format_1.check(header["problem"], *given[0], settings)
+        format_1.check(structure, *given[0], settings)
         return [given[0].problem]
     problems = []
     for number, stored in enumerate(header["problems"]):

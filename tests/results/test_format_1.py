@@ -44,6 +44,7 @@ def test_a_checkpoint_resumes(old, name):
     assert number(result) == pytest.approx(expected, rel=1e-5)
 
 
+@pytest.mark.filterwarnings("ignore:A file of format 1")
 def test_other_sizes_and_settings_are_refused_and_other_data_are_warned_of(old):
     with pytest.raises(ValueError, match="differ in their unknowns"):
         fi.load(old / "fit.h5", problem("scalars"))
@@ -52,6 +53,9 @@ def test_other_sizes_and_settings_are_refused_and_other_data_are_warned_of(old):
     readings = problem("field").data["data"].values
     with pytest.warns(UserWarning, match="differs from this problem in the measured values"):
         fi.load(old / "fit.h5", problem("field").with_readings(2 * readings))
+    stronger = problem("field").replace(prior={"load": 2 * problem("field").prior["load"]})
+    with pytest.warns(UserWarning, match="differs from this problem in the priors"):
+        fi.load(old / "fit.h5", stronger)
 
 
 @pytest.mark.filterwarnings("error")
