@@ -18,7 +18,15 @@ from scipy import sparse
 
 from fem_inverse.spaces import Array, Indices
 
-from .elements import Leaf, cell_entries, dof_transformation, leaves, orientations, tabulate
+from .elements import (
+    Leaf,
+    cell_entries,
+    dof_transformation,
+    is_oriented,
+    leaves,
+    orientations,
+    tabulate,
+)
 from .halo import Halo, send_to_owners
 
 _SKEW = np.array([1.0, np.pi / 7, np.e / 11])
@@ -170,7 +178,9 @@ class DofNumbering:
         """
         halo, (kinds, _, frames) = self._halo, self._changes
         plain = all((f.row == f.col).all() and (f.data == 1).all() for f in frames)
-        if halo.comm.allreduce(plain, MPI.LAND):
+        # An oriented element has a frame on every partition, even where it is the identity.
+        oriented = any(is_oriented(leaf.element) for leaf in leaves(self._V.ufl_element()))
+        if not oriented and halo.comm.allreduce(plain, MPI.LAND):
             return None
         labels, proposed = self._labelled()
         entries, topology = cell_entries(self._V, slice(None)), self._V.mesh.topology

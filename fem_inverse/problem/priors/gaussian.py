@@ -1,8 +1,11 @@
 """A quadratic penalty as a Gaussian measure: its covariance, its samples and its variance."""
 
+from dataclasses import replace
 from functools import cached_property
+from typing import Any
 
 import numpy as np
+from scipy.sparse.linalg import splu
 
 from fem_inverse.linalg.conjugate_gradients import conjugate_gradients
 from fem_inverse.spaces import Array, Indices, Space
@@ -26,6 +29,8 @@ EXACT_INVERSE = 1e-8
 CG_TOLERANCE, CG_ITERATIONS, LARGEST_RESIDUAL = 1e-10, 50, 1e-6
 """Otherwise conjugate gradients apply the covariance. The preconditioner differs from it in a few
 directions only, so a residual that stays large shows that the precision is singular."""
+ROW_PROBES = 16
+"""So many random vectors give the norm of each row of an operator to about a fifth."""
 
 
 def positions(space: Space) -> Indices:
@@ -59,6 +64,9 @@ def square_root(operator: Action, inverse: Action, space: Space) -> Action:
     It is a Chebyshev polynomial of the operator, scaled by the metric, so it needs no factors and
     is the same on any number of ranks. A mass matrix takes a degree of about twenty.
     """
+    for block in space.blocks.values():
+        if block.frame and (frame := block.frame()) is not None:
+            return _root_in_frame(operator, inverse, space, frame)
     weights, root = space.weights, np.sqrt(space.weights)
     top, bottom = (
         eigenpairs(a, b, space, rank=1, tolerance=EIGENVALUE_TOLERANCE).values[0]
@@ -85,6 +93,26 @@ def square_root(operator: Action, inverse: Action, space: Space) -> Action:
         return root * total
 
     return apply
+
+
+def _root_in_frame(operator: Action, inverse: Action, space: Space, frame: Any) -> Action:
+    """`square_root` for one field whose basis follows the partition, in the basis of its frame.
+
+    The metric follows the partition too. So the operator is scaled by the norms of its rows
+    instead, as `ROW_PROBES` random vectors estimate them.
+    """
+    ((name, block),) = space.blocks.items()
+    solve = splu(frame.tocsc()).solve if block.size else lambda b, trans: b
+
+    def changed(z: Array) -> Array:
+        return solve(operator(solve(z.T, "N").T).T, "T").T
+
+    block = replace(block, frame=None)
+    images = changed(block.normal(np.random.default_rng(0), ROW_PROBES))
+    scaled = Space(space.comm, {name: replace(block, weights=np.linalg.norm(images, axis=0))})
+    root = square_root(changed, lambda w: inverse(w @ frame) @ frame.T, scaled)
+    # `Block.normal` has given the noise the signs of this rank's basis, which are taken off again.
+    return lambda noise: root(noise * np.sign(frame.diagonal())) @ frame
 
 
 class GaussianMeasure:

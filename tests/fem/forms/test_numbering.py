@@ -10,8 +10,10 @@ from mpi4py import MPI
 from support import COMM, ROOT
 
 import fem_inverse as fi
-from fem_inverse.fem.fields import block_of
+from fem_inverse.fem.fields import block_of, mass_matrix
 from fem_inverse.fem.forms.numbering import cell_order
+from fem_inverse.problem.priors.gaussian import square_root
+from fem_inverse.spaces import Space
 
 
 def build(kind, cell, comm):
@@ -82,14 +84,19 @@ def test_meshes_that_were_generated_or_read_keep_the_order_of_their_cells():
 
 
 @pytest.mark.parametrize(
-    "kind, element",
-    [("refined submesh", ("P", 1)), ("plain", ("RT", 1)), ("refined", ("N1curl", 2))],
+    "kind, cell, element",
+    [
+        ("refined submesh", "triangle", ("P", 1)),
+        ("refined", "triangle", ("RT", 2)),
+        ("plain", "tetrahedron", ("N1curl", 2)),
+    ],
 )
-def test_random_fields_and_saved_fits_do_not_depend_on_the_ranks(kind, element, folder):
+def test_random_fields_and_saved_fits_do_not_depend_on_the_ranks(kind, cell, element, folder):
     problems, draws = [], []
-    sensors = fi.Points([[0.21, 0.33], [0.62, 0.71], [0.77, 0.14]], component=0)
+    x = np.array([[0.21, 0.33, 0.5], [0.62, 0.71, 0.2], [0.77, 0.14, 0.9]])
+    sensors = fi.Points(x[:, : 3 if cell == "tetrahedron" else 2], component=0)
     for comm in (COMM, MPI.COMM_SELF):
-        V = fem.functionspace(build(kind, "triangle", comm), element)
+        V = fem.functionspace(build(kind, cell, comm), element)
         pde = fi.Steady(lambda u, v, p: ufl.inner(u - p.f, v) * ufl.dx, V, {"f": fi.Field(V)})
         data = fi.Measurements(sensors, [1.0, 2.0, -1.0], 0.1)
         problems.append(problem := fi.Problem(pde, data, prior={"f": fi.L2(V, 1.0)}))
@@ -99,3 +106,11 @@ def test_random_fields_and_saved_fits_do_not_depend_on_the_ranks(kind, element, 
     fi.save(fi.minimize(problems[0], progress=False), folder / "fit.h5")
     expected = fi.minimize(problems[1], progress=False).x
     np.testing.assert_allclose(fi.load(folder / "fit.h5", problems[1]).x, expected, atol=1e-6)
+
+
+@pytest.mark.serial
+def test_a_square_root_in_a_frame_gives_the_covariance():
+    V = fem.functionspace(build("partly refined", "triangle", COMM), ("RT", 2))
+    space, M = Space(COMM, {"f": fi.Field(V).block}), mass_matrix(V).local.toarray()
+    root = square_root(lambda x: x @ M, lambda w: w @ np.linalg.inv(M), space)(np.eye(len(M)))
+    np.testing.assert_allclose(root.T @ root, M, atol=1e-8 * M.max())
