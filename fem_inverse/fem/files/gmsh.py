@@ -13,7 +13,7 @@ from typing import BinaryIO
 
 import numpy as np
 
-from .entities import UNTAGGED, Entities, UnusableMesh, entities
+from .entities import UNTAGGED, Entities, Listing, UnusableMesh, entities
 
 # The number of nodes of the straight cells. The names of all other cells end in theirs.
 _NODES = {"vertex": 1, "line": 2, "triangle": 3, "quad": 4, "tetra": 4, "pyramid": 5, "wedge": 6}
@@ -21,11 +21,9 @@ _NODES |= {"hexahedron": 8}
 
 Take = Callable[[str, int], np.ndarray]
 """Reads so many numbers of a type from a file, be it text or binary."""
-Content = tuple[np.ndarray, list[Entities], dict[str, int]]
-"""The coordinates of the nodes, the entities, and the tag of each named physical group."""
 
 
-def read_gmsh(path: Path) -> Content:
+def read_gmsh(path: Path) -> Listing:
     """Read a file of format 2.2, 4.0 or 4.1, in text or binary."""
     with path.open("rb") as file:
         file.seek(max(path.stat().st_size - 4096, 0))
@@ -59,7 +57,7 @@ def _tags(physical: np.ndarray | int) -> np.ndarray:
     return np.where(physical, np.abs(physical), UNTAGGED)
 
 
-def _read_with_meshio(path: Path) -> Content:
+def _read_with_meshio(path: Path) -> Listing:
     import meshio
 
     mesh = meshio.gmsh.read(path)
@@ -69,7 +67,7 @@ def _read_with_meshio(path: Path) -> Content:
         entities(cells.type, cells.data, _tags(tags), cells.type in reordered)
         for cells, tags in zip(mesh.cells, physical, strict=True)
     ]
-    return mesh.points, blocks, {name: int(tag) for name, (tag, _) in mesh.field_data.items()}
+    return Listing(mesh.points, blocks, {name: int(v[0]) for name, v in mesh.field_data.items()})
 
 
 def _without_parameters(file: BinaryIO, take: Take, binary: int) -> bytes:
@@ -88,7 +86,7 @@ def _without_parameters(file: BinaryIO, take: Take, binary: int) -> bytes:
     return b"".join([before, b"$Nodes\n", count, *nodes, b"\n" * binary, b"$EndNodes", after])
 
 
-def _read_version_4(file: BinaryIO, take: Take) -> Content:
+def _read_version_4(file: BinaryIO, take: Take) -> Listing:
     names: dict[str, int] = {}
     groups: dict[tuple[int, int], list[int]] = {}
     points, numbers = np.empty((0, 3)), np.empty(0, np.int64)
@@ -104,8 +102,8 @@ def _read_version_4(file: BinaryIO, take: Take) -> Content:
         elif line == b"$Nodes":
             points, numbers = _nodes(take)
         elif line == b"$Elements":
-            return points, _elements(take, numbers, groups), names
-    return points, [], names
+            return Listing(points, _elements(take, numbers, groups), names)
+    return Listing(points, [], names)
 
 
 def _physical_groups(take: Take) -> dict[tuple[int, int], list[int]]:

@@ -1,4 +1,4 @@
-"""Gmsh and XDMF meshes with their tags. The first rank reads the file and shares out the cells."""
+"""Meshes with their tags. The first rank reads the file and shares out the cells."""
 
 import warnings
 from collections.abc import Collection
@@ -19,8 +19,9 @@ from mpi4py import MPI
 
 from fem_inverse.errors import collectively
 
-from .entities import UNTAGGED, Entities, UnusableMesh
+from .entities import UNTAGGED, Entities, UnusableMesh, entities
 from .gmsh import read_gmsh
+from .other_formats import read_other
 from .xdmf import read_xdmf
 
 
@@ -35,10 +36,14 @@ class TaggedMesh:
         mesh: The mesh, with ghost cells across shared facets.
         cell_tags: Tags of cells; empty if the file has none.
         facet_tags: Tags of boundary and interior facets; empty if the file has none.
-        names: The tag of each named physical group.
+        names: The tag of each named group.
         dx: The measure over cells: ``dx(tag)`` integrates over one group.
         ds: The measure over boundary facets.
         dS: The measure over interior facets.
+        point_tags: Tags of vertices; empty if the file has none.
+        points: The coordinates of the points in each group, by its tag. They are the same on every
+            rank, and include points that are no vertices, so they can serve as sensors.
+        dP: The measure over tagged vertices, for point loads.
     """
 
     mesh: Mesh
@@ -48,6 +53,9 @@ class TaggedMesh:
     dx: ufl.Measure
     ds: ufl.Measure
     dS: ufl.Measure
+    point_tags: MeshTags
+    points: dict[int, np.ndarray]
+    dP: ufl.Measure
 
 
 class _OverlappingTags(MeshTags):
@@ -78,26 +86,26 @@ def tag_groups(tags: MeshTags) -> dict[int, np.ndarray]:
 def read_mesh(
     path: str | PathLike[str], comm: MPI.Comm, *, tags: Collection[str] | None = None
 ) -> TaggedMesh:
-    """Read a Gmsh (.msh) or XDMF (.xdmf) mesh with its tags. Collective, and so are its errors.
+    """Read a mesh with its groups, in any format that meshio reads. Collective, as are its errors.
 
     Trailing coordinates that are constant are dropped: a flat mesh of triangles is two-dimensional.
 
     Args:
         path: The file.
         comm: The ranks that share the mesh.
-        tags: The names of the XDMF attributes to use as tags, if the file has several for cells
-            or for facets.
+        tags: The names of the integer attributes to use as tags, if an XDMF, VTU or similar file
+            has several for cells or for facets.
 
     Raises:
         FileNotFoundError: If there is no such file.
         ValueError: If the file is damaged, or its cells are mixed or of an unsupported type.
     """
     description = None
-    layers: list = [[], []]
+    layers: list = [[], [], []]
     with collectively(comm):
         if comm.rank == 0:
             points, cells, layers, description = _load(Path(path), tags)
-    shape, degree, gdim, (size, width), links, counts, names = comm.bcast(description)
+    shape, degree, gdim, (size, width), links, counts, names, places = comm.bcast(description)
     if comm.rank != 0:
         points, cells = np.empty((0, gdim)), np.empty((0, width), np.int64)
 
@@ -110,6 +118,7 @@ def read_mesh(
     mesh.topology.create_connectivity(tdim - 1, tdim)
     cell_tags = _distribute(mesh, tdim, layers[0], counts[0], "cell_tags")
     facet_tags = _distribute(mesh, tdim - 1, layers[1], counts[1], "facet_tags")
+    point_tags = _distribute(mesh, 0, layers[2], counts[2], "point_tags")
 
     owned = int((facet_tags.indices < mesh.topology.index_map(tdim - 1).size_local).sum())
     if lost := counts[1][0] - comm.allreduce(owned):
@@ -120,7 +129,8 @@ def read_mesh(
         )
     dx = ufl.Measure("dx", mesh, subdomain_data=cell_tags)
     ds, dS = (ufl.Measure(kind, mesh, subdomain_data=facet_tags) for kind in ("ds", "dS"))
-    return TaggedMesh(mesh, cell_tags, facet_tags, names, dx, ds, dS)
+    dP = ufl.Measure("dP", mesh, subdomain_data=point_tags)
+    return TaggedMesh(mesh, cell_tags, facet_tags, names, dx, ds, dS, point_tags, places, dP)
 
 
 def _keep_on_first_rank(comm: MPI.Comm, parts: int, graph: Any, ghosts: bool) -> Any:
@@ -144,28 +154,26 @@ def _distribute(mesh: Mesh, dim: int, layers: list, counts: list[int], name: str
 
 
 def _load(path: Path, tags: Collection[str] | None) -> tuple[np.ndarray, np.ndarray, list, tuple]:
-    """Points, cells, the layers of cell and facet tags, and what the other ranks must know."""
+    """Points, cells, the layers of cell, facet and point tags, and what all ranks must know."""
     if not path.is_file():
         raise FileNotFoundError(f"There is no mesh file {path}.")
     try:
-        if path.suffix.lower() == ".msh":
-            return _arrange(*read_gmsh(path))
         if path.suffix.lower() in (".xdmf", ".xmf"):
-            return _arrange(*read_xdmf(path, tags), {})
-        raise UnusableMesh(
-            "only Gmsh (.msh) and XDMF (.xdmf) files are read. Convert it with meshio."
-        )
+            return _arrange(*read_xdmf(path, tags))
+        with path.open("rb") as file:  # ANSYS Fluent shares Gmsh's suffix, and writes in brackets
+            is_gmsh = path.suffix.lower() == ".msh" and file.read(1) != b"("
+        return _arrange(*(read_gmsh(path) if is_gmsh else read_other(path, tags)))
     except UnusableMesh as error:
         raise ValueError(f"{path}: {error}") from None
     except Exception as error:  # parsers meet damage with any kind of exception
         raise ValueError(
             f"{path} is damaged or is no mesh file ({type(error).__name__}: {error}). "
-            "Export it again, as Gmsh 2.2 or 4.1 or as XDMF with its .h5 file beside it."
+            "Export it again. An XDMF file needs its .h5 file beside it."
         ) from error
 
 
 def _arrange(
-    points: np.ndarray, blocks: list[Entities], names: dict[str, int]
+    points: np.ndarray, blocks: list[Entities], names: dict[str, int], node_sets: bool
 ) -> tuple[np.ndarray, np.ndarray, list, tuple]:
     """Check all that could make one rank fail later, and put the nodes in DOLFINx's order."""
     blocks = [block for block in blocks if len(block.nodes)]
@@ -187,7 +195,7 @@ def _arrange(
     used = np.unique(cells)
     renumber = np.full(len(points), -1)
     renumber[used] = np.arange(len(used))
-    points = points[used].astype(float)
+    listed, points = points, points[used].astype(float)
     if not np.isfinite(points).all():
         raise ValueError("a coordinate is not finite")
     extent = np.ptp(points, axis=0)
@@ -197,18 +205,39 @@ def _arrange(
     # In shells and networks, more than two cells may share a facet. The partitioner is told how
     # many at most, because without that bound it is 50 times slower.
     facets = cells[:, basix.topology(basix.CellType[top[0].shape])[tdim - 1]]
-    links = max(2, int(np.bincount(_identify(np.sort(facets).reshape(-1, facets.shape[2]))).max()))
+    facets = facets.reshape(-1, facets.shape[2])
+    numbers = _identify(np.sort(facets))
+    sharing = np.bincount(numbers)
+    links = max(2, int(sharing.max()))
     if links > 2 and gdim == tdim:
         raise ValueError("cells overlap")
 
+    groups = _point_groups(blocks)
+    if node_sets and tdim > 1:
+        outer = facets[sharing[numbers] == 1]
+        kind = {2: "line", 3: "triangle", 4: "quad"}[outer.shape[1]]
+        within = {tag: np.isin(outer, nodes).all(axis=1) for tag, nodes in groups.items()}
+        blocks += [entities(kind, outer[rows], tag, True) for tag, rows in within.items()]
+    is_vertex = np.zeros(len(listed), bool)
+    is_vertex[corners] = True
     layers, counts = [], []
-    for dim in (tdim, tdim - 1):
+    for dim in (tdim, tdim - 1, 0):
         stack = _layers([block for block in blocks if block.dim == dim])
         counts.append([len(values) for _, values in stack])
-        inside = [(renumber[nodes] >= 0).all(axis=1) for nodes, _ in stack]
+        inside = [is_vertex[nodes].all(axis=1) for nodes, _ in stack]
         layers.append([(renumber[n[i]], v[i]) for (n, v), i in zip(stack, inside, strict=True)])
-    description = (top[0].shape, degree, gdim, cells.shape, links, counts, names)
+    places = {tag: listed[nodes, :gdim].astype(float) for tag, nodes in groups.items()}
+    description = (top[0].shape, degree, gdim, cells.shape, links, counts, names, places)
     return np.ascontiguousarray(points[:, :gdim]), renumber[cells], layers, description
+
+
+def _point_groups(blocks: list[Entities]) -> dict[int, np.ndarray]:
+    """The nodes in each group of points, in the order of the file."""
+    groups: dict[int, list[int]] = {}
+    for block in (block for block in blocks if block.dim == 0):
+        for tag in np.unique(block.tags[block.tags != UNTAGGED]).tolist():
+            groups.setdefault(tag, []).extend(block.nodes[block.tags == tag, 0].tolist())
+    return {tag: np.array(list(dict.fromkeys(nodes))) for tag, nodes in groups.items()}
 
 
 def _cell_order(blocks: list[Entities]) -> tuple[int, np.ndarray]:

@@ -11,7 +11,7 @@ from xml.etree import ElementTree
 
 import numpy as np
 
-from .entities import UNTAGGED, Entities, UnusableMesh, entities
+from .entities import UNTAGGED, Entities, Listing, UnusableMesh, check_attributes, entities
 
 # The type and number of nodes for each code in a mixed XDMF topology.
 _XDMF_CODES = {
@@ -21,7 +21,7 @@ _XDMF_CODES = {
 }  # fmt: skip
 
 
-def read_xdmf(path: Path, wanted: Collection[str] | None) -> tuple[np.ndarray, list[Entities]]:
+def read_xdmf(path: Path, wanted: Collection[str] | None) -> Listing:
     """The nodes and the entities, tagged by the `wanted` attributes or by the only ones."""
     import h5py
 
@@ -41,7 +41,7 @@ def read_xdmf(path: Path, wanted: Collection[str] | None) -> tuple[np.ndarray, l
     if len(geometries) != 1:
         raise UnusableMesh(f"it holds {len(geometries)} meshes. Write exactly one to the file.")
     blocks: list[Entities] = []
-    sources: dict[int, set[str]] = {}
+    dims: dict[str, set[int]] = {}
     for grid in grids:
         (topology,) = grid.findall("Topology")
         kind, nodes = topology.get("TopologyType") or topology.attrib["Type"], array(topology)
@@ -54,17 +54,9 @@ def read_xdmf(path: Path, wanted: Collection[str] | None) -> tuple[np.ndarray, l
             if len(values) == sum(len(rows) for *_, rows in parts) and (values % 1 == 0).all():
                 for kind, nodes, rows in parts:
                     blocks.append(entities(kind, nodes, values[rows], True))
-                    sources.setdefault(blocks[-1].dim, set()).add(name)
-    tdim = max(block.dim for block in blocks)
-    for dim in (tdim, tdim - 1):
-        if len(names := sorted(sources.get(dim, ()))) > 1:
-            raise UnusableMesh(
-                f"{' and '.join(map(repr, names))} each tag the entities of dimension {dim}. "
-                f"List those to use, as in tags=[{names[0]!r}]."
-            )
-    if unknown := set(wanted or ()).difference(*sources.values()):
-        raise UnusableMesh(f"it has no integer cell attribute {min(unknown)!r}. Check tags=.")
-    return array(geometries[0]), blocks
+                    dims.setdefault(name, set()).add(blocks[-1].dim)
+    check_attributes(dims, blocks, wanted)
+    return Listing(array(geometries[0]), blocks, {})
 
 
 def _unmix(data: np.ndarray) -> list[tuple[str, np.ndarray, np.ndarray]]:

@@ -112,6 +112,85 @@ def test_xdmf_from_dolfinx(folder):
         read_mesh(path, COMM)
 
 
+@pytest.mark.parametrize("suffix", ["vtu", "vtk", "mesh", "med"])
+def test_plate_in_formats_with_integer_attributes(folder, suffix):
+    def write():
+        plate = meshio.gmsh.read(PLATE)
+        cells = [(kind, plate.get_cells_type(kind)) for kind in ("triangle", "line")]
+        tags = [plate.get_cell_data("gmsh:physical", kind) for kind, _ in cells]
+        data = {"cell_tags": tags, "a_field": [np.ones(len(part)) for part in tags]}
+        mesh = meshio.Mesh(plate.points, cells, cell_data=data)
+        mesh.cell_tags = {1: ["solid"], 2: ["solid", "inclusion"]}  # only MED has names
+        mesh.write(folder / f"plate.{suffix}")
+
+    on_first_rank(write)
+    plate = read_mesh(folder / f"plate.{suffix}", COMM)
+    check_plate(plate)
+    if suffix == "med":
+        assert sizes(plate.dx, list(plate.names.values())) == pytest.approx([2, 0.25])
+
+
+ABAQUS = """*Heading
+** Three squares of widths 1, 2 and 4, the first of them in no set.
+*Part, name=Strip
+*Node
+ 1, 0., 0.
+ 2, 1., 0.
+ 3, 3., 0.
+ 4, 7., 0.
+11, 0., 1.
+12, 1., 1.
+13, 3., 1.
+14, 7., 1.
+*Element, type=CPS4
+1, 1, 2, 12, 11
+*Element, type=CPS4, elset=Steel
+2, 2, 3, 13, 12
+*ELEMENT, TYPE=DC2D4, ELSET=STEEL
+3, 3, 4, 14, 13
+*End Part
+*Instance, name=Strip-1, part=Strip
+*End Instance
+*Elset, elset="Both ends"
+1,
+*Elset, elset="Both ends"
+3,
+*Nset, nset=Bottom, generate
+1, 4, 1
+*Nset, nset=Gauges
+13, 2
+"""
+
+
+def test_abaqus_sets_of_elements_and_of_nodes(folder):
+    strip = load(folder, ABAQUS, "strip.inp")
+    steel, ends, bottom, gauges = map(strip.names.get, ["Steel", "Both ends", "Bottom", "Gauges"])
+    assert len(strip.names) == 4
+    assert sizes(strip.dx, [steel, ends]) == pytest.approx([6, 5])
+    assert sizes(strip.ds, [bottom, gauges]) == pytest.approx([7, 0])
+    assert strip.points[gauges].tolist() == [[3, 1], [1, 0]]
+
+
+def test_quadratic_abaqus_cells_and_their_edges(folder):
+    nodes = "1,0,0\n2,2,0\n3,0,2\n4,1,0\n5,1,1\n6,0,1"
+    cells = "*Element, type=CPS6, elset=A\n1,1,2,3,4,5,6\n*Element, type=T3D3, elset=B\n2,1,4,2"
+    triangle = load(folder, f"*Node\n{nodes}\n{cells}\n", "curved.inp")
+    assert sizes(triangle.dx, [1, 2]) + sizes(triangle.ds, [1, 2]) == pytest.approx([2, 0, 0, 2])
+
+
+def test_tagged_points_are_kept_even_if_they_are_no_vertices(folder):
+    elements = [(2, 1, [0, 1, 2]), (2, 1, [0, 2, 3]), (15, 7, [2]), (15, 8, [4]), (15, 7, [1])]
+    square = load(folder, msh22([*SQUARE, [0.25, 0.5]], elements))
+    assert {tag: x.tolist() for tag, x in square.points.items()} == {
+        7: [[1, 1], [1, 0]],
+        8: [[0.25, 0.5]],
+    }
+    assert (count(square.point_tags, 7), count(square.point_tags, 8)) == (2, 0)
+    x = ufl.SpatialCoordinate(square.mesh)
+    total = dolfinx.fem.assemble_scalar(dolfinx.fem.form((x[0] + 2 * x[1]) * square.dP(7)))
+    assert COMM.allreduce(total) == pytest.approx(4)
+
+
 def test_interval_with_overlapping_groups_and_an_unused_node(folder):
     lines = [(1, 1, [1, 2]), (1, 1, [2, 3]), (1, 1, [3, 4]), (1, 2, [2, 3])]
     rod = load(folder, msh22([[9], [0], [1], [3], [7]], [*lines, (15, 3, [1]), (15, 4, [1])]))
@@ -240,7 +319,11 @@ def test_tagged_facets_outside_the_mesh_are_reported(folder):
         ("a.msh", msh22(SQUARE * 2, [(16, 1, range(8))]), "8-node quadrilateral"),
         ("a.msh", msh22([[0], [1], [2], [3]], [(1, 1, [0, k]) for k in (1, 2, 3)]), "overlap"),
         ("a.xdmf", "<Xdmf><Domain>", "damaged"),
-        ("a.stl", "solid", "only Gmsh"),
+        ("a.step", "solid", "names no mesh format"),
+        ("a.vtu", "<VTKFile", "damaged"),
+        ("a.inp", ABAQUS + "*Node\n9, 3., 3.\n", "several blocks of nodes"),
+        ("a.inp", ABAQUS.replace("*End Instance", "1., 0., 0.\n*End Instance"), "moved"),
+        ("a.inp", ABAQUS + "*Elset, elset=all\nSteel\n", "made of other sets"),
     ],
     ids=lambda value: value[:20],
 )
