@@ -73,7 +73,7 @@ from .runtime.records import record
 from .runtime.termination import exit_on_sigterm
 from .spaces import Space
 from .stepping.memory import Budget
-from .tables import Column, read_readings, read_table
+from .tables import Column, Dates, read_readings, read_table
 
 __all__ = [
     "H1",
@@ -86,6 +86,7 @@ __all__ = [
     "Budget",
     "Column",
     "ConvergenceWarning",
+    "Dates",
     "Direct",
     "Distribution",
     "Doubt",

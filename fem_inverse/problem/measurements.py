@@ -1,7 +1,6 @@
 """Measured values with their noise, from arrays, from a file or from a simulation."""
 
 from collections.abc import Mapping
-from os import PathLike
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,10 @@ from numpy.typing import ArrayLike
 
 from fem_inverse.runtime.arguments import real_array
 from fem_inverse.spaces import Mask, Seed
-from fem_inverse.tables import read_readings
+from fem_inverse.tables import Table, read_readings
+from fem_inverse.tables.readings import Choice
+from fem_inverse.tables.sources import FRAME, Source
+from fem_inverse.tables.table import Markers
 
 from .model import Model
 from .noise.gaussian import GaussianNoise
@@ -33,6 +35,8 @@ class Measurements:
         times: With coordinates: the time of each reading.
         experiment: With point readings: the name of each one's experiment.
         skipped: How many readings were dropped before, for want of a value.
+        sensor: The label of each reading's sensor.
+        file, lines: The table that the readings came from, and the line of each in it.
     """
 
     def __init__(
@@ -45,6 +49,9 @@ class Measurements:
         times: ArrayLike | None = None,
         experiment: ArrayLike | None = None,
         skipped: int = 0,
+        sensor: ArrayLike | None = None,
+        file: str | None = None,
+        lines: ArrayLike | None = None,
     ) -> None:
         if isinstance(where, Observation) and times is not None:
             raise ValueError("Give the times to the observation, not to Measurements.")
@@ -63,7 +70,18 @@ class Measurements:
             raise TypeError("Give either sigma=, or an instance of a Noise as noise=.")
         self.noise = noise if sigma is None else GaussianNoise(self.sigma)
         self.experiment = None if experiment is None else np.array(experiment, dtype=str).ravel()
-        self.skipped = skipped
+        self.sensor = None if sensor is None else np.array(sensor, dtype=str).ravel()
+        self.lines = None if lines is None else np.array(lines, dtype=int).ravel()
+        self.skipped, self.file = skipped, file
+        for name, each in {"sensor": self.sensor, "lines": self.lines}.items():
+            if each is not None and np.shape(self.values) != each.shape:
+                raise ValueError(f"{name}= must have one entry for each of the values.")
+
+    def describe(self, index: int) -> str:
+        """Where to find one reading, in words, such as "line 12 of heads.csv, sensor P2"."""
+        place = f"reading {index}" if self.lines is None else _place(self.file, self.lines[index])
+        label = "" if self.sensor is None else self.sensor[index]
+        return f"{place}, sensor {label}" if label else place
 
     def __repr__(self) -> str:
         what = f"Measurements at {type(self.observation).__name__}"
@@ -82,9 +100,12 @@ class Measurements:
         """Other readings of the same sensors, and another noise level if one is given."""
         sigma = self.sigma if sigma is None else sigma
         noise = self.noise if sigma is None else None
-        return Measurements(
-            self.observation, values, sigma, noise=noise, experiment=self.experiment
-        )
+        return Measurements(self.observation, values, sigma, noise=noise, **self._origins())
+
+    def _origins(self, rows: Any = slice(None)) -> dict[str, Any]:
+        """The arguments that say where some of the readings came from."""
+        each = {"experiment": self.experiment, "sensor": self.sensor, "lines": self.lines}
+        return {name: v[rows] for name, v in each.items() if v is not None} | {"file": self.file}
 
     def subset(self, keep: Mask) -> "Measurements":
         """Some of the readings, where each has a row of its own, as those from a file do."""
@@ -108,9 +129,8 @@ class Measurements:
             stage=points.stage,
             label=lambda i: points.label(int(rows[i])),
         )
-        labels = choose(self.experiment)
         noise = self.noise.subset(rows) if self.noise and self.sigma is None else None
-        rest: dict[str, Any] = {"noise": noise, "experiment": labels, "skipped": self.skipped}
+        rest: dict[str, Any] = {"noise": noise, "skipped": self.skipped, **self._origins(rows)}
         return Measurements(chosen, self.values[rows], choose(self.sigma), **rest)
 
     def by_experiment(self) -> dict[str, "Measurements"]:
@@ -126,6 +146,10 @@ class Measurements:
         return parts
 
 
+def _place(file: str | None, line: int) -> str:
+    return f"{'row' if file == FRAME else 'line'} {line} of {file or 'the table'}"
+
+
 def _check_rows(observation: Observation, shape: tuple[int, ...]) -> None:
     """A transposed table has the right size, and would be fitted in the wrong order."""
     if observation.times is None or observation.paired or len(shape) != 2 or 1 in shape:
@@ -138,58 +162,88 @@ def _check_rows(observation: Observation, shape: tuple[int, ...]) -> None:
 
 
 def read_measurements(
-    path: str | PathLike[str],
-    columns: Mapping[str, str | int | None] | None = None,
+    path: Source,
+    columns: Mapping[str, Choice] | None = None,
     *,
     sigma: Sigma | None = None,
     noise: Noise | None = None,
-    at: ArrayLike | None = None,
+    at: ArrayLike | Mapping[str, ArrayLike] | None = None,
     decimal: str | None = None,
-    encoding: str = "utf-8-sig",
+    encoding: str | None = None,
+    sheet: str | int | None = None,
+    missing: Markers = None,
+    factors: Mapping[str, float] | None = None,
+    origin: Any = None,
+    time_unit: str | None = None,
+    dayfirst: bool | None = None,
+    time_format: str | None = None,
     **points: Any,
 ) -> Measurements:
-    """Read point measurements from a table with one row for each. Every rank reads the file.
+    """Read point measurements from a text file, a workbook or a DataFrame. Every rank reads it.
 
-    The columns are x, y, z, time, value, sigma, component and experiment, as far as they apply.
-    Rows without a value are skipped and counted.
+    The columns are x, y, z, time, value, sigma, component, experiment and sensor, as far as they
+    apply. Rows without a value are skipped and counted. Each reading remembers its line.
 
     Args:
-        columns: Maps those names to other headers or to 0-based positions.
+        columns: Maps those names to other headers or to 0-based positions. For a wide table, value
+            is a list of columns, one for each sensor or replicate.
         sigma, noise: As for `Measurements`. Either replaces the column of sigma.
-        at: The position of the one sensor, for a table without positions.
-        decimal, encoding: As for `read_table`.
+        at: For a table without positions, that of the one sensor, or that of each by its label.
+        decimal, encoding, sheet, missing: As for `read_table`.
+        factors, dayfirst, time_format: As for `read_readings`.
+        origin, time_unit: For dates or clock times, the moment at which the model's time is zero
+            (or "first"), and its unit: "ms", "s", "min", "h" or "d".
         **points: Further arguments of `Points`, such as `of`.
     """
-    unwanted = ["sigma"] * (sigma is not None or noise is not None) + ["x", "y", "z"] * (
-        at is not None
-    )
-    mapping = dict.fromkeys(unwanted) | dict(columns or {})
-    table = read_readings(path, mapping, decimal=decimal, encoding=encoding)
-    found = table.columns
-    axes = [axis for axis in "xyz" if axis in found]
-    if at is None and axes != list("xyz")[: max(1, len(axes))]:
+    unwanted = ["sigma"] if sigma is not None or noise is not None else []
+    mapping = dict.fromkeys(unwanted + ["x", "y", "z"] * (at is not None)) | dict(columns or {})
+    text: Any = {"decimal": decimal, "encoding": encoding, "sheet": sheet, "missing": missing}
+    clock = {"origin": origin, "time_unit": time_unit, "dayfirst": dayfirst}
+    table = read_readings(path, mapping, factors=factors, time_format=time_format, **text | clock)
+    found, file, lines = table.columns, table.source, table.lines
+    if table.dated and (origin is None or time_unit is None):
         raise ValueError(
-            f"{path} has no column {next(a for a in 'xyz' if a not in axes)}. Map it with "
-            "columns=, or give the sensor's position with at=."
+            f"{file} has dates or clock times. Say when the model's time is zero and in which unit "
+            "it runs, as in origin='2024-01-05 10:00' or origin='first', and time_unit='h'."
         )
-    x = (
-        np.column_stack([found[a] for a in axes])
-        if at is None
-        else np.tile(at, (len(table.lines), 1))
-    )
     points.setdefault("component", found.get("component"))
+    label = lambda i: f"the sensor in {_place(file, lines[i])}"
     observation = Points(
-        x,
-        found.get("time"),
-        paired=True,
-        label=lambda i: f"the sensor in line {table.lines[i]} of {path}",
-        **points,
+        _positions(table, at), found.get("time"), paired=True, label=label, **points
     )
     sigma = found.get("sigma") if sigma is None else sigma
-    labels = found.get("experiment")
-    return Measurements(
-        observation, found["value"], sigma, noise=noise, experiment=labels, skipped=table.skipped
-    )
+    origins: Any = {key: found.get(key) for key in ("experiment", "sensor")}
+    origins |= {"file": file, "lines": lines, "skipped": table.skipped}
+    return Measurements(observation, found["value"], sigma, noise=noise, **origins)
+
+
+def _positions(table: Table, at: Any) -> np.ndarray:
+    """The coordinates of each reading, from the table's own columns or from `at`."""
+    found = table.columns
+    if at is None:
+        axes = [axis for axis in "xyz" if axis in found]
+        if axes != list("xyz")[: max(1, len(axes))]:
+            raise ValueError(
+                f"{table.source} has no column {next(a for a in 'xyz' if a not in axes)}. Map it "
+                "with columns=, or give the sensors' positions with at=."
+            )
+        return np.column_stack([found[axis] for axis in axes])
+    if not isinstance(at, Mapping):
+        return np.tile(at, (len(table.lines), 1))
+    if "sensor" not in found:
+        raise ValueError(
+            f"at= names sensors, but {table.source} does not. Give the column of their labels as "
+            "columns={'sensor': ...}, or their columns as columns={'value': [...]}."
+        )
+    known = {str(label): np.ravel(position) for label, position in at.items()}
+    labels, first, inverse = np.unique(found["sensor"], return_index=True, return_inverse=True)
+    for label, row in zip(labels.tolist(), first, strict=True):
+        if label not in known:
+            raise ValueError(
+                f"at= has no position for the sensor {label!r} in "
+                f"{_place(table.source, table.lines[row])}. It has {list(known)}."
+            )
+    return np.array([known[label] for label in labels])[inverse]
 
 
 def simulate(

@@ -5,8 +5,9 @@ line and the remedy. Nothing here is collective. Each rank reads the file for it
 the same errors.
 """
 
+from .dates import Dates
 from .headers import Column
 from .readings import read_readings
 from .table import Table, read_table
 
-__all__ = ["Column", "Table", "read_readings", "read_table"]
+__all__ = ["Column", "Dates", "Table", "read_readings", "read_table"]

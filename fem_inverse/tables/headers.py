@@ -4,6 +4,9 @@ import re
 import unicodedata
 from collections.abc import Mapping
 from dataclasses import dataclass
+from functools import lru_cache
+
+from .dates import Dates
 
 _ONE_UNIT = r"([nuμmckg]?(m|s|g|v|a|k|n|pa|w|j|hz|mol|bar)[23]?|sec|seconds|min|h|hours|days|°c|%)"
 _UNIT = rf"({_ONE_UNIT}|deg_?c|celsius|kelvin|px|au)((_per_|/){_ONE_UNIT})*"
@@ -25,6 +28,9 @@ class Column:
         required: Whether a table without this column is an error.
         text: Whether cells are labels, not numbers.
         skip_missing: Whether a row with nothing in this column is skipped, not an error.
+        keep_missing: Whether such a row is kept instead, with NaN or an empty label.
+        factor: What the numbers are multiplied by, to change their unit.
+        dates: How to read the column if it holds dates or clock times; by default they are errors.
     """
 
     names: tuple[str, ...] = ()
@@ -32,11 +38,20 @@ class Column:
     required: bool = True
     text: bool = False
     skip_missing: bool = False
+    keep_missing: bool = False
+    factor: float = 1.0
+    dates: Dates | None = None
+
+    @property
+    def has_format(self) -> bool:
+        """Whether the cells are dates in a given format, even if they look like numbers."""
+        return self.dates is not None and self.dates.format is not None
 
 
+@lru_cache(maxsize=4096)
 def _spellings(header: str) -> tuple[str, str]:
     """A header in lower case with underscores between its words, with and without its unit."""
-    full = unicodedata.normalize("NFKC", header).casefold().strip(" '")
+    full = unicodedata.normalize("NFKC", header).casefold().strip(" '#")
     full = re.sub(r"[\s_.-]+", "_", full).strip("_")
     if re.fullmatch(_TEMPERATURE, full):  # T [K] must not pass for the time t
         return full, full

@@ -5,14 +5,17 @@ import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
 
+from .dates import parts
 from .headers import Column, is_unit, match
 
 SEPARATORS = ("\t", ";", "|", ",", " ")  # in order of preference; " " is any run of blanks
 MISSING = {"", "nan", "-nan", "na", "n/a", "n.a.", "#n/a", "<na>", "null", "none", "-", "--", "—"}
 COMMENT = r"[ \t]*(?:#(?!N/A|[A-Z/0]+[!?])|%|//|```)"  # a spreadsheet's #N/A and #REF! are cells
 
+_DASHES = {"-", "--", "—"}
 _NUMBER = re.compile(r"[-+−–]?[.,]?\d[\d.,'’\s]*([eEdD][-+−–]?\d+)?")
 _HOLDS_NUMBER = re.compile(r'(^|[\s,;|"])[-+−–]?\.?\d')
+_FREE_NUMBER = re.compile(r"(?<![\w^])(?<![\w^]-)(?!1/)\d")  # not the digits of m2, s^-1 or 1/s
 _INTRODUCTION = re.compile(r"\s*(columns?|fields|variables|header)\s*[:=]\s*", re.IGNORECASE)
 # Where names hold the separator itself, these are the other marks that may part them: a comma
 # without a blank; and a comma, several blanks, or the blank after a unit.
@@ -28,7 +31,7 @@ class Layout:
     Attributes:
         separator: What parts the cells; a blank stands for any run of blanks.
         header: The name of each column, or nothing if the table has no header.
-        start: The index of the first line after the header and its units.
+        start: The index of the first line after the header and the rows that describe its columns.
         candidates: The places that each wanted column could have.
         by_name: Whether any wanted column was found by its name, not by its position.
         units: The row of units under the header, if there is one.
@@ -40,6 +43,10 @@ class Layout:
     candidates: dict[str, list[int]]
     by_name: bool = False
     units: list[str] = field(default_factory=list)
+
+    def name(self, place: int) -> str | int:
+        """The header of a column, or its position if it has none."""
+        return "".join(self.header[place : place + 1]) or place
 
     def title(self, place: int) -> str:
         """The header of a column, with its unit."""
@@ -60,19 +67,30 @@ def is_number(cell: str) -> bool:
     return _NUMBER.fullmatch(cell) is not None
 
 
-def _numbers(row: list[str], places: list[int]) -> int:
-    return sum(is_number(row[i]) for i in places if i < len(row))
+def _numbers(
+    row: list[str], layout: Layout, columns: Mapping[str, Column], every: bool
+) -> list[bool]:
+    """For all wanted columns of numbers, or the required ones, whether the row has one there."""
+    found = []
+    for key, column in columns.items():
+        if layout.candidates[key] and not column.text and (every or column.required):
+            cell = "".join(row[layout.candidates[key][0] :][:1])
+            dated = column.dates and (
+                any(parts(cell)) or (column.has_format and cell[:1].isdigit())
+            )
+            found.append(is_number(cell) or bool(dated))
+    return found
 
 
-def _places(found: dict[str, list[int]], columns: Mapping[str, Column], every: bool) -> list[int]:
-    """The places of the numeric columns: all of them, or the required ones."""
-    keys = [key for key, c in columns.items() if not c.text and (every or c.required)]
-    return [found[key][0] for key in keys if found[key]]
-
-
-def _is_units(row: list[str]) -> bool:
-    cells = [cell.casefold() for cell in row if cell.casefold() not in MISSING]
-    return bool(cells) and all(is_unit(cell) for cell in cells)
+def _is_subheading(row: list[str], layout: Layout) -> bool:
+    """Whether a row right under the header describes the columns, as units or "Avg" do."""
+    cells = [cell for cell in row if cell.casefold() not in MISSING]
+    if all(map(is_unit, cells)):
+        return True
+    wanted = ["".join(row[places[0] :][:1]) for places in layout.candidates.values() if places]
+    has_gap = any(cell and cell.casefold() in MISSING - _DASHES for cell in wanted)
+    has_number = any(_FREE_NUMBER.search(cell) for cell in cells if not is_unit(cell))
+    return len(row) == len(layout.header) and not (has_gap or has_number)
 
 
 def _names(line: str, separator: str, following: str) -> list[str]:
@@ -114,21 +132,32 @@ def _scan(
         line = line[comment.end() :] if comment else line
         row = split(line, separator)
         if all(cell.casefold() in MISSING for cell in row):
+            if layout and index == layout.start and len(row) > 1 and set(row) <= _DASHES:
+                layout = replace(
+                    layout, start=index + 1
+                )  # a rule, or units of which there are none
             continue
         if layout and not comment:
-            if index == layout.start and layout.header and _is_units(row):
-                aligned = separator != " " or len(row) == len(layout.header)
-                layout = replace(layout, start=index + 1, units=row if aligned else [])
-                continue
-            needed = _places(layout.candidates, columns, every=False)
-            if _numbers(row, needed) == len(needed) and (needed or layout.header):
+            needed = _numbers(row, layout, columns, every=False)
+            if all(needed) and (needed or (layout.header and not is_unit(row[-1]))):
                 return layout, row
-            if not by_name and _numbers(row, [0, *needed]):
+            if not by_name and (any(needed) or is_number(row[0]) or any(parts(row[0]))):
                 continue  # a row with a gap or a typing error, which is no header
         header = _names(line, separator, following[index])
         found = match(header, columns)
         complete = all(found[key] for key, column in columns.items() if column.required)
-        if complete and not (comment and layout and _count(found) <= _count(layout.candidates)):
+        better = complete and (not layout or _count(found) > _count(layout.candidates))
+        under = layout and layout.header and index == layout.start and not comment
+        if (
+            layout
+            and under
+            and not (better or (complete and by_name))
+            and _is_subheading(row, layout)
+        ):
+            aligned = separator != " " or len(row) == len(layout.header)
+            units = layout.units or (row if aligned and any(map(is_unit, row)) else [])
+            layout = replace(layout, start=index + 1, units=units)
+        elif better or (complete and not comment):
             named = any(found[key] for key, column in columns.items() if column.position is None)
             layout = Layout(separator, header, index + 1, found, named)
     return layout, []
@@ -138,13 +167,15 @@ def _count(found: dict[str, list[int]]) -> int:
     return sum(map(bool, found.values()))
 
 
-def find_layout(lines: list[str], columns: Mapping[str, Column]) -> Layout:
+def find_layout(
+    lines: list[str], columns: Mapping[str, Column], separators: tuple[str, ...]
+) -> Layout:
     """The layout under which most wanted cells are numbers, with one place at most per column."""
     options, following = [], _following_rows(lines)
-    for separator in SEPARATORS:
+    for separator in separators:
         layout, row = _scan(lines, following, separator, columns)
         if layout is not None:
-            numbers = _numbers(row, _places(layout.candidates, columns, every=True))
+            numbers = sum(_numbers(row, layout, columns, every=True))
             # Between commas, "1,5 2,5" would have a number in its first and its last cell.
             whole = not any(re.search(r"\d[\s;]+[-+]?\d+$", cell) for cell in row)
             wide = len(layout.header or row) > 1

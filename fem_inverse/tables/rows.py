@@ -9,6 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from .dates import parts
 from .layout import COMMENT, REMARK, Layout, is_number, split
 
 if TYPE_CHECKING:
@@ -35,7 +36,7 @@ def without_comments(rows: list[str], layout: Layout, numeric: list[int]) -> lis
         if _is_other_header(cells, layout.header):
             raise ValueError(f"line {line} starts another table. Give each table its own file.")
         cells = split(rows[i], separator)
-        complete = all(place < len(cells) and is_number(cells[place]) for place in numeric)
+        complete = all(place < len(cells) and _is_value(cells[place]) for place in numeric)
         if 0 in numeric or not complete or (separator == " " and len(cells) > len(layout.header)):
             continue
         # This is a row that was commented out, or one with a label such as #3. It is the former if
@@ -53,6 +54,10 @@ def without_comments(rows: list[str], layout: Layout, numeric: list[int]) -> lis
                 "line, or put the label in double quotes."
             )
     return [REMARK.sub("", row) if "#" in row else row for row in kept]
+
+
+def _is_value(cell: str) -> bool:
+    return is_number(cell) or any(parts(cell))
 
 
 def _shape(label: str) -> str:
@@ -153,7 +158,8 @@ def summary_rows(frame: "pd.DataFrame", lines: np.ndarray, numeric: list[int]) -
         cells = frame[place]
         if place not in numeric and place > min(numeric, default=0):
             continue  # a summary is labelled on its left, and this may be a column of notes
-        for word in (w for w in cells.dropna().unique() if _SUMMARY.fullmatch(str(w))):
+        words = (w for w in map(str, cells.dropna().unique().tolist()) if not w[-1:].isdigit())
+        for word in filter(_SUMMARY.fullmatch, words):
             rows = (cells == word).to_numpy()
             frequent = rows.sum() > max(1, len(frame) / 3) or (rows[1:] & rows[:-1]).any()
             if place in numeric:

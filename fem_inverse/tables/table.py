@@ -2,21 +2,25 @@
 
 import csv
 import re
-from collections.abc import Mapping
+from collections.abc import Collection, Iterator, Mapping
+from contextlib import contextmanager
 from dataclasses import dataclass
-from os import PathLike
-from pathlib import Path
+from typing import NoReturn
 
 import numpy as np
 
+from . import dates
 from .headers import Column
-from .layout import find_layout, is_number
+from .layout import MISSING, Layout, find_layout, is_number
 from .numbers import convert, decimal_mark
 from .rows import read_cells, summary_rows, without_comments
+from .sources import Sheet, Source, sheets
+
+type Markers = float | str | Collection[float | str] | None
 
 HEADER_WITHIN = 500
 """The number of lines that are searched for the header. Instruments write up to a few hundred."""
-_WORKBOOKS = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")  # how .xlsx and .ods, and .xls, files begin
+_USUAL_MARKER = re.compile(r"-?(9{3,}(\.9+)?|[67]999|9{3,}\.25)|-?(1|9\.9\d*)e\+3\d")
 
 
 @dataclass(frozen=True, eq=False)
@@ -25,113 +29,249 @@ class Table:
 
     Attributes:
         columns: An array for each column that was found, with one entry per kept row.
-        lines: The 1-based line in the file of each kept row.
+        lines: The 1-based line in the file, or row in the sheet, of each kept row. For a DataFrame
+            it is the row's position, from 0.
         skipped: The number of rows left out for want of a value. Blank rows do not count.
         headers: The header of each column that was found, with its unit.
+        source: The file, with the name of the sheet in a workbook.
+        dated: The keys of the columns that held dates or clock times.
     """
 
     columns: dict[str, np.ndarray]
     lines: np.ndarray
     skipped: int
     headers: dict[str, str]
+    source: str
+    dated: frozenset[str]
 
 
 def read_table(
-    path: str | PathLike[str],
+    path: Source,
     columns: Mapping[str, Column],
     *,
     decimal: str | None = None,
-    encoding: str = "utf-8-sig",
+    encoding: str | None = None,
+    sheet: str | int | None = None,
+    missing: Markers = None,
 ) -> Table:
-    """Read some columns of a text file separated by commas, semicolons, tabs, bars or blanks.
+    """Read some columns of a text file, an Excel workbook or a DataFrame.
 
-    Title rows, comment lines, blank rows and the other columns are ignored.
+    Cells of text files are parted by commas, semicolons, tabs, bars or blanks. Title rows, comment
+    lines, blank rows and the other columns are ignored.
 
     Args:
-        path: The file.
+        path: The file, or a DataFrame.
         columns: What to look for, by the key under which to return it.
         decimal: "." or ",". By default it is taken from the numbers.
-        encoding: The encoding of the file.
+        encoding: The encoding of a text file, if it is not UTF-8, UTF-16 or Windows-1252.
+        sheet: The name or 0-based position of a workbook's sheet, if several have the columns.
+        missing: Numbers or words that mark a gap, such as -9999, in columns with `skip_missing`.
 
     Raises:
         ValueError: If a column is missing or ambiguous, a cell is empty or no finite number, or no
             row is left. The message names the line or the column.
     """
-    if decimal not in (None, ".", ","):
-        raise ValueError(f"decimal is {decimal!r}. Pass '.', ',' or None.")
-    with Path(path).open("rb") as file:
-        if file.read(4) in _WORKBOOKS:
-            raise ValueError(f"{path} is a workbook or an archive. Save its sheet as CSV.")
-    try:
-        return _parse(Path(path).read_text(encoding=encoding), columns, decimal)
-    except UnicodeError as error:
-        raise ValueError(
-            f"{path} is not {encoding} text ({error}). Pass its encoding, such as "
-            "encoding='cp1252' or encoding='utf-16', or save it as CSV in UTF-8."
-        ) from None
-    except (ValueError, csv.Error) as error:
-        raise ValueError(f"{path}: {error}") from None
+    return Cells(path, columns, decimal, encoding, sheet, missing).table(columns)
 
 
-def _parse(text: str, columns: Mapping[str, Column], decimal: str | None) -> Table:
-    if "\0" in text:
-        raise UnicodeError("it holds zero bytes")
-    lines = text.rstrip("\x1a \t\n").split("\n")
-    if lines == [""]:
-        raise ValueError("the file is empty.")
-    layout = find_layout(lines[:HEADER_WITHIN], columns)
-    places = {key: layout.candidates[key][0] for key in columns if layout.candidates[key]}
-    numeric = [place for key, place in places.items() if not columns[key].text]
-    rows = lines[layout.start :]
-    if any(sign in text for sign in "#%/`"):
-        rows = without_comments(rows, layout, numeric)
-    if not any(rows):
-        raise ValueError("no rows of data follow the header. Check the file and columns=.")
+class Cells:
+    """The wanted columns in all rows of a table, gaps included. See `read_table` for the arguments.
 
-    mark = decimal or decimal_mark(rows, layout, numeric)
-    labels = [place for place in places.values() if place not in numeric]
-    frame, numbers = read_cells(rows, layout, labels, mark)
-    cells = {}
-    for key, place in list(places.items()):
-        if place not in frame and not layout.header[place:]:
-            if columns[key].required:
+    Attributes:
+        values: For each column that was found, labels with "" for a gap, or numbers with NaN for a
+            gap and infinity for a cell that is no number.
+    """
+
+    def __init__(
+        self,
+        source: Source,
+        columns: Mapping[str, Column],
+        decimal: str | None = None,
+        encoding: str | None = None,
+        sheet: str | int | None = None,
+        missing: Markers = None,
+    ) -> None:
+        if decimal not in (None, ".", ","):
+            raise ValueError(f"decimal is {decimal!r}. Pass '.', ',' or None.")
+        self.columns, self.missing = columns, missing
+        self.sheet, self.layout, rows = _find(sheets(source, sheet, encoding), columns)
+        self.places = {key: found[0] for key in columns if (found := self.layout.candidates[key])}
+        self.dated: set[str] = set()
+        with _naming(self.sheet):
+            self._parse(rows, decimal)
+
+    def _parse(self, rows: list[str], decimal: str | None) -> None:
+        layout, columns = self.layout, self.columns
+        numeric = [place for key, place in self.places.items() if not columns[key].text]
+        if any(sign in self.sheet.text for sign in "#%/`"):
+            rows = without_comments(rows, layout, numeric)
+        if not any(rows):
+            raise ValueError("no rows of data follow the header. Check the file and columns=.")
+        formatted = [p for key, p in self.places.items() if columns[key].has_format]
+        self.mark = decimal or decimal_mark(
+            rows, layout, [p for p in numeric if p not in formatted]
+        )
+        labels = [place for place in self.places.values() if place not in numeric]
+        self.frame, self.lines = read_cells(rows, layout, labels + formatted, self.mark)
+        for key, place in list(self.places.items()):
+            if place not in self.frame and columns[key].required:
                 raise ValueError(
                     f"no column at position {place} for {key!r}: positions count from 0, "
-                    f"and the rows have {frame.shape[1]} cells."
+                    f"and the rows have {self.frame.shape[1]} cells."
                 )
-            del places[key]
-        else:
-            cells[key] = convert(frame[place], columns[key].text, mark, grouped=bool(decimal))
-
-    absent = {
-        key: values == "" if columns[key].text else np.isnan(values)
-        for key, values in cells.items()
-    }
-    blank = np.logical_and.reduce([np.ones(len(frame), bool), *absent.values()])
-    blank[blank] = [not re.search(r'[^\s,;|"]', rows[n - layout.start - 1]) for n in numbers[blank]]
-    blank |= summary_rows(frame, numbers, numeric)
-    gaps = [absent[key] for key in cells if columns[key].skip_missing]
-    keep = ~np.logical_or.reduce([blank, *gaps])
-    for key, values in cells.items():
-        wrong = keep & (absent[key] if columns[key].text else ~np.isfinite(values))
-        if wrong.any():
-            row, place = int(wrong.argmax()), places[key]
-            name = (layout.header[place:] or [""])[0] or place
-            fault = _describe(key, None if absent[key][row] else str(frame[place][row]), mark)
-            raise ValueError(f"line {numbers[row]}, column {name!r}: {fault}")
-    if not keep.any():
-        raise ValueError("no row has a value. Check the file and columns=.")
-    kept = {key: values[keep] for key, values in cells.items()}
-    headers = {key: layout.title(place) for key, place in places.items()}
-    return Table(kept, numbers[keep], int((~keep & ~blank).sum()), headers)
-
-
-def _describe(key: str, cell: str | None, mark: str) -> str:
-    if cell is None:
-        return f"{key} is missing. Fill it in, or remove the row."
-    if is_number(cell := cell.strip()):
-        return (
-            f"{cell!r} is no number with the decimal mark {mark!r}. Write all numbers alike. "
-            "If thousands are grouped, name the decimal mark with decimal='.' or decimal=','."
+            if place not in self.frame:
+                del self.places[key]
+        summaries = summary_rows(self.frame, self.lines, numeric)
+        self.values = {key: self._convert(key, bool(decimal), summaries) for key in self.places}
+        blank = np.logical_and.reduce(
+            [np.ones(len(self.frame), bool), *map(self._gaps, self.values)]
         )
-    return f"{cell!r} is not a finite number. Correct it, or remove the row."
+        texts = (rows[line - layout.start - 1] for line in self.lines[blank])
+        blank[blank] = [not re.search(r'[^\s,;|"]', text) for text in texts]
+        self.ignored = blank | summaries
+
+    def _convert(self, key: str, grouped: bool, summaries: np.ndarray) -> np.ndarray:
+        column, cells = self.columns[key], self.frame[self.places[key]]
+        may_be_dates = column.dates and cells.dtype.kind == "O"
+        if may_be_dates and (moments := self._moments(key, summaries)) is not None:
+            return moments * column.factor
+        values = convert(cells, column.text, self.mark, grouped)
+        if column.text:
+            return values
+        if column.skip_missing and self.missing is not None:
+            markers = [self.missing] if np.isscalar(self.missing) else list(self.missing)
+            words = [marker for marker in markers if isinstance(marker, str)]
+            marked = np.isin(values, [marker for marker in markers if marker not in words])
+            if words:
+                marked |= np.isin(convert(cells, True, self.mark, grouped), words)
+                marked |= np.isin(values, [float(word) for word in words if _is_float(word)])
+            values = np.where(marked, np.nan, values)
+        elif column.skip_missing:
+            self._check_markers(key, values)
+        return values * column.factor
+
+    def _check_markers(self, key: str, values: np.ndarray) -> None:
+        """Refuse a usual marker of gaps, such as -9999, that lies far outside the other values."""
+        finite = np.where(np.isfinite(values), values, np.nan)
+        for extreme in (np.fmin.reduce(finite), np.fmax.reduce(finite)):
+            others = finite[np.isfinite(finite) & (finite != extreme)]
+            far = not len(others) or np.abs(others - extreme).min() > np.ptp(others)
+            if far and _USUAL_MARKER.fullmatch(marker := f"{extreme:.15g}"):
+                remedy = f"Pass missing={marker} to skip it, or missing=[] if it is a reading."
+                self._refuse(key, int((values == extreme).argmax()), f"looks like a gap. {remedy}")
+
+    def _moments(self, key: str, summaries: np.ndarray) -> np.ndarray | None:
+        """The times in a column of dates or clock times, or None if it holds something else.
+
+        A column of dates and the column of clock times on its right are read together.
+        """
+        column, place = self.columns[key], self.places[key]
+        cells = self._words(place)
+        rows = np.flatnonzero(~np.isin(np.char.lower(cells), list(MISSING)) & ~summaries)
+        if not (len(rows) and column.dates):
+            return None
+        cells, (date, clock) = cells[rows], dates.parts(cells[rows[0]])
+        if not (date or clock or column.has_format):
+            return None
+        left, right = (place, place + 1) if date else (place - 1, place)
+        texts = self.frame.select_dtypes(exclude="number").columns
+        if date != clock and not column.has_format and left in texts and right in texts:
+            days, clocks = self._words(left)[rows], self._words(right)[rows]
+            duration = re.search("(?i)elapsed|duration|run", self.layout.title(right))
+            if dates.parts(days[0])[0] and dates.parts(clocks[0]) == (False, True) and not duration:
+                cells = np.char.add(
+                    np.char.add(np.char.replace(days, " 00:00:00", ""), " "), clocks
+                )
+        self.dated.add(key)
+        values = np.full(len(self.frame), np.nan)
+        refuse = lambda row, fault: self._refuse(key, rows[row], fault)
+        values[rows] = dates.elapsed(cells.astype(object), column.dates, refuse)
+        return values
+
+    def _words(self, place: int) -> np.ndarray:
+        return convert(self.frame[place], True, self.mark, False)
+
+    def _gaps(self, key: str) -> np.ndarray:
+        return self.values[key] == "" if self.columns[key].text else np.isnan(self.values[key])
+
+    def _refuse(self, key: str, row: int, fault: str, quote: bool = True) -> NoReturn:
+        place = self.places[key]
+        name = self.layout.name(place)
+        cell = f"{str(self.frame[place][row]).strip()!r} " if quote else ""
+        raise ValueError(f"line {self.lines[row]}, column {name!r}: {cell}{fault}")
+
+    def table(self, keys: Collection[str], may_be_empty: bool = False) -> Table:
+        """Some of the columns, in the rows that none of them skips."""
+        keys = [key for key in keys if key in self.values]
+        gaps = {key: self._gaps(key) for key in keys}
+        skips = [gaps[key] for key in keys if self.columns[key].skip_missing]
+        keep = ~np.logical_or.reduce([self.ignored, *skips])
+        with _naming(self.sheet):
+            for key in keys:
+                self._check(key, keep, gaps[key])
+            if not (keep.any() or may_be_empty):
+                raise ValueError("no row has a value. Check the file and columns=.")
+        return Table(
+            {key: self.values[key][keep] for key in keys},
+            self.lines[keep] + self.sheet.first - 1,
+            int((~keep & ~self.ignored).sum()),
+            {key: self.layout.title(self.places[key]) for key in keys},
+            self.sheet.name,
+            frozenset(self.dated),
+        )
+
+    def _check(self, key: str, keep: np.ndarray, gaps: np.ndarray) -> None:
+        """Refuse the first kept cell of a column that is empty or no finite number."""
+        column = self.columns[key]
+        wrong = gaps & ~np.array(column.keep_missing)
+        wrong = keep & (wrong if column.text else wrong | np.isinf(self.values[key]))
+        if not wrong.any():
+            return
+        if gaps[row := int(wrong.argmax())]:
+            self._refuse(key, row, f"{key} is missing. Fill it in, or remove the row.", quote=False)
+        fault = "is not a finite number. Correct it, or remove the row."
+        if column.skip_missing:
+            fault += " If it marks a gap, list it in missing=."
+        if is_number(str(self.frame[self.places[key]][row]).strip()):
+            fault = (
+                f"is no number with the decimal mark {self.mark!r}. Write all numbers alike. "
+                "If thousands are grouped, name the decimal mark with decimal='.' or decimal=','."
+            )
+        self._refuse(key, row, fault)
+
+
+def _is_float(word: str) -> bool:
+    return re.fullmatch(r"[-+]?\d+\.?\d*([eE][-+]?\d+)?", word) is not None
+
+
+def _find(found: list[Sheet], columns: Mapping[str, Column]) -> tuple[Sheet, Layout, list[str]]:
+    """The one sheet that has the columns, with its layout and the lines under its header."""
+    tables, errors = [], []
+    for sheet in [sheet for sheet in found if sheet.text.strip()] or found:
+        try:
+            with _naming(sheet):
+                lines = sheet.text.rstrip("\x1a \n").split("\n")
+                if not any(map(str.strip, lines)):
+                    raise ValueError("the file is empty.")
+                layout = find_layout(lines[:HEADER_WITHIN], columns, sheet.separators)
+                tables.append((sheet, layout, lines[layout.start :]))
+        except ValueError as error:
+            errors.append(str(error))
+    if not tables:
+        raise ValueError("\n".join(errors))
+    if len(tables) > 1:
+        names = " and ".join(sheet.name for sheet, *_ in tables[:2])
+        raise ValueError(f"{names} both have the columns. Choose one with sheet=.")
+    return tables[0]
+
+
+@contextmanager
+def _naming(sheet: Sheet) -> Iterator[None]:
+    """Put the source's name before an error, and number its lines as the user sees them."""
+    try:
+        yield
+    except (ValueError, csv.Error) as error:
+        renumber = lambda line: (
+            f"{'line' if sheet.first > 0 else 'row'} {int(line[1]) + sheet.first - 1}"
+        )
+        raise ValueError(f"{sheet.name}: {re.sub(r'\bline (\d+)', renumber, str(error))}") from None

@@ -35,6 +35,8 @@ FORMS = {
     "commas in the header alone": "# x (m), t (s), value, std dev\n" + ROWS.replace(",", " "),
     "names of several words": "% pos x  Time (s)  value (K) standard error\n"
     + ROWS.replace(",", "  "),
+    "units that are dashes": "x,time,value,sigma\n-,-,-,-\n" + ROWS,
+    "rows under the header": "x,time,value,sigma\nm,s,m s-1,m s-1\nSmp,,Avg,Std\n" + ROWS,
     "totals": CLEAN + "Total,3,2.249,\n",
     "notes after some rows": CLEAN.replace("0.1\n", "0.1,windy\n").replace(",", ";"),
     "minus and Fortran": CLEAN.replace("-0.001", "−1.0D-3"),
@@ -94,12 +96,12 @@ def test_labels_stay_text_and_components_are_integers(read):
         ("a b c\n1 2 3\n4 5", {"value": 1}, {"value": [2, 5]}),
         ('"x";"value"\n"1";0,1;5\n"2";0,2;6', None, {"x": [0.1, 0.2], "value": [5, 6]}),  # R
         ('"x" "value"\n"a" 0.1 5\n"b" 0.2 6', None, {"x": [0.1, 0.2], "value": [5, 6]}),
-        ("Sensor ID  x  value  air\n1 0.2 3 20", None, {"x": [0.2], "value": [3]}),
+        ("Probe ID  x  value  air\n1 0.2 3 20", None, {"x": [0.2], "value": [3]}),
         ("Depth, m,value,air\n1,3,20", None, {"value": [3]}),
         ("% Inlet T (K)   p (Pa)   v (m/s)\n300   7   1", {"value": "p"}, {"value": [7]}),
-        ("sensor,value\n#1a,1\n# 2,2\nS3,3", None, {"value": [1, 2, 3]}),
-        ("sensor,value\n#1,1\n#2,2", None, {"value": [1, 2]}),
-        ("sensor,value\nS1,1\n#S2,2\nS3,3", None, {"value": [1, 3]}),
+        ("probe,value\n#1a,1\n# 2,2\nS3,3", None, {"value": [1, 2, 3]}),
+        ("probe,value\n#1,1\n#2,2", None, {"value": [1, 2]}),
+        ("probe,value\nS1,1\n#S2,2\nS3,3", None, {"value": [1, 3]}),
         ("row,value\n1,1\n#2,2\n3,3", None, {"value": [1, 3]}),
         ("kind,value\ntotal,1\ntotal,2\nfree,3", None, {"value": [1, 2, 3]}),
         ("value [°C],sd (K)\n1,2", None, {"value": [1], "sigma": [2]}),
@@ -154,7 +156,6 @@ def test_options_settle_what_the_file_does_not(read):
         ("value,sigma\nV,mV\n300,50", None, "same unit"),
         ("x_mm,y_m,value\n1,2,3", None, "'x_mm' and 'y_m'"),
         (b"PK\x03\x04\xff", None, "workbook"),
-        ("x [µm],value\n1,2".encode("cp1252"), None, "encoding="),
         (CLEAN.encode("utf-16-le"), None, "encoding="),
     ],
 )
