@@ -17,7 +17,13 @@ from .forms.operators import FormOperator, Symbols
 
 @dataclass(frozen=True, eq=False)
 class Dirichlet:
-    """A value for some local entries of the state; made by `dirichlet`."""
+    """A prescribed value, as `dirichlet` makes it.
+
+    Attributes:
+        space: The state's space, or the subspace that the value is for.
+        value: The value as the user gave it.
+        dofs: The local entries of the state that it fixes.
+    """
 
     space: fem.FunctionSpace
     value: Any
@@ -83,6 +89,7 @@ def prescribe(
             raise TypeError(f"bcs holds {bc!r}. Make each with fem_inverse.dirichlet(V, value).")
         if not V._cpp_object.contains(bc.space._cpp_object):
             raise ValueError("A Dirichlet condition is on another space. Use V or V.sub(i).")
+        # An entry is fixed on all ranks that hold it if any of them has found it on a facet.
         marks = np.zeros(halo.size)
         marks[bc.dofs] = 1.0
         marked = halo.spread(halo.collect(marks)) > 0

@@ -16,6 +16,7 @@ from .fields import mass_matrix
 from .forms.interpolation import Interpolation, as_expression, is_nodal
 from .forms.motion import PerGeometry
 from .forms.operators import FormOperator, Symbols
+from .forms.quadrature import custom_rule
 from .forms.symbolic import Expr, Form
 from .solvers.engines import Options
 from .solvers.pool import Identity, Pool
@@ -75,8 +76,7 @@ def _requirements(symbols: Symbols, requires: Mapping[str, Any] | None) -> Requi
     V = symbols.workspace.V
     degree = max(1, V.ufl_element().embedded_superdegree)
     points = basix.create_lattice(V.mesh.basix_cell(), degree, basix.LatticeType.equispaced, True)
-    rule = {"quadrature_points": points, "quadrature_weights": np.ones(len(points))}
-    dx = ufl.dx(V.mesh, metadata=rule | {"quadrature_rule": "custom", "quadrature_degree": 1})
+    dx = ufl.dx(V.mesh, metadata=custom_rule(points, np.ones(len(points))))
     breaches = []
     for message, function in requires.items():
         condition = symbols.call(function, "a requirement", "u, p", "u, p, t")

@@ -105,6 +105,7 @@ def pictures(function: fem.Function, name: str, log: bool = False) -> dict[str, 
 
 
 def mass_matrix(V: fem.FunctionSpace) -> Matrix:
+    """The matrix of the L² inner product on V. Collective."""
     return Workspace.of(V).matrix(ufl.inner(ufl.TrialFunction(V), ufl.TestFunction(V)) * ufl.dx)
 
 
@@ -158,10 +159,13 @@ class Field:
         self.block = block_of(space, lower=lower, upper=upper, weights=weights)
 
     def flatten(self, value: Any) -> Array:
+        """This rank's entries of a value, which is given as the starting value is. Collective."""
         return entries_of(self.space, value)
 
     def wrap(self, entries: Array, name: str) -> fem.Function:
+        """A new Function that has these entries on this rank. Collective."""
         return function_of(self.space, entries, name)
 
     def pictures(self, entries: Array, name: str) -> dict[str, Picture | None]:
+        """What a plot of the field with these entries shows, by title. Collective."""
         return pictures(self.wrap(entries, name), name, self.log)

@@ -10,6 +10,9 @@ from fem_inverse.spaces import Array, Indices, Seed, allsum
 from .forms.elements import coordinate_element, tabulate
 from .forms.numbering import cell_order, reorder_points
 
+AT_THE_END = 1e-8
+"""A node within this share of the mesh's extent from an end lies in it, up to a mesher's error."""
+
 
 def bounding_box(mesh: meshes.Mesh) -> tuple[Array, Array]:
     """Return the lowest and the highest coordinates of the mesh's nodes. Collective."""
@@ -32,7 +35,7 @@ def extreme_facets(mesh: meshes.Mesh, axis: int, side: str) -> Indices:
     facets = meshes.exterior_facet_indices(mesh.topology)
     x = mesh.geometry.x[meshes.entities_to_geometry(mesh, dimension - 1, facets), axis]
     end = low[axis] if side == "low" else high[axis]
-    there = np.abs(x - end) <= 1e-8 * (high[axis] - low[axis])
+    there = np.abs(x - end) <= AT_THE_END * (high[axis] - low[axis])
     flat = mesh.comm.allreduce(int(there.all(axis=1).sum()))
     return facets[there.all(axis=1) if flat else there.any(axis=1)]
 

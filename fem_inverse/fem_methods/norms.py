@@ -8,7 +8,7 @@ import ufl
 from dolfinx import fem, mesh
 
 from fem_inverse.fem.fields import Field
-from fem_inverse.fem.forms.halo import unroll
+from fem_inverse.fem.forms.elements import unroll
 from fem_inverse.fem.forms.workspace import Workspace
 from fem_inverse.fem.priors.penalties import H1, L2
 from fem_inverse.problem.priors.prior import Action

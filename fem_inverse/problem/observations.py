@@ -91,14 +91,19 @@ class Points(Observation):
         arrays = self.x, self.component, self.width
         return [*super().identity(), *(None if a is None else digest(a) for a in arrays)]
 
+    def distinct(self) -> tuple[Indices, Indices]:
+        """The first row of each distinct place and component, and which of those each row has."""
+        keys = self.x if self.component is None else np.column_stack([self.x, self.component])
+        return np.unique(keys, axis=0, return_index=True, return_inverse=True)[1:]
+
     def check_single_reading(self) -> None:
         """Refuse points of which most are listed several times, as those of a series in time are.
 
         A few may coincide by design, such as the two ends of a closed curve.
         """
-        keys = self.x if self.component is None else np.column_stack([self.x, self.component])
-        _, first, counts = np.unique(keys, axis=0, return_index=True, return_counts=True)
-        if counts[counts > 1].sum() > len(keys) / 2:
+        first, sensors = self.distinct()
+        counts = np.bincount(sensors)
+        if counts[counts > 1].sum() > len(sensors) / 2:
             raise ValueError(
                 f"The model is transient, and {self.label(int(first[counts.argmax()]))} is read "
                 f"{counts.max()} times without a time. Give the times: for a table, name their "

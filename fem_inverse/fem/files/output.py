@@ -27,7 +27,9 @@ from mpi4py import MPI
 from scipy import sparse
 
 from fem_inverse.errors import collectively
-from fem_inverse.fem.sensors.points import bounding_box, coordinate_element, local_matrix
+from fem_inverse.fem.forms.elements import coordinate_element
+from fem_inverse.fem.geometry import bounding_box
+from fem_inverse.fem.sensors.points import local_matrix
 
 _VTK_CELLS = {"interval": 3, "triangle": 5, "quadrilateral": 9, "tetrahedron": 10, "hexahedron": 12}
 _VTK_CUBE = np.array([[i, j, k] for k in (0, 1) for i, j in ((0, 0), (1, 0), (1, 1), (0, 1))])

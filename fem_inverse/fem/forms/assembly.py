@@ -1,5 +1,10 @@
-"""Compiled forms that are assembled from plain arrays, with no communication."""
+"""Compiled forms that are assembled from plain arrays, with no communication.
 
+A `Kernel` is one compiled form. A bilinear one gives a `Matrix`, which is an array of entries on a
+`Pattern`. All matrices between two spaces share their pattern, so they add up as arrays.
+"""
+
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from functools import cached_property
 from time import perf_counter
@@ -19,12 +24,23 @@ from .halo import Halo
 from .symbolic import Expr, Form, inputs
 
 Pack = tuple[Array, dict[Any, Array]]
+"""The constants of a form, and for each integral its coefficients, as DOLFINx packs them."""
 LARGEST_BLOCK = 9
 """DOLFINx assembles into its own matrix only up to this many components at a node."""
+LONG_VECTOR = 4000
+"""Longer vectors are multiplied one by one, since transposing a block of them costs more."""
+CACHED_NUMBERS = 2**15
+"""So many numbers, 256 kB, stay in a processor's second-level cache."""
 
 
 class Pattern:
-    """The sparsity of this rank's cells between two spaces, and a place to assemble. Collective."""
+    """The sparsity that this rank's cells give a matrix between two spaces. Collective.
+
+    Attributes:
+        rows, columns: The layouts of the two spaces. The matrix has their ghost entries too.
+        facets: Whether it has room for the coupling of cells across interior facets.
+        indices, indptr: The pattern in SciPy's compressed sparse row format.
+    """
 
     def __init__(self, compiled: fem.Form, rows: Halo, columns: Halo, facets: bool) -> None:
         self.rows, self.columns, self.facets = rows, columns, facets
@@ -55,12 +71,17 @@ class Pattern:
         return np.repeat(np.arange(self.rows.size, dtype=np.int32), np.diff(self.indptr))
 
     def matrix(self, data: Array) -> csr_array:
+        """The SciPy matrix that has these entries."""
         shape = (self.rows.size, self.columns.size)
         return csr_array((data, self.indices, self.indptr), shape=shape)
 
 
 class Matrix:
-    """This rank's contributions to a matrix: it takes primal vectors to dual ones, both local."""
+    """What this rank's cells contribute to a matrix.
+
+    It multiplies a vector whose ghost entries are current. The product holds this rank's
+    contributions, which `Halo.collect` adds up over the ranks.
+    """
 
     def __init__(self, pattern: Pattern, data: Array) -> None:
         self.pattern, self.data = pattern, data
@@ -75,6 +96,7 @@ class Matrix:
 
     @cached_property
     def local(self) -> csr_array:
+        """The contributions as a SciPy matrix, in local numbers."""
         return self.pattern.matrix(self.data)
 
     def whole(self) -> csr_array:
@@ -91,10 +113,10 @@ class Matrix:
     def apply(self, x: Array, transpose: bool = False) -> Array:
         """Multiply the vectors along the last axis."""
         matrix = self._transposed if transpose else self.local
-        rows = x.reshape(int(np.prod(x.shape[:-1])) if x.ndim != 2 else len(x), x.shape[-1])
+        rows = x.reshape(math.prod(x.shape[:-1]), x.shape[-1])
         if len(rows) == 1:
             y = matrix @ rows[0]
-        elif rows.shape[1] > 4000:  # long vectors: transposing the block costs more than it saves
+        elif rows.shape[1] > LONG_VECTOR:
             y = np.stack([matrix @ row for row in rows])
         else:
             y = (matrix @ rows.T).T
@@ -102,24 +124,21 @@ class Matrix:
 
 
 class Kernel:
-    """A compiled form and the places that its inputs are loaded into."""
+    """A compiled form, which is assembled for given values of its Functions and Constants.
 
-    def __init__(self, form: Form, compiled: fem.Form, pattern: Any, size: int) -> None:
-        self.form, self.compiled, self.pattern, self.size = (
-            form,
-            compiled._cpp_object,
-            pattern,
-            size,
-        )
-        self._module = compiled
-        self.inputs = inputs(form)
-        self._places = [
-            (
-                symbol,
-                symbol.x.array if isinstance(symbol, fem.Function) else symbol.value.reshape(-1),
-            )
-            for symbol in self.inputs
-        ]
+    Attributes:
+        inputs: Those Functions and Constants.
+        pattern: The pattern of a bilinear form, and None for a linear one.
+    """
+
+    def __init__(self, form: Form, compiled: fem.Form, pattern: Any) -> None:
+        self.inputs, self.pattern = inputs(form), pattern
+        # The Python object is kept because it keeps the compiled module loaded.
+        self._module, self.compiled = compiled, compiled._cpp_object
+        dofs = compiled.function_spaces[0].dofmaps[0].index_map
+        self._has_dofs = dofs.size_local + dofs.num_ghosts > 0
+        self._places = [(symbol, storage(symbol)) for symbol in self.inputs]
+        # A matrix is kept for as long as anyone uses it, and the latest one in any case.
         self._matrices: WeakValueDictionary = WeakValueDictionary()
         self._footprints: dict[Expr, dict[Any, tuple[slice, Indices]]] = {}
         self._latest: Matrix | None = None
@@ -134,6 +153,7 @@ class Kernel:
         return pack
 
     def can_correlate(self, fields: Sequence[fem.Function], levels: int) -> bool:
+        """Whether `correlate` applies to these fields, and at least halves the assemblies."""
         elements = [field.function_space.element for field in fields]
         plain = not any(element.needs_dof_transformations for element in elements)
         return plain and levels > 2 * max(element.space_dimension for element in elements)
@@ -141,10 +161,13 @@ class Kernel:
     def correlate(
         self, values: Mapping[Expr, Array], histories: Mapping[Expr, Array]
     ) -> Iterator[Pack]:
-        """Inputs for a sum over levels of a form that is linear in each of two fields, a and b.
+        """Packs whose assemblies add up to the sum over all time levels of a form.
 
-        On each cell such a sum sees only the small matrix `C = Σ a bᵀ`, and `C = Σⱼ (C eⱼ) eⱼᵀ`.
-        So it takes one assembly for each dof of a cell, however many levels there are.
+        The form must be linear in each of two fields a and b, whose `histories` hold one row for
+        each level. On one cell, the sum then depends only on the small matrix `C = Σₙ aₙ bₙᵀ` of
+        their dofs there. Since `C = Σⱼ (C eⱼ) eⱼᵀ`, it is also the sum of the form with column j of
+        C for a and the unit vector eⱼ for b. That takes one assembly for each dof of a cell,
+        however many levels there are.
         """
         first, second = (self._footprint(symbol) for symbol in histories)
         pack, start = self.pack(values), perf_counter()
@@ -159,7 +182,10 @@ class Kernel:
             yield pack
 
     def _footprint(self, field: fem.Function) -> dict[Any, tuple[slice, Indices]]:
-        """For each integral, where a field is packed and from which of its entries."""
+        """For each integral, the columns of the pack that hold a field, and its entries in them.
+
+        They are found by packing a field whose values are the numbers of its entries.
+        """
         if field not in self._footprints:
             numbers = dict.fromkeys(self.inputs, 0.0) | {field: 1.0 + np.arange(len(field.x.array))}
             self._footprints[field] = {}
@@ -172,7 +198,7 @@ class Kernel:
     def add_to(self, vector: Array, pack: Pack) -> None:
         """Add this rank's contributions to a vector."""
         start = perf_counter()
-        if self.size:  # a rank without cells does not even hold the dofs of a real space
+        if self._has_dofs:  # a rank without cells does not even hold the dofs of a real space
             cpp.fem.assemble_vector(vector, self.compiled, *pack)
         TOTAL.vector_assemblies += 1
         TOTAL.assembly_seconds += perf_counter() - start
@@ -195,8 +221,16 @@ class Kernel:
         return matrix
 
 
+def storage(symbol: Expr) -> Array:
+    """The flat array in which a Function or a Constant holds its local values."""
+    return symbol.x.array if isinstance(symbol, fem.Function) else symbol.value.reshape(-1)
+
+
 def _rows(pack: Pack) -> dict[Any, Array]:
-    """Views with one row for each cell or facet. An interior facet's data fill two of DOLFINx's."""
+    """The packed coefficients with one row for each cell or facet, as views.
+
+    DOLFINx gives an interior facet two rows, one for each side.
+    """
     return {
         key: a.reshape(len(a) // 2, 2 * a.shape[1]) if key[0].name == "interior_facet" else a
         for key, a in pack[1].items()
@@ -206,7 +240,7 @@ def _rows(pack: Pack) -> dict[Any, Array]:
 def _correlation(a: Array, a_dofs: Indices, b: Array, b_dofs: Indices) -> Array:
     """For each cell, the products of its rows of `a` with its rows of `b`."""
     sums = np.empty((len(a_dofs), a_dofs.shape[1], b_dofs.shape[1]))
-    chunk = max(1, 2**15 // max(1, a.shape[1] * a_dofs.shape[1]))  # to stay in the cache
+    chunk = max(1, CACHED_NUMBERS // max(1, a.shape[1] * a_dofs.shape[1]))
     for start in range(0, len(sums), chunk):
         cells = slice(start, start + chunk)
         rows, columns = a.take(a_dofs[cells], axis=0), b.take(b_dofs[cells], axis=0)

@@ -13,19 +13,25 @@ class Halo:
     """The layout of a function space: owned entries first, then ghosts. Collective.
 
     It works on plain arrays, since every DOLFINx vector holds communicators and MPI has few.
+
+    Attributes:
+        width: The number of entries at each node, which DOLFINx calls the block size.
+        owned, size: The number of this rank's own entries, and of those and its ghosts together.
+        total, offset: The number of entries on all ranks, and on the ranks before this one.
+        components: The owned entries of each part or component, which may have units of its own.
     """
 
     def __init__(self, V: fem.FunctionSpace) -> None:
-        self.mesh, self.comm, self.dofmap = V.mesh, V.mesh.comm, V.dofmap
-        self.index_map, self.width = V.dofmap.index_map, V.dofmap.index_map_bs
-        self.owned = self.index_map.size_local * self.width
-        self.size = self.owned + self.index_map.num_ghosts * self.width
-        self.total = self.index_map.size_global * self.width
-        self.offset = self.index_map.local_range[0] * self.width
-        self._ghosts = unroll(self.index_map.ghosts, self.width)
-        owners = np.repeat(self.index_map.owners, self.width)
+        self.comm, index_map, self.width = V.mesh.comm, V.dofmap.index_map, V.dofmap.index_map_bs
+        self.owned = index_map.size_local * self.width
+        self.size = self.owned + index_map.num_ghosts * self.width
+        self.total = index_map.size_global * self.width
+        self.offset = index_map.local_range[0] * self.width
+        self._ghosts = unroll(index_map.ghosts, self.width)
+        owners = np.repeat(index_map.owners, self.width)
         theirs = [np.flatnonzero(owners == rank) for rank in range(self.comm.size)]
         mine = self.comm.alltoall([self._ghosts[entries] for entries in theirs])
+        # By rank: this rank's ghosts that it owns, and this rank's entries that are its ghosts.
         self._theirs = {rank: self.owned + e for rank, e in enumerate(theirs) if len(e)}
         self._mine = {rank: e - self.offset for rank, e in enumerate(mine) if len(e)}
         self.components: list[Indices] = [
@@ -42,6 +48,7 @@ class Halo:
     def _exchange(
         self, x: np.ndarray, send: dict[int, Indices], receive: dict[int, Indices]
     ) -> dict[int, np.ndarray]:
+        """Send each rank its entries of x, and return what each sends for those in `receive`."""
         inbox = {rank: np.empty((*x.shape[:-1], len(e)), x.dtype) for rank, e in receive.items()}
         outbox = {rank: np.take(x, entries, axis=-1) for rank, entries in send.items()}
         requests = [self.comm.Irecv(buffer, rank) for rank, buffer in inbox.items()]

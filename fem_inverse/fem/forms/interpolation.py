@@ -21,7 +21,8 @@ from .elements import Leaf, cell_entries, components
 from .evaluation import BoundForm
 from .motion import PerGeometry
 from .operators import FormOperator, Symbols
-from .quadrature_spaces import check_readable, custom_rule, flat_components
+from .quadrature import custom_rule
+from .quadrature_spaces import check_readable, flat_components
 from .symbolic import Expr, Form
 
 
@@ -143,6 +144,3 @@ class Interpolation(FormOperator):
     def bind(self, parameters: Mapping[str, Array]) -> BoundForm:
         self.scale = self._inverse_mass()
         return super().bind(parameters)
-
-
-interpolation = Interpolation

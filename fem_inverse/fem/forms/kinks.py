@@ -23,7 +23,7 @@ from fem_inverse.spaces import Array, allsum
 from fem_inverse.stepping.steps import RATE, STATE, Variable
 
 from . import symbolic
-from .interpolation import interpolation, is_nodal
+from .interpolation import Interpolation, is_nodal
 from .operators import FormOperator
 from .switches import Kink, branches
 from .symbolic import Expr
@@ -178,7 +178,7 @@ class Kinks:
         residual = FormOperator(self.symbols, symbolic.rewrite(self.operator.functional, rule))
         equation = replace(self.model.phases[0].equation, residual=residual)
         if is_nodal(self.model.V):
-            guess = interpolation(self.symbols, self.reference[STATE], self.model.V)
+            guess = Interpolation(self.symbols, self.reference[STATE], self.model.V)
             equation = replace(equation, guess=guess)
         return self.model.with_equation(equation)
 

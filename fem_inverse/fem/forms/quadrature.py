@@ -72,7 +72,7 @@ def _rules(group: list[ufl.Integral]) -> list[Metadata]:
                 "Quadrature elements with different points are integrated together. Give them one "
                 "degree and scheme, or integrate each with its own dx(degree=...)."
             )
-        return [_custom(points, weights)] * len(group)
+        return [custom_rule(points, weights)] * len(group)
     own = [_degree(integral) for integral in group]
     scheme = first.metadata().get("quadrature_rule", "default")
     if scheme != "default":
@@ -83,7 +83,7 @@ def _rules(group: list[ufl.Integral]) -> list[Metadata]:
         if kind == "cell" or "facet" in kind:
             cell = cell if kind == "cell" else cell.facet_types[0]
             tests = [v.ufl_element() for v in ufl.algorithms.extract_arguments(first)]
-            return [_custom(*create_quadrature(cell.cellname, max(own), scheme, tests))] * len(
+            return [custom_rule(*create_quadrature(cell.cellname, max(own), scheme, tests))] * len(
                 group
             )
     # Where an integral's own degree is exact, a higher one gives the same number more slowly.
@@ -93,7 +93,8 @@ def _rules(group: list[ufl.Integral]) -> list[Metadata]:
     ]
 
 
-def _custom(points: np.ndarray, weights: np.ndarray) -> Metadata:
+def custom_rule(points: np.ndarray, weights: np.ndarray) -> Metadata:
+    """The metadata of a measure that has these points and weights."""
     rule = {"quadrature_points": points, "quadrature_weights": weights}
     return rule | {"quadrature_rule": "custom", "quadrature_degree": 1}
 

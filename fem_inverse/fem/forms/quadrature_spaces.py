@@ -19,6 +19,7 @@ from ufl.corealg.traversal import traverse_unique_terminals
 from fem_inverse.spaces import Array
 
 from .elements import components, is_macro
+from .quadrature import custom_rule
 from .symbolic import Expr, Form
 
 NO_VALUES_BETWEEN = (
@@ -82,12 +83,6 @@ def with_own_rules(form: Form) -> Form:
     functions = [*form.arguments(), *form.coefficients()]
     mixed = [f for f in functions if f.ufl_element().is_mixed and _has_quadrature(f)]
     return ufl.replace(ufl.Form(integrals), {f: _without_rule(f) for f in mixed})
-
-
-def custom_rule(points: Array, weights: Array) -> dict[str, Any]:
-    """The metadata of a measure that has these points and weights."""
-    rule = {"quadrature_points": points, "quadrature_weights": weights}
-    return rule | {"quadrature_rule": "custom", "quadrature_degree": 1}
 
 
 def _without_rule(function: Expr) -> Expr:

@@ -13,7 +13,6 @@ import basix.ufl
 import numpy as np
 import ufl
 from dolfinx import fem
-from mpi4py import MPI
 
 from fem_inverse.runtime.threads import exclusive
 
@@ -24,16 +23,29 @@ from .halo import Halo
 from .motion import geometry_version
 from .numbering import DofNumbering
 from .quadrature_spaces import flat_components, with_own_rules
-from .symbolic import Expr, Form, form_of, inputs
+from .symbolic import Expr, Form, inputs
 
 T = TypeVar("T")
 Home = Any
 """Where a symbol lives: a function space, or the shape of a constant."""
+COLLECT_EVERY = 4
+"""In parallel, garbage is collected whenever so many workspaces have been made.
+
+A dropped workspace holds MPI communicators until its reference cycles are collected, and MPI has
+only about two thousand.
+"""
 _created = itertools.count(1)
 
 
 class Workspace:
-    """Get one with `Workspace.of(V)`. It lives as long as `V`, and its methods are collective."""
+    """The cache of one function space. Get it with `Workspace.of(V)`; its methods are collective.
+
+    A symbol is a Function or Constant that the workspace owns and that stands for a role, such as
+    the state or a parameter. Values are copied into it just before each assembly.
+
+    Attributes:
+        factorizations: How many solvers have been made for this space, which MPI limits.
+    """
 
     def __init__(self, V: fem.FunctionSpace) -> None:
         self.V, self.mesh, self.comm = V, V.mesh, V.mesh.comm
@@ -43,14 +55,14 @@ class Workspace:
 
     @classmethod
     def of(cls, V: fem.FunctionSpace) -> "Workspace":
+        """The workspace of V. It is stored on V, since a weak table would be kept alive by it."""
         if not isinstance(V, fem.FunctionSpace) or len(V.component()):
             raise TypeError(
                 f"Expected a DOLFINx function space, got {V!r}. "
                 "Make one with fem.functionspace(mesh, element), and collapse a subspace."
             )
         if not hasattr(V, "_fem_inverse"):
-            # Dropped workspaces hold communicators until their reference cycles are collected.
-            if V.mesh.comm.size > 1 and next(_created) % 4 == 0:
+            if V.mesh.comm.size > 1 and next(_created) % COLLECT_EVERY == 0:
                 gc.collect()
             V._fem_inverse = cls(V)
         return V._fem_inverse
@@ -63,12 +75,15 @@ class Workspace:
         return self._kept[key]
 
     def halo(self, V: fem.FunctionSpace) -> Halo:
+        """The layout of a space on this mesh. V is kept too, so that its id is not reused."""
         return self.keep(("halo", id(V)), lambda: (Halo(V), V))[0]
 
     def numbering(self, V: fem.FunctionSpace) -> DofNumbering:
+        """The labels of a space's entries, which do not depend on the partition."""
         return self.keep(("numbering", id(V)), lambda: DofNumbering(V, self.halo(V)))
 
     def space(self, element: Any) -> fem.FunctionSpace:
+        """The function space of an element on this mesh."""
         return self.keep(("space", element), lambda: fem.functionspace(self.mesh, element))
 
     def symbol(self, role: Hashable, home: Home) -> Expr:
@@ -89,6 +104,7 @@ class Workspace:
         return self.keep(("symbol", role, home if isinstance(home, tuple) else id(home)), make)
 
     def owns(self, symbol: Expr) -> bool:
+        """Whether it is one of the symbols, rather than a user's own Function or Constant."""
         return symbol in self._roles
 
     def twin(self, symbol: Expr, tag: Hashable) -> Expr:
@@ -113,8 +129,7 @@ class Workspace:
             compiled = compile_form(with_own_rules(form), self.comm)
             coupled = facets or bool(form.integrals_by_type("interior_facet"))
             pattern = self.pattern(spaces[0], spaces[1], coupled) if len(spaces) == 2 else None
-            dofs = spaces[0].dofmap.index_map
-            return Kernel(form, compiled, pattern, dofs.size_local + dofs.num_ghosts)
+            return Kernel(form, compiled, pattern)
 
         return self.keep(key, make)
 
@@ -135,39 +150,8 @@ class Workspace:
         """The matrix of a bilinear form without Functions or Constants."""
         return self.kernel(form, facets).matrix({}, (geometry_version(self.mesh),))
 
-    def check_measures(self, form: Form) -> Form:
-        """Give all integrals of one kind the same tags, and refuse those that would be empty."""
-        integrals = []
-        for integral in form.integrals():
-            kind, wanted = integral.integral_type(), integral.subdomain_id()
-            same_kind = [other.subdomain_data() for other in form.integrals_by_type(kind)]
-            given = {id(tags): tags for tags in same_kind if tags is not None}
-            if integral.ufl_domain() != self.mesh.ufl_domain():
-                raise ValueError("An integral is over another mesh than the state's. Use one mesh.")
-            if len(given) > 1:
-                raise ValueError(
-                    f"The {kind} integrals of a form use different tags. Use one measure for all."
-                )
-            tags = next(iter(given.values()), None)
-            for tag in () if wanted == "everywhere" else np.ravel(wanted):
-                if not self.comm.allreduce(_has_tag(tags, tag), MPI.LOR):
-                    raise ValueError(
-                        f"No {kind} has the tag {tag}. Check the number, and that the measure "
-                        "has its tags: ufl.Measure(..., subdomain_data=tags)."
-                    )
-            integrals.append(integral.reconstruct(subdomain_data=tags))
-        return form_of(integrals)
-
-
-def _has_tag(tags: Any, tag: int) -> bool:
-    if isinstance(tags, list):
-        return any(number == tag for number, _ in tags)
-    return tags is not None and len(tags.find(tag)) > 0
-
 
 def _any_component(argument: ufl.Argument) -> Expr:
     """One component, and if possible one that has values on facets."""
-    at_quadrature = [
-        leaf.element.is_quadrature for leaf in components(argument.ufl_function_space())
-    ]
-    return flat_components(argument)[int(np.argmin(at_quadrature))]
+    leaves = components(argument.ufl_function_space())
+    return flat_components(argument)[np.argmin([leaf.element.is_quadrature for leaf in leaves])]

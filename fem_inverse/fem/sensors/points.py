@@ -31,7 +31,7 @@ SIX_DIGITS = 1e-5
 """The relative error of coordinates that were written with six digits, as `%g` writes them."""
 _NOWHERE = np.iinfo(np.int64).max
 _CELL_BITS = 33
-"""A point's rank of candidate cells has the distance in its high bits and the cell in these."""
+"""Cells compete for a point by one integer: its low bits are the cell, the rest the distance."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -242,7 +242,10 @@ def checked_components(components: ArrayLike | None, size: int, count: int) -> I
     """The component that each of `count` points reads of a value with `size` components."""
     remedy = f"Give `components`: an integer from 0 to {size - 1} for each of the {count} points."
     if components is None and size > 1:
-        raise ValueError(f"The field has {size} components, and a point reads one. {remedy}")
+        raise ValueError(
+            f"What the sensors read has {size} components. Choose one with Points(x, component=0) "
+            "or a table's component column, or several at every sensor with component=[[0, 1]]."
+        )
     wanted = np.asarray(0 if components is None else components)
     if wanted.shape not in ((), (count,)) or (wanted.size and wanted.dtype.kind not in "iu"):
         raise ValueError(f"`components` has shape {wanted.shape} and type {wanted.dtype}. {remedy}")

@@ -1,4 +1,9 @@
-"""From the description of an observation to a probe: an operator, a matrix and weights in time."""
+"""From the description of an observation to a probe, which reads it from the states.
+
+Each kind of observation gives an operator, which computes something from the state and the
+parameters, and a sparse matrix from the operator's output to the sensors. The state itself needs no
+operator.
+"""
 
 from collections.abc import Callable
 from functools import singledispatch
@@ -7,14 +12,9 @@ from typing import Any
 import basix.ufl
 import numpy as np
 import ufl
-from dolfinx import fem
+from dolfinx import fem, mesh
 from scipy import sparse
-from ufl.algorithms import (
-    estimate_total_polynomial_degree,
-    expand_derivatives,
-    extract_elements,
-    extract_type,
-)
+from ufl import algorithms
 from ufl.checks import is_cellwise_constant
 
 from fem_inverse.fem.fields import block_of
@@ -82,19 +82,20 @@ def _repeated(field: Any, repeats: int) -> Block:
 
 @singledispatch
 def _sensors(observation: object, symbols: Symbols) -> Sensors:
+    """How an observation is read at one time. Each kind registers its own function."""
     raise TypeError(
         f"{observation!r} is no observation. Use Points, Patches, Functional or WholeField."
     )
 
 
 @_sensors.register
-def _(observation: WholeField, symbols: Symbols) -> Sensors:
+def _whole_field(observation: WholeField, symbols: Symbols) -> Sensors:
     owned = symbols.workspace.halo(symbols.workspace.V).owned
     return None, sparse.eye_array(owned, format="csr"), np.arange(owned)
 
 
 @_sensors.register
-def _(observation: Functional, symbols: Symbols) -> Sensors:
+def _functional(observation: Functional, symbols: Symbols) -> Sensors:
     forms = symbols.call(observation.form, "a Functional", "u, p", "u, p, t")
     forms = list(forms) if isinstance(forms, list | tuple) else [forms]
     if not forms or not all(isinstance(f, ufl.Form) and not f.arguments() for f in forms):
@@ -104,6 +105,7 @@ def _(observation: Functional, symbols: Symbols) -> Sensors:
 
 
 def _quantity(observation: Points | Patches, symbols: Symbols) -> Expr:
+    """The expression that is read: the state, or what `of=` makes of it."""
     if observation.of is None:
         return symbols.u
     quantity = symbols.call(observation.of, "of=", "u, p", "u, p, t")
@@ -114,19 +116,20 @@ def _quantity(observation: Points | Patches, symbols: Symbols) -> Expr:
 
 
 def _broken_space(symbols: Symbols, degree: int, shape: tuple[int, ...]) -> fem.FunctionSpace:
-    cell = symbols.workspace.mesh.basix_cell()
-    # Nodes inside the cells keep clear of jumps at interfaces, and of 1/r on an axis.
-    variant = basix.LagrangeVariant.gl_centroid if degree else basix.LagrangeVariant.unset
-    return symbols.workspace.space(
-        basix.ufl.element("DG", cell, degree, variant, shape=shape or None)
+    """The discontinuous space of a degree. Its nodes lie inside the cells, clear of any jump."""
+    workspace, variant = (
+        symbols.workspace,
+        basix.LagrangeVariant["gl_centroid" if degree else "unset"],
     )
+    cell = workspace.mesh.basix_cell()
+    return workspace.space(basix.ufl.element("DG", cell, degree, variant, shape=shape or None))
 
 
 @_sensors.register
-def _(observation: Patches, symbols: Symbols) -> Sensors:
+def _patches(observation: Patches, symbols: Symbols) -> Sensors:
     workspace, marked = symbols.workspace, observation.cell_tags
     topology, quantity = workspace.mesh.topology, _quantity(observation, symbols)
-    if getattr(marked, "dim", None) != topology.dim:
+    if not isinstance(marked, mesh.MeshTags) or marked.dim != topology.dim:
         raise ValueError(
             "Patches needs MeshTags on the cells. For facets, use a Functional with ds."
         )
@@ -152,20 +155,12 @@ def _(observation: Patches, symbols: Symbols) -> Sensors:
 
 
 @_sensors.register
-def _(observation: Points, symbols: Symbols) -> Sensors:
+def _points(observation: Points, symbols: Symbols) -> Sensors:
     x, component, V = observation.x, observation.component, symbols.workspace.V
-    first = sensors = np.arange(len(x))
-    if observation.paired:  # a table repeats each sensor for every time
-        keys = x if component is None else np.column_stack([x, component])
-        _, first, sensors = np.unique(keys, axis=0, return_index=True, return_inverse=True)
+    # A table repeats each sensor for every time, and each is located only once.
+    first, sensors = observation.distinct() if observation.paired else (np.arange(len(x)),) * 2
     quantity = _quantity(observation, symbols)
     parts = flat_components(quantity)
-    if component is None and len(parts) > 1:
-        raise ValueError(
-            f"What the sensors read has {len(parts)} components. Choose one with "
-            "Points(x, component=0) or a table's component column, or several at every sensor "
-            "with component=[[0, 1]]."
-        )
     wanted = checked_components(component, len(parts), len(x))[first]
     read, place = np.unique(wanted, return_inverse=True)
     quantity = ufl.as_vector([parts[number] for number in read])
@@ -191,16 +186,16 @@ def _(observation: Points, symbols: Symbols) -> Sensors:
     return PointOperator(symbols, quantity, points, place[located.rows]), located.sums(), sensors
 
 
-def _degree(quantity: Expr, mesh: Any) -> tuple[int, bool]:
+def _degree(quantity: Expr, domain: mesh.Mesh) -> tuple[int, bool]:
     """A quantity's estimated degree, and whether it is a polynomial on the reference cell."""
-    expanded = expand_derivatives(quantity)
+    expanded = algorithms.expand_derivatives(quantity)
     polynomial = degree_in(expanded, lambda terminal: not is_cellwise_constant(terminal)) < np.inf
-    elements = extract_elements(expanded)
+    elements = algorithms.extract_elements(expanded)
     polynomial &= not any(map(is_macro, elements))
-    if not is_affine(mesh):  # gradients and Piola maps then divide by a determinant that varies
-        found = extract_type(expanded, (ufl.classes.Grad, ufl.classes.GeometricQuantity))
+    if not is_affine(domain):  # gradients and Piola maps then divide by a determinant that varies
+        found = algorithms.extract_type(expanded, (ufl.classes.Grad, ufl.classes.GeometricQuantity))
         polynomial &= all(isinstance(node, ufl.SpatialCoordinate) for node in found)
         polynomial &= all(
             leaf.element.map_type == basix.MapType.identity for e in elements for leaf in leaves(e)
         )
-    return estimate_total_polynomial_degree(expanded), polynomial
+    return algorithms.estimate_total_polynomial_degree(expanded), polynomial

@@ -116,7 +116,7 @@ def test_symmetric_tensors_real_numbers_and_subspaces():
 
 
 @pytest.mark.parametrize("cell", CELLS)
-def test_pitfall_08_a_sensor_at_every_vertex(cell):
+def test_a_sensor_at_every_vertex(cell):
     mesh = unit_mesh(cell, 4, ghost_mode=meshes.GhostMode.shared_facet)
     x = np.random.default_rng(2).permutation(unit_mesh(cell, 4, MPI.COMM_SELF).geometry.x)
     u = interpolated(mesh, ("P", 1), lambda x: 1 + [1, 10, 100] @ x)
@@ -132,7 +132,7 @@ def test_a_shared_point_goes_to_the_first_cell(cell):
     np.testing.assert_allclose(read(cell_numbers(unit_mesh(cell, 3)), points), first)
 
 
-def test_pitfall_09_outside_the_unit_tetrahedron():
+def test_a_point_in_the_box_around_a_cell_but_outside_it_is_refused():
     mesh = from_arrays("tetrahedron", [[0, 1, 2, 3]], basix.geometry(basix.CellType.tetrahedron))
     points = np.array([[0, 0, 0], [0.1] * 3, [0.9] * 3, [1 / 3] * 3, [0.5, 0.5, 0]])
     with pytest.raises(ValueError, match=r"row 3 at \(0.9, 0.9, 0.9\) is outside.*1 of 5.*remove"):
@@ -148,7 +148,7 @@ def ring(comm):
     return meshes.create_submesh(whole, 2, cells)[0]
 
 
-def test_pitfall_09_in_a_hole():
+def test_a_point_in_a_hole_is_refused():
     mesh = ring(COMM)
     with pytest.raises(ValueError, match=r"point 2 at \(0.5, 0.5\) is outside"):
         locate(mesh, [[0, 0], [0.1, 0.2], [0.5, 0.5], [1 / 3, 0.5], [1, 1]])
@@ -162,7 +162,7 @@ def test_a_submesh_reads_the_same_on_any_number_of_ranks():
 
 @pytest.mark.parametrize("cell", ["triangle", "quadrilateral"])
 @pytest.mark.parametrize("thickness", [1, 1e-3])
-def test_pitfall_09_on_the_boundary_with_six_digits(cell, thickness):
+def test_boundary_points_with_six_digits_are_found(cell, thickness):
     turn = np.array([[np.cos(1), np.sin(1)], [-np.sin(1) * thickness, np.cos(1) * thickness]])
     mesh = mapped_mesh(cell, lambda x: 1 + x @ turn, n=20)
     edges = [point for s in np.linspace(0, 1, 50) for point in ([s, 0], [s, 1], [0, s], [1, s])]
@@ -175,7 +175,7 @@ def test_pitfall_09_on_the_boundary_with_six_digits(cell, thickness):
 
 @pytest.mark.parametrize("scale, shift", [(1e-6, 0), (1e6, 0), (1, 5e6), (1e3, -5e6)])
 @pytest.mark.parametrize("cell, degree", [(cell, 1) for cell in CELLS] + [("triangle", 2)])
-def test_pitfall_10_scaled_and_moved_meshes(cell, degree, scale, shift):
+def test_readings_survive_scaling_and_shifting_the_mesh(cell, degree, scale, shift):
     mesh = mapped_mesh(cell, bend, degree)
     d = mesh.geometry.dim
     vertices = unit_mesh(cell, comm=MPI.COMM_SELF).geometry.x[:, :d]
