@@ -6,7 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fem_inverse.runtime.records import record
-from fem_inverse.spaces import Array, Mask, Space, Vector
+from fem_inverse.spaces import Array, Dual, Mask, Space, Vector
 
 Action = Callable[[Array], Array]
 MEMORY = 2**26
@@ -18,7 +18,7 @@ class Conjugates:
     """Directions that are orthonormal in the inner product of an operator, and their images."""
 
     directions: Vector
-    images: Vector
+    images: Dual
 
     def improve(self, preconditioner: Action, space: Space) -> Action:
         """The BFGS update of a preconditioner, which makes it exact on these directions."""
@@ -64,6 +64,7 @@ def conjugate_gradients(
     *,
     free: Mask | None = None,
     max_iterations: int = 1000,
+    first: Array | None = None,
 ) -> Krylov:
     """Solve `operator(x) = rhs` until the preconditioned residual has fallen by `tolerance`.
 
@@ -72,6 +73,7 @@ def conjugate_gradients(
 
     Args:
         free: Solve on these entries only; the preconditioner must keep to them.
+        first: The preconditioner applied to `rhs`, if the caller has it already.
     """
     room = min(capacity(space), max_iterations, space.dimension)
     directions, images = np.empty((2, room, space.size))
@@ -79,7 +81,7 @@ def conjugate_gradients(
     mask = 1.0 if free is None else free
     residual, count, target, definite = mask * rhs, 0, 0.0, True
     while True:
-        direction = preconditioner(residual)
+        direction = preconditioner(residual) if count or first is None else first
         size = space.pair(residual, direction)
         target = target or tolerance**2 * size
         converged = size <= target

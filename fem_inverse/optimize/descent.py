@@ -140,9 +140,11 @@ def _next(
             continue
         if met or not more:
             return Outcome(), residual, largest, met
-        # The last solve need only bring the residual to a tenth of the tolerance.
-        wanted = max(residual.total**search.order, 0.1 * stopping.tolerance / residual.total)
-        outcome = search.step(point, min(search.loosest, wanted))
+        fallen = (abs(distance.gain) / max(largest, cost)) ** 0.5
+        # The last solve need only bring the residual, which goes as the decrement to the power 4/3,
+        # well below the tolerance.
+        enough = min(0.03, 0.1 * (stopping.tolerance / residual.total) ** 0.75)
+        outcome = search.step(point, max(search.accuracy(fallen, residual.total), enough))
         if outcome.point is not None:
             return outcome, residual, largest, False
         if outcome.distance and outcome.distance.is_noise(max(cost, abs(point.value))):

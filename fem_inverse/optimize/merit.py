@@ -106,7 +106,7 @@ def merit_search(
     """Search along a step, with the states following it. `cost` is the size of the cost."""
     space, form = point.space, point.form
     merit, size = point.merit(point, penalty), form.norm(point.correction)
-    noise, state_noise = NOISE * max(abs(merit), cost), NOISE * form.norm(point.states)
+    noise, harmless = NOISE * max(abs(merit), cost), NEARLY_SOLVED * form.norm(point.states)
 
     def attempt(fraction: float) -> Trial:
         x = advance(space, point.x, step.path(fraction))
@@ -115,8 +115,9 @@ def merit_search(
         trial = point.moved(x, fraction)
         remainder = point.remainder(trial)
         error = remainder - (1 - fraction) * point.correction
-        # The linearised equations must hold roughly, whatever the cost gains.
-        if not form.norm(error) <= 0.5 * form.norm(trial.states - point.states) + state_noise:
+        # The linearised equations must hold roughly, whatever the cost gains. Along a valley of the
+        # cost the states hardly move, so an error that is small in itself passes too.
+        if not form.norm(error) <= 0.5 * form.norm(trial.states - point.states) + harmless:
             return Trial(None)
         change = trial.value + penalty * form.norm(remainder) - merit - allowance
         if (

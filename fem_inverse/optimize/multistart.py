@@ -1,6 +1,7 @@
 """Fits from many starts, to find the least of several minima."""
 
 from collections.abc import Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from pathlib import Path
 from typing import Any
@@ -18,6 +19,7 @@ from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array, Seed
 
 from .fit import Fit, minimize
+from .scaling import digits_scale, typical_metric
 
 SAME_COST = 1e-6
 """Fits agree if their costs do to this relative accuracy, which is well above their tolerance."""
@@ -73,6 +75,11 @@ def _draw(problem: Problem, count: int, seed: Seed) -> Array:
     space, rng, x = problem.space, np.random.default_rng(seed), problem.initial
     noise = np.sqrt(space.weights) * space.normal(rng, count)
     smooth = problem.preconditioner(x, {})(noise)
+    weights = space.weights
+    with suppress(SolveError):  # The other starts may still be solved if the declared one is not.
+        point = problem.at(x)
+        diagonal = space.join(problem.scalar_curvatures(point))
+        weights = typical_metric(problem, point, diagonal, digits_scale(problem, point.value))
     starts = np.tile(x, (count, 1))
     for name, block in space.blocks.items():
         part = space.slices[name]
@@ -80,10 +87,11 @@ def _draw(problem: Problem, count: int, seed: Seed) -> Array:
             unit = qmc.LatinHypercube(block.size, rng=rng).random(count)
             lower, span = space.lower[part], space.upper[part] - space.lower[part]
             with np.errstate(invalid="ignore"):
-                spread = x[part] + ndtri(unit) / np.sqrt(block.weights)
+                spread = x[part] + ndtri(unit) / np.sqrt(weights[part])
                 starts[:, part] = np.where(np.isfinite(span), lower + unit * span, spread)
         else:
-            size = space.norm(space.join({name: x[part]})) or 1.0
+            own = space.join({name: 1.0})
+            size = space.norm(own * x) or space.pair(own, weights) ** -0.5
             for start, change in zip(starts, smooth[:, part], strict=True):
                 start[part] += 0.5 * size * change / space.norm(space.join({name: change}))
     starts[0] = x

@@ -2,6 +2,8 @@
 
 from contextlib import suppress
 
+import numpy as np
+
 from fem_inverse.errors import SolveError
 from fem_inverse.problem.objective import Objective, Point, is_few
 from fem_inverse.spaces import Array
@@ -13,15 +15,21 @@ from .directions.direction import Direction, Memory, Step
 from .directions.newton_cg import NewtonCG
 from .directions.quasi_newton import QuasiNewton
 from .saddles import escape
-from .scaling import EPSILON, NOISE, digits_scale, magnitude
+from .scaling import EPSILON, NOISE, digits_scale, logarithms, magnitude
 from .search import Outcome, Search, Trial, backtrack
 from .stopping import Distance
 
 METHODS = ("newton", "gauss_newton", "lbfgs")
-SHORT = 0.5
-"""A step is short if the line search has taken less than this fraction of it."""
-WATCHDOG_AFTER = (1, 4, 16, 64)
-"""The numbers of short steps in a row that a watchdog step follows. Those that fail grow rare."""
+MAX_LOGARITHMIC_STEP = 20.0
+"""No step changes a scalar with `log=True` by more than e²⁰. One that runs away then stops where
+the cost has become level, and not where floating-point numbers end."""
+SHORT, VERY_SHORT = 0.5, 0.05
+"""A step is short, or very short, if the line search has taken less than this fraction of it."""
+WATCHDOG_AFTER = (2, 5, 17, 65)
+"""A watchdog step follows so many short steps in a row, or a single very short one. The numbers
+grow, so that watchdog steps which fail become rare."""
+WATCHDOG_STEPS = 30
+"""The most Gauss-Newton steps to find the valley again. Ten can be too few under a weak prior."""
 
 
 def direction_for(objective: Objective, memory: Memory, method: str) -> Direction:
@@ -68,7 +76,11 @@ class LineSearch(Search):
         return found._replace(state=point.infeasibility, bounds=bounds)
 
     def step(self, point: Point, accuracy: float) -> Outcome:
-        step = self.proposal.solve(accuracy)
+        full, path = self.proposal.solve(accuracy)
+        most = np.where(logarithms(self.space), MAX_LOGARITHMIC_STEP, np.inf)
+        step = Step(
+            full, lambda fraction: np.clip(path(fraction), -fraction * most, fraction * most)
+        )
         distance, outcome = self.distance(point, step.full), Outcome()
         if not distance.is_rounding(magnitude(self.objective, point.value)):
             outcome = self.along(point, step)
@@ -132,16 +144,17 @@ class WatchdogSearch(LineSearch):
         if outcome.point is None:
             return outcome
         memory.short_steps = memory.short_steps + 1 if outcome.fraction < SHORT else 0
-        if memory.short_steps - 1 in WATCHDOG_AFTER:
+        crawling = memory.short_steps == 1 and outcome.fraction < VERY_SHORT
+        if crawling or memory.short_steps in WATCHDOG_AFTER:
             with suppress(SolveError):
                 return self._watchdog_step(point, step, outcome.point.value) or outcome
         return outcome
 
     def _watchdog_step(self, point: Point, step: Step, to_beat: float) -> Outcome | None:
-        """The full step and up to ten of Gauss-Newton, if they lead to a lower cost."""
+        """The full step and some of Gauss-Newton, if they lead to a lower cost."""
         search = LineSearch(self.objective, "gauss_newton")
         far = self.objective.at(advance(self.space, point.x, step.path(1.0)))
-        for _ in range(10):
+        for _ in range(WATCHDOG_STEPS):
             search.examine(far)
             if (far := search.along(far, search.proposal.solve(0.01)).point) is None:
                 break

@@ -11,7 +11,7 @@ from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.records import stored
 from fem_inverse.spaces import Array
 
-from .scaling import SINGULAR, magnitude
+from .scaling import SINGULAR, logarithms, magnitude
 
 FAR = float(np.log(100))
 """Only a scalar that has moved by more than a factor of 100 is examined, so that most fits pay
@@ -71,8 +71,7 @@ def _level_way(problem: Problem, point: Point) -> Array:
     run away together, as two do whose ratio alone is determined.
     """
     space, x, start, none = problem.space, point.x, problem.initial, np.zeros(problem.space.size)
-    small = small_blocks(space)
-    logs = space.join({name: problem.parameters[name].log for name in small}) > 0
+    small, logs = small_blocks(space), logarithms(space)
     growth = np.log(np.maximum(np.abs(x) / np.maximum(np.abs(start), space.scales), 1.0))
     travel = np.where(logs, x - start, growth) * space.join(dict.fromkeys(small, 1.0))
     outward = np.sign(np.where(logs, travel, x))

@@ -3,8 +3,9 @@
 import numpy as np
 
 from fem_inverse.problem.objective import Objective, Point, small_blocks
+from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import Logarithms
-from fem_inverse.spaces import Array, Space
+from fem_inverse.spaces import Array, Mask, Space
 
 NOISE = 1e-9
 """A relative change below this may be the error of the model's solves, and not a real change."""
@@ -49,26 +50,34 @@ def curvatures(objective: Objective, point: Point) -> Array:
     return space.join(found | field_curvatures(space, point, bare))
 
 
+def logarithms(space: Space) -> Mask:
+    """The entries that are the logarithms of scalars."""
+    return space.join({n: isinstance(b, Logarithms) for n, b in space.blocks.items()}) > 0
+
+
 def scalar_metric(space: Space, x: Array, diagonal: Array, cost: float) -> Array:
     """The weights of the space, with a better scale for scalars whose scale is a mere default.
 
     A Scalar that starts at zero has the scale 1, whatever its units. The problem suggests another:
     its value, or the change that would account for the whole cost, given the Hessian's `diagonal`.
     """
-    linear = [n for n in small_blocks(space) if not isinstance(space.blocks[n], Logarithms)]
-    default = (space.join(dict.fromkeys(linear, 1.0)) * space.weights == 1) & (diagonal > 0)
+    linear = space.join(dict.fromkeys(small_blocks(space), 1.0)) * ~logarithms(space)
+    default = (linear * space.weights == 1) & (diagonal > 0)
     sizes = np.maximum(np.abs(x), np.sqrt(2 * cost / np.where(default, diagonal, np.inf)))
     return space.weights / _unless_plausible(np.where(default, sizes, 1.0)) ** 2
 
 
-def field_scale(point: Point, name: str, cost: float) -> float:
-    """The same for a field, whose default scale is 1 too. Collective."""
-    space = point.space
-    size = space.norm(space.join({name: 1.0}) * point.x)
-    if not 1 / PLAUSIBLE <= size <= PLAUSIBLE:
-        curvature = space.join(field_curvatures(space, point, [name]))
-        size = max(size, np.sqrt(2 * cost / space.pair(curvature, np.ones(space.size))))
-    return float(_unless_plausible(size))
+def typical_metric(problem: Problem, point: Point, diagonal: Array, cost: float) -> Array:
+    """`scalar_metric`, with the same for fields, whose default scale is 1 too. Collective."""
+    space, metric = point.space, scalar_metric(point.space, point.x, diagonal, cost)
+    for name, part in space.slices.items():
+        size = space.norm(space.join({name: point.x[part]}))
+        linear_field = space.blocks[name].distributed and not problem.parameters[name].log
+        if linear_field and not 1 / PLAUSIBLE <= size <= PLAUSIBLE:
+            curvature = space.join(field_curvatures(space, point, [name]))
+            size = max(size, np.sqrt(2 * cost / space.pair(curvature, np.ones(space.size))))
+            metric[part] /= _unless_plausible(size) ** 2
+    return metric
 
 
 def _unless_plausible(sizes: Array | float) -> Array:

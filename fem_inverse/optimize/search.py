@@ -83,14 +83,10 @@ class Search(ABC):
     Attributes:
         objective: The cost, whose nonsmooth priors carry the dual variables of this descent.
         memory: What has been learned from earlier iterates. Checkpoints keep it.
-        loosest, order: Linear systems are solved to the relative accuracy `residual**order`, or to
-            `loosest` if that is less. This gives convergence of the order `1 + order`.
     """
 
     objective: Objective
     memory: Memory
-    # Loose solves would waste Newton steps, as each must find the large eigenvalues again.
-    loosest, order = 0.03, 0.5
 
     def start(self, x: Array) -> Any:
         """The first iterate."""
@@ -104,6 +100,14 @@ class Search(ABC):
     def gradient_norm(self, point: Any) -> float:
         """The figure that the history records."""
         return point.space.dual_norm(free_gradient(point))
+
+    def accuracy(self, fallen: float, residual: float) -> float:
+        """The relative accuracy of linear solves, given how far the decrement has fallen.
+
+        This one gives superlinear convergence. Looser solves would waste Newton steps, as each must
+        find the large eigenvalues again.
+        """
+        return min(0.03, fallen**0.5)
 
     @abstractmethod
     def examine(self, point: Any) -> Distance:

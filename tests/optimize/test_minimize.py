@@ -34,7 +34,7 @@ def test_conductivity_reaches_hippylibs_least_costs_in_level_iterations():
 
 
 @pytest.mark.parametrize("bounds", [(None, None), (-0.6, 0.5)])
-def test_pitfall_17_iterations_stay_level(bounds):
+def test_iterations_do_not_grow_with_the_mesh_or_the_scale(bounds):
     data = fi.read_measurements(READINGS, sigma=0.02)
     graded = mesh.create_unit_square(COMM, 24, 24)
     graded.geometry.x[:, :2] **= 2
@@ -115,7 +115,7 @@ def bratu(u, v, p):
 
 
 @pytest.mark.parametrize("method", ["newton", "lbfgs"])
-def test_pitfall_18_the_fit_backs_off_from_a_model_that_diverges(method):
+def test_the_fit_backs_off_from_a_model_that_diverges(method):
     pde = line(bratu, load=fi.Scalar(0.5, scale=10))
     with pytest.raises(fi.SolveError, match="forward solve of step 0"):
         pde.solve(load=3.6)  # there is no solution beyond 3.514

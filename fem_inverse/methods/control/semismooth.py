@@ -40,19 +40,22 @@ PATIENCE = 5
 
 
 class SemismoothSearch(AllAtOnceSearch):
-    """Full Newton steps, with a step of SQP whenever they fail or get lost.
+    """Full Newton steps, with steps of SQP whenever they fail or get lost.
 
     Attributes:
         anchor: The unknowns that the last such step led to, or the start.
         best, least: The unknowns with the least residual since then, and that residual.
         stale: The number of steps since it was found.
+        safe_steps: The number of steps of SQP to take the next time.
+        first_gain: The estimated gain at the start, which later ones are relative to.
     """
 
-    loosest, order = SQPSearch.loosest, SQPSearch.order
+    accuracy = SQPSearch.accuracy
+    safe_steps, first_gain, guessed = 1, 0.0, False
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
-        self.direction, self.largest_gain = NewtonCG(self.objective, self.memory, False), 1e-300
+        self.direction = NewtonCG(self.objective, self.memory, gauss_newton=False)
 
     def start(self, x: Array) -> KKTPoint:
         self.anchor = self.best = x = self.space.clip(x)
@@ -60,6 +63,7 @@ class SemismoothSearch(AllAtOnceSearch):
         try:
             return self.form.at(x, self.form.start(x, solve=True))
         except SolveError:  # The model need not have a solution for the first control.
+            self.guessed = True
             return super().start(x)
 
     def resume(self, x: Array, memory: Memory) -> KKTPoint:
@@ -76,24 +80,23 @@ class SemismoothSearch(AllAtOnceSearch):
 
     def step(self, point: KKTPoint, accuracy: float) -> Outcome:
         gain, _, state, bounds = self.left
-        self.largest_gain, self.stale = max(self.largest_gain, gain), self.stale + 1
-        if (
-            residual := math.hypot(math.sqrt(abs(gain) / self.largest_gain), state, bounds)
-        ) < self.least:
+        # Guessed states that fit the target have no gradient to measure later ones by.
+        self.first_gain = self.first_gain or (0.0 if self.guessed else abs(gain))
+        self.stale, self.guessed = self.stale + 1, False
+        fallen = math.sqrt(abs(gain) / self.first_gain) if self.first_gain else np.inf
+        if (residual := math.hypot(fallen, state, bounds)) < self.least:
             self.least, self.best, self.stale = residual, point.x, 0
         if self.stale < PATIENCE:
-            with suppress(SolveError):
+            with suppress(SolveError), np.errstate(all="ignore"):
                 if (trial := self._newton_step(point, accuracy)) is not None:
                     return Outcome(trial, 1.0)
-        outcome, search = Outcome(), SQPSearch(self.objective)
+        # Each time takes twice as many safe steps, so that at worst the method becomes SQP.
+        self.safe_steps *= 2
         if (solved := self.cheapest(self.anchor, self.best, point.x)) is not None:
-            search.memory.exact = True
-            while outcome.point is None and (outcome.distance is None or search.recover()):
-                search.examine(solved)
-                outcome = search.step(solved, 0.03)
-        if outcome.point is None:
-            return outcome._replace(distance=self.left)
-        return Outcome(self.start(outcome.point.x), outcome.fraction)
+            safe = iterate(SQPSearch(self.objective), solved, Stopping(1e-8, self.safe_steps // 2))
+            if len(safe.history) > 1:
+                return Outcome(self.start(safe.point.x), safe.history[-1].fraction)
+        return Outcome(distance=self.left)
 
     def recover(self) -> bool:
         return False

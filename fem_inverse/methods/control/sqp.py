@@ -11,7 +11,7 @@ from fem_inverse.optimize.fit import first_vector
 from fem_inverse.optimize.reduced import LineSearch
 from fem_inverse.optimize.search import Outcome
 from fem_inverse.optimize.stopping import Stopping
-from fem_inverse.problem.objective import Point
+from fem_inverse.problem.objective import Objective, Point
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results.run import Run
 from fem_inverse.spaces import Array
@@ -26,10 +26,14 @@ branch of solutions ends there."""
 class SQPSearch(LineSearch):
     """The line search with the full Hessian from the first step on, and from any start."""
 
-    loosest, order = 0.1, 1.0
+    def __init__(self, objective: Objective, method: str = "newton") -> None:
+        super().__init__(objective, method)
+        self.memory.exact = method == "newton"
+
+    def accuracy(self, fallen: float, residual: float) -> float:
+        return min(0.1, residual)  # This gives quadratic convergence.
 
     def start(self, x: Array) -> Point:
-        self.memory.exact = not self.direction.gauss_newton
         return self.objective.at(x)
 
     def step(self, point: Point, accuracy: float) -> Outcome:

@@ -9,7 +9,7 @@ import numpy as np
 from fem_inverse.optimize.active_set import advance
 from fem_inverse.optimize.all_at_once import AllAtOnce, KKTPoint
 from fem_inverse.optimize.merit import consistent_states
-from fem_inverse.optimize.scaling import field_scale, magnitude, scalar_metric
+from fem_inverse.optimize.scaling import magnitude, typical_metric
 from fem_inverse.problem.objective import Point, is_few, small_blocks, unit_vectors
 from fem_inverse.problem.problem import Problem
 from fem_inverse.spaces import Array, Mask, Space
@@ -127,10 +127,7 @@ class Node:
             units = unit_vectors(space, small := small_blocks(space))
             diagonal = (units * term.hessian(units, False)).sum(axis=0) if small else 0 * self.x
             cost = max(magnitude(program.problem, self.value), 1.0)  # A likelihood has no units.
-            program.weights = scalar_metric(space, self.x, diagonal, cost)
-            for name, part in space.slices.items():
-                if space.blocks[name].distributed and not program.problem.parameters[name].log:
-                    program.weights[part] /= field_scale(term.point, name, cost) ** 2
+            program.weights = typical_metric(program.problem, term.point, diagonal, cost)
         return program.weights
 
     @cached_property

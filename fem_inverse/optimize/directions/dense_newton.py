@@ -13,6 +13,11 @@ from fem_inverse.spaces import Array, Mask
 
 from .direction import FIRST_RADIUS, Direction, Proposal, Step
 
+SAME_HESSIAN = 1e-3
+"""After a step that changes no unknown by more than this, the last Hessian serves for estimates. So
+the last iterate needs none of its own."""
+LEAST_DAMPING = -150
+"""The logarithm of the least damping that is tried, relative to one that is surely enough."""
 INDEFINITE = -1e-11
 """An eigenvalue of a Hessian with a unit diagonal is truly negative if it lies below this."""
 
@@ -29,8 +34,14 @@ def _solve(matrix: Array, rhs: Array, free: Mask | None) -> Array:
 class DenseNewton(Direction):
     """Newton's step, or that of Gauss-Newton while the full Hessian is off or is not positive."""
 
+    _hessian: Array | None = None
+
     def refresh(self, point: Point) -> bool:
-        return False  # Each proposal is made from the Hessian at its own point.
+        return False  # Each proposal is made from a Hessian that holds at its point.
+
+    def forget(self) -> bool:
+        self._hessian = None
+        return super().forget()
 
     def _length(self, step: Array) -> float:
         return float(np.sqrt(self.memory.metric * step @ step))
@@ -41,6 +52,8 @@ class DenseNewton(Direction):
         length = self._length(step)
         memory.radius = max(memory.radius, 3 * length) if fraction == 1 else 1.5 * length
         memory.flattening = bool(before.gradient @ step / 2 < after.gradient @ step <= 0)
+        if self.distance(before, step).change > SAME_HESSIAN:
+            self._hessian = None
 
     def _positive_hessian(self, point: Point, free: Mask) -> Array:
         """The Hessian, made positive on the free entries. It also sets the memory's scales."""
@@ -64,10 +77,16 @@ class DenseNewton(Direction):
         return hessian + np.diag((SINGULAR - 2 * lowest) * sizes + raised)
 
     def propose(self, point: Point) -> Proposal:
+        if (hessian := self._hessian) is None:
+            return self._afresh(point)
+        estimate = -_solve(hessian, point.gradient, ~held(self.space, point.x, point.gradient))
+        return Proposal(estimate, lambda accuracy: self._afresh(point).solve(accuracy))
+
+    def _afresh(self, point: Point) -> Proposal:
         from scipy.optimize import brentq
 
         memory, free = self.memory, ~held(self.space, point.x, point.gradient)
-        hessian = self._positive_hessian(point, free)
+        hessian = self._hessian = self._positive_hessian(point, free)
         assert memory.metric is not None
         metric = np.diag(memory.metric)
 
@@ -88,7 +107,10 @@ class DenseNewton(Direction):
             wanted = fraction * min(memory.radius, self._length(full), 0.999 * length(0))
             most = 2 * self._length(free * point.gradient / memory.metric) / wanted
             excess = lambda power: np.log(length(most * np.exp(power)) / wanted)
-            return step(most * np.exp(brentq(excess, -150, 0, xtol=0.01)))
+            with np.errstate(over="ignore", divide="ignore"):
+                crosses = excess(LEAST_DAMPING) > 0 > excess(0)
+                power = brentq(excess, LEAST_DAMPING, 0, xtol=0.01) if crosses else 0
+            return step(most * np.exp(power))
 
         full = step(0.0)
         # As the cost levels off towards an asymptote, Gauss-Newton goes on promising the same gain

@@ -4,7 +4,6 @@ The directions of each solve precondition the next ones, as in Morales and Noced
 preconditioning by limited memory quasi-Newton updating, SIAM J. Optim. 10, 2000.
 """
 
-from collections.abc import Callable
 from functools import partial
 
 import numpy as np
@@ -34,37 +33,40 @@ class NewtonCG(Direction):
             self.refresh(point)
         active = held(self.space, point.x, point.gradient)
         free = ~active if self.space.any(active) else None
-        first = self.preconditioner(point.x, free)
-
-        def plain(other: Mask | None) -> Action:
-            same = not self.space.any(active if other is None else other == active)
-            return first if same else self.preconditioner(point.x, other)
+        plain = self.preconditioner(point.x, free)
+        estimate = -self._improved(plain, free)(point.gradient)
 
         def solve(accuracy: float) -> Step:
             try:
-                return Step.along(self._solve(point, plain, accuracy, self.memory.exact))
+                return Step.along(self._solve(point, plain, estimate, accuracy, self.memory.exact))
             except _Indefinite:
-                return Step.along(self._solve(point, plain, accuracy, False))
+                return Step.along(self._solve(point, plain, None, accuracy, False))
 
-        return Proposal(-self._improved(first, free)(point.gradient), solve)
+        return Proposal(estimate, solve)
 
     def _improved(self, preconditioner: Action, free: Mask | None) -> Action:
         for conjugates in self.memory.learned:
             preconditioner = conjugates.improve(preconditioner, self.space)
         return preconditioner if free is None else lambda dual: free * preconditioner(free * dual)
 
-    def _solve(self, point: Point, plain: Callable, accuracy: float, exact: bool) -> Array:
+    def _solve(
+        self, point: Point, plain: Action, estimate: Array | None, accuracy: float, exact: bool
+    ) -> Array:
+        """The step. The first round of the active set reuses `plain` and the `estimate`."""
         space, hessian = self.space, partial(point.hessian, exact=exact)
         sizes: list[float] = []
 
         def on_face(rhs: Array, free: Mask | None) -> tuple[Array, Array]:
-            if free is not None:
-                self._drop_cut_directions(free, hessian)
-            preconditioner, relative = self._improved(base := plain(free), free), accuracy
-            if space.bounded:  # Later rounds of the active set need only the first one's accuracy.
-                sizes.append(np.sqrt(max(space.pair(rhs, preconditioner(rhs)), 1e-300)))
-                relative = min(0.5, accuracy * sizes[0] / sizes[-1])
-            found = conjugate_gradients(hessian, rhs, space, preconditioner, relative, free=free)
+            dropped = free is not None and self._drop_cut_directions(free, hessian)
+            base = self.preconditioner(point.x, free) if sizes else plain
+            improved = self._improved(base, free)
+            first = improved(rhs) if sizes or dropped or estimate is None else estimate
+            # Later rounds need only the absolute accuracy of the first.
+            sizes.append(np.sqrt(max(space.pair(rhs, first), 1e-300)))
+            relative = min(0.5, accuracy * sizes[0] / sizes[-1])
+            found = conjugate_gradients(
+                hessian, rhs, space, improved, relative, free=free, first=first
+            )
             if not found.definite and exact:
                 raise _Indefinite
             if not found.definite and not found.iterations:
@@ -74,10 +76,11 @@ class NewtonCG(Direction):
 
         return bounded_step(space, point.x, point.gradient, hessian, on_face, 2 * accuracy)
 
-    def _drop_cut_directions(self, free: Mask, hessian: Action) -> None:
+    def _drop_cut_directions(self, free: Mask, hessian: Action) -> bool:
         """Forget the directions that the active set cuts, if that gives them much curvature.
 
         Each has a curvature of one. But a cut leaves a jump, which a smooth prior finds very stiff.
+        Gives whether any were forgotten.
         """
         learned = self.memory.learned
         if cut := [c for c in learned if self.space.any(~free & c.directions.any(axis=0))]:
@@ -85,6 +88,8 @@ class NewtonCG(Direction):
             count = sum(len(c.images) for c in cut)
             if self.space.pair(hessian(lost), lost) > MAX_CURVATURE_GROWTH * count:
                 learned[:] = [c for c in learned if c not in cut]
+                return True
+        return False
 
     def _learn(self, conjugates: Conjugates) -> None:
         learned, room = self.memory.learned, min(capacity(self.space), MAX_LEARNED)

@@ -35,7 +35,7 @@ class QuasiNewton(Direction):
 
     def propose(self, point: Point) -> Proposal:
         space, free = self.space, ~held(self.space, point.x, point.gradient)
-        if not self.memory.pairs:
+        if not self.memory.pairs or self.memory.diagonal is None:
             self.refresh(point)
         fresh = self._is_fresh(point)
         if fresh and self.memory.pairs and is_few(space):

@@ -27,7 +27,7 @@ def linear_model(A, unknowns):
 
 
 @SOLVERS
-def test_pitfall_17_a_manufactured_control_converges_at_its_rate_in_level_steps(solver):
+def test_a_manufactured_control_converges_at_its_rate_in_level_steps(solver):
     errors, steps = [], []
     for n in (16, 32):
         problem, y, u = boxed(n)

@@ -1,0 +1,131 @@
+"""A fit leaves a stationary point that is no minimum, and reports an unknown that runs away."""
+
+from functools import partial
+
+import numpy as np
+import pytest
+import ufl
+from dolfinx import fem
+from support import space
+from toys import Curve, problem_of
+
+import fem_inverse as fi
+
+SENSORS = np.linspace(0.125, 0.875, 7)
+PARABOLA = SENSORS * (1 - SENSORS)  # the solution of -u'' = 2
+METHODS = ["newton", "gauss_newton", "lbfgs"]
+SOLVERS = [
+    *(partial(fi.minimize, method=method) for method in METHODS),
+    partial(fi.minimize, formulation="all_at_once"),
+    fi.sqp,
+    fi.semismooth_newton,
+]
+
+
+def heated(source, unknowns, unit=1.0, **prior):
+    V = space(1, 8)
+    unit = fem.Constant(V.mesh, unit)
+    form = lambda u, v, p: (
+        (u.dx(0) * v.dx(0) - source(*(p[n] / unit for n in unknowns)) * v) * ufl.dx
+    )
+    pde = fi.Steady(form, V, unknowns, bcs=[fi.dirichlet(V, 0.0)])
+    return fi.Problem(pde, fi.Measurements(SENSORS, PARABOLA, 1e-3), prior=prior)
+
+
+@pytest.mark.parametrize("unit", [1e-12, 1e12])
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_the_saddle_of_a_product_is_left(solver, unit):
+    unknowns, prior = {n: fi.Scalar(0.0) for n in "ab"}, dict.fromkeys("ab", fi.Normal(0, 3 * unit))
+    fit = solver(heated(lambda a, b: -a * b, unknowns, unit, **prior))
+    assert fit.converged
+    assert fit["a"] * fit["b"] / unit**2 == pytest.approx(-2, rel=1e-4)
+
+
+def test_the_saddle_of_a_scalar_times_a_field_is_left():
+    V = space(1, 8)
+    prior = {"a": fi.Normal(0, 3), "f": fi.H1(V, 0.1)}
+    fit = fi.minimize(heated(lambda a, f: a * f, {"a": fi.Scalar(0.0), "f": fi.Field(V)}, **prior))
+    assert fit.converged
+    assert fit.chi2 < 0.01
+
+
+@pytest.mark.parametrize("unit", [1e-12, 1e12])
+@pytest.mark.parametrize(
+    ("source", "expected"),
+    [
+        (abs, 2),
+        (lambda f: ufl.conditional(f > 0, f, 0.0), 2),
+        (lambda f: -ufl.min_value(f, 0.0), 2),
+        (lambda f: -(f**3), 2 ** (1 / 3)),
+    ],
+)
+def test_a_start_without_a_slope_is_left(source, expected, unit):
+    fit = fi.minimize(heated(source, {"f": fi.Scalar(0.0)}, unit))
+    assert fit.converged
+    assert abs(fit["f"]) / unit == pytest.approx(expected)
+
+
+def test_equal_starts_of_two_like_terms_part():
+    V = space(1, 8)
+    x = ufl.SpatialCoordinate(V.mesh)[0]
+    form = lambda u, v, p: (u - ufl.exp(-p.k[0] * x) - ufl.exp(-p.k[1] * x)) * v * ufl.dx(degree=4)
+    pde = fi.Steady(form, V, {"k": fi.Scalar([2.0, 2.0], log=True)})
+    data = fi.Measurements(SENSORS, pde.predict(fi.Points(SENSORS), k=[1.0, 5.0]), 1e-3)
+    fit = fi.minimize(fi.Problem(pde, data))
+    assert fit.converged
+    assert sorted(fit["k"]) == pytest.approx([1, 5])
+
+
+@pytest.mark.parametrize("method", METHODS)
+@pytest.mark.parametrize(("log", "power"), [(True, -1), (True, 1), (False, -1)])
+@pytest.mark.parametrize("unit", [1e-12, 1e12])
+def test_an_unknown_that_runs_away_is_named_with_its_direction(method, log, power, unit):
+    t = np.linspace(0, 1, 5)  # The readings fall with t, which no positive c can give.
+    curve = lambda a, c: a + (c / unit) ** power * t
+    slopes = lambda a, c: np.column_stack([1 + 0 * t, power * (c / unit) ** power / c * t])
+    c = fi.Scalar(unit, log=log, bounds=(None if log else unit / 2, None))
+    model = Curve(curve, slopes, {"a": fi.Scalar(0.5), "c": c}, 5)
+    with pytest.warns(fi.ConvergenceWarning, match="'c' " + ("grows" if power < 0 else "falls")):
+        fit = fi.minimize(problem_of(model, 1 - 0.1 * t, 0.1), method=method)
+    assert fit.runaways == (("c", 0, -power),)
+    assert [doubt.kind for doubt in fit.doubts] == ["runaway"]
+    assert fit["a"] == pytest.approx(0.95, rel=1e-5)
+
+
+def test_unknowns_that_run_away_together_are_both_named(folder):
+    s = np.linspace(1, 5, 5)  # The readings bend upwards, so only the ratio of v and k matters.
+    slopes = lambda v, k: np.column_stack([s / (k + s), -v * s / (k + s) ** 2])
+    unknowns = {name: fi.Scalar(2.0, log=True) for name in "vk"}
+    problem = problem_of(Curve(lambda v, k: v * s / (k + s), slopes, unknowns, 5), s**1.1, 0.1)
+    with pytest.warns(fi.ConvergenceWarning):
+        fit = fi.minimize(problem)
+    assert fit.runaways == (("v", 0, 1), ("k", 0, 1))
+    assert fit["v"] / fit["k"] == pytest.approx(s**1.1 @ s / (s @ s), rel=1e-5)
+    assert fi.load(fi.save(fit, folder / "fit.h5"), problem).runaways == fit.runaways
+
+
+def test_a_long_way_to_a_minimum_or_into_a_level_valley_is_no_runaway():
+    unknowns = {name: fi.Scalar(1e-6, log=True) for name in "ab"}
+    product = Curve(lambda a, b: [a * b] * 2, lambda a, b: [[b, a]] * 2, unknowns, 2)
+    for problem in (problem_of(m, [1.0, 1.2], 0.1) for m in (product, product.fix(b=1.0))):
+        fit = fi.minimize(problem)
+        assert fit.converged
+        assert np.prod(list(fit.values.values())) == pytest.approx(1.1)
+
+
+@pytest.mark.parametrize("method", METHODS)
+def test_a_scalar_that_runs_away_beside_a_field_is_named(method):
+    V = space(1, 8)  # The prior is glad of any source that the scalar does not take away.
+    unknowns = {"c": fi.Scalar(1.0, log=True), "f": fi.Field(V)}
+    problem = heated(lambda c, f: f - c, unknowns, f=fi.H1(V, 1.0))
+    with pytest.warns(fi.ConvergenceWarning, match="'c' falls to zero"):
+        fit = fi.minimize(problem, method=method)
+    assert fit.runaways == (("c", 0, -1),)
+    assert fit.cost == pytest.approx(fi.minimize(problem.fix(c=1e-30)).cost, rel=1e-7)
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_an_exact_fit_at_zero_has_converged(solver):
+    fit = solver(heated(lambda a: 2 + ufl.sin(a), {"a": fi.Scalar(0.3)}))
+    assert fit.converged
+    assert abs(fit["a"]) < 1e-10
