@@ -111,7 +111,7 @@ def _datasets(
         if block is None or block.labels is None:
             yield f"arrays/{number}", array
             continue
-        shares = {
+        shares: dict[str, np.ndarray] = {
             f"arrays/{number}": change_basis(array, block.frame and block.frame(), role, True)
         }
         if id(block) not in labelled:

@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, fields, replace
+from dataclasses import asdict, dataclass, fields, replace
 
 from .records import stored
 
@@ -36,10 +36,9 @@ TOTAL = Counts()
 @contextmanager
 def count() -> Iterator[Counts]:
     """Count the work in a `with` block. The counts are filled in when it ends."""
-    before = {field.name: getattr(TOTAL, field.name) for field in fields(TOTAL)}
-    counts = Counts()
+    before, counts = TOTAL.copy(), Counts()
     try:
         yield counts
     finally:
-        for name, start in before.items():
-            setattr(counts, name, getattr(TOTAL, name) - start)
+        for name, value in asdict(TOTAL - before).items():
+            setattr(counts, name, value)

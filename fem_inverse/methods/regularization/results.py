@@ -63,7 +63,8 @@ class WeightChoice(Result):
         return self.values[name]
 
     def lines(self) -> list[str]:
-        outcome = "weight" if self.converged else "NO WEIGHT FOUND, stopped at"
+        unmet = any(doubt.kind == "no_weight" for doubt in self.doubts)
+        outcome = "NO WEIGHT FOUND, stopped at" if unmet else "weight"
         return [
             f"{outcome} {self.weight:.4g} by the rule {self.rule}",
             f"residual  {self.residual:.5g}",
@@ -83,7 +84,7 @@ class WeightChoice(Result):
         panels = plot.field_panels(self.problem, {"{}": self.problem.natural.at(self.x).value})
         if self.rule != "self_consistent" and len(self.path):
             panels += [self._search, partial(_l_curve, table=self.path, mark=self)]
-        else:
+        elif len(self.path) or not panels:
             weights = list(self.path.get("weight", [self.weight]))
             panels.append(partial(plot.convergence, norms=weights, label="weight"))
         return panels

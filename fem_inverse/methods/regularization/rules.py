@@ -111,8 +111,8 @@ class WeightSearch:
         """α, where the squared singular values fall like k^-α."""
         if self.rule.decay is not None:
             return self.rule.decay
-        unknowns: list[Any] = [self.family.problem.parameters[n] for n in self.family.names]
-        dimensions = {p.space.mesh.topology.dim for p in unknowns if hasattr(p, "space")}
+        spaces = [self.family.problem.parameters[name].space for name in self.family.names]
+        dimensions = {V.mesh.topology.dim for V in spaces if V is not None}
         if len(dimensions) != 1:
             raise ValueError(
                 "This rule needs decay=α, where the squared singular values fall like k^-α. Only "
