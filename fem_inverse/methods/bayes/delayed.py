@@ -22,10 +22,9 @@ class DelayedAcceptance(TransitionKernel):
     def __init__(
         self, target: TargetDensity, inner: TransitionKernel, subchain: int | None
     ) -> None:
-        subchain = subchain or inner.subchain
-        self.target, self.inner, self.subchain = target, inner, subchain
+        self.target, self.inner, self.subchain = target, inner, subchain or inner.subchain
         self.acceptance, self.largest = inner.acceptance, inner.largest
-        self.batch, self.pace = max(1, inner.batch // subchain), min(inner.pace, 100)
+        self.batch, self.pace = max(1, inner.batch // self.subchain), min(inner.pace, 100)
 
     @property
     def targets(self) -> list[TargetDensity]:

@@ -19,10 +19,11 @@ CONSTANT_POTENTIAL = 1e-9
 def diagnose(draws: Array, labels: list[str]) -> Any:
     """The table of a Posterior, from an array of chains, steps and quantities."""
     import pandas as pd
-    from arviz_stats.base import array_stats
+    from arviz_stats.base import array_stats as arviz
+    from scipy import special, stats
 
     columns = np.ascontiguousarray(np.moveaxis(draws, -1, 0))
-    flat, half = columns.reshape(len(labels), -1), draws.shape[1] // 2
+    flat = columns.reshape(len(labels), -1)
     stuck = np.ptp(columns, axis=2).min(axis=1) == 0
     low, median, high = np.quantile(flat, [0.025, 0.5, 0.975], axis=1)
     table = {"mean": flat.mean(axis=1), "std": flat.std(axis=1, ddof=1)}
@@ -30,11 +31,15 @@ def diagnose(draws: Array, labels: list[str]) -> Any:
     with np.errstate(all="ignore"):
         # ArviZ takes draws that differ by less than 1e-15 for constant, whatever their unit.
         columns = columns / np.where(stuck, 1.0, table["std"])[:, None, None]
+        # Ranking is most of the work, so R-hat and the effective size share the normal scores.
+        scores = special.ndtri((stats.rankdata(flat, axis=1) - 3 / 8) / (flat.shape[1] + 1 / 4))
         # A single chain is judged by its halves.
-        several = columns if len(draws) > 1 else columns[..., : 2 * half].reshape(-1, 2, half)
-        r_hat = np.nan_to_num(array_stats.rhat(several), nan=np.inf)
-        table["mcse"] = np.where(stuck, np.nan, table["std"] * array_stats.mcse(columns))
-        table["ess"] = np.where(stuck, 0.0, np.nan_to_num(array_stats.ess(columns)))
+        shape = columns.shape if len(draws) > 1 else (len(labels), 2, draws.shape[1] // 2)
+        scores, raw = (a[:, : shape[1] * shape[2]].reshape(shape) for a in (scores, flat))
+        bulk, tails = (arviz.rhat(a, method=m) for a, m in ((scores, "split"), (raw, "folded")))
+        r_hat = np.nan_to_num(np.fmax(bulk, tails), nan=np.inf)
+        table["mcse"] = np.where(stuck, np.nan, table["std"] * arviz.mcse(columns))
+        table["ess"] = np.where(stuck, 0.0, np.nan_to_num(arviz.ess(scores, method="mean")))
     return pd.DataFrame(table | {"r_hat": np.where(stuck, np.inf, r_hat)}, index=labels)
 
 

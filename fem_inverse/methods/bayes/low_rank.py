@@ -103,8 +103,8 @@ def curvatures(objective: Objective, point: Point) -> dict[str, Array]:
     """The Hessian's diagonal for each unknown that has to be lent a Gaussian prior."""
     space, found = objective.space, {}
     for name, block in space.blocks.items():
-        prior, own = objective.prior.get(name), Space(space.comm, {name: block})
-        gaussian = prior is not None and prior.quadratic
+        prior: Any = objective.prior.get(name)
+        gaussian, own = prior is not None and prior.quadratic, Space(space.comm, {name: block})
         if not (gaussian or own.replicated):
             raise ValueError(
                 f"This method needs a Gaussian prior for the field {name!r}, such as Matern."
@@ -112,7 +112,7 @@ def curvatures(objective: Objective, point: Point) -> dict[str, Array]:
         if not gaussian or is_few(own):
             part = space.slices[name]
             hessian = lambda rows: point.gauss_newton(space.join({name: rows}, len(rows)))[:, part]  # noqa: B023
-            entries = diagonal(hessian, own)
+            entries: Any = diagonal(hessian, own)
             ratios = entries * GaussianMeasure(prior, own).variance() if gaussian else np.inf
             if np.max(ratios) > MAX_DATA_TO_PRIOR:
                 found[name] = np.where(entries > 0, entries, block.weights)

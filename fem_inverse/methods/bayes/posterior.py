@@ -75,8 +75,8 @@ class Posterior(Result):
                 which = f"{count} of {chains.tally[stage + 'proposed']} {stage}proposals"
                 causes.append((event, f"{which} {EVENTS[event]}"))
         doubts = tuple(Doubt(kind, message, "sample") for kind, message in causes)
-        states = sum(chains.moments[1:], chains.moments[0]), np.concatenate(chains.snapshots)
-        effort = chains.tuning.step, chains.tally, chains.work, runner.key
+        states: Any = sum(chains.moments[1:], chains.moments[0]), np.concatenate(chains.snapshots)
+        effort: Any = chains.tuning.step, chains.tally, chains.work, runner.key
         return cls(problem, method, table, draws, *states, *effort, doubts=doubts, checked=figures)
 
     @property

@@ -78,13 +78,13 @@ def sample(
         checkpoint: A folder in which to keep the chains, and from which to resume or extend them.
     """
     if isinstance(problem, Fit):
-        problem, start = problem.problem, problem.x if start is None else start
+        start, problem = problem.x if start is None else start, problem.problem
     _check_problems(problem, coarse)
     if coarse is None and subchain is not None:
         raise ValueError("subchain is for delayed acceptance. Give coarse= too.")
     if (given := isinstance(start, list)) and len(start) != chains:
         raise ValueError(f"start has {len(start)} entries for {chains} chains.")
-    starts = np.array([problem.vector(x) for x in (start if given else [start])])
+    starts = np.array([problem.vector(x) for x in (start if isinstance(start, list) else [start])])
     method = method or default_method(TargetDensity(coarse or problem), starts[0])
     entropy = np.random.default_rng(seed).integers(2**32, size=4).tolist()
     tuning: dict = {

@@ -47,7 +47,7 @@ class TargetDensity(Objective):
             space, real_line(space), lambda x: space.pair(x, slope[None]), lambda w: w * slope
         )
         super().__init__(Sum([jacobian, problem.cost]), problem.prior)
-        self._priors = [(space.slices[n], law) for n, law in laws.items() if law.prior is not None]
+        self._priors = [(space.slices[n], p, laws[n].space) for n, p in problem.prior.items()]
 
     def potentials(self, points: Array) -> Array:
         """The potential at each row: infinite outside the support, and NaN where a solve fails."""
@@ -64,16 +64,15 @@ class TargetDensity(Objective):
         self.work[self.label + "evaluations"] += len(points)
         found = self.problem.likelihood.values(points)[:, 0] + space.pair(points, self._jacobian)
         found[np.isinf(found)] = np.nan
-        for part, law in self._priors:
-            found += law.prior.costs(points[:, part], law.space)
+        for part, prior, block in self._priors:
+            found += prior.costs(points[:, part], block)
         found[found == -np.inf] = np.inf  # a pole of a prior has no mass, but would hold the chain
         return found
 
     def gradient(self, x: Array) -> tuple[float, Array]:
         """The potential and its gradient, or NaN where a solve fails."""
         self.poll()
-        self.work[self.label + "evaluations"] += 1
-        self.work[self.label + "gradients"] += 1
+        self.work.update(self.label + kind for kind in ("evaluations", "gradients"))
         try:
             point = self.at(x)
             return point.value, point.gradient

@@ -14,6 +14,7 @@ from toys import CENTRE, COVARIANCE, Curve, Linear, gaussian, problem_of
 import fem_inverse as fi
 from fem_inverse.methods.bayes.centre import centre
 from fem_inverse.methods.bayes.chains import RunningMoments
+from fem_inverse.methods.bayes.diagnostics import diagnose
 from fem_inverse.methods.bayes.samplers import default_method
 from fem_inverse.methods.bayes.target import TargetDensity
 from fem_inverse.methods.bayes.warp import Warp
@@ -312,6 +313,18 @@ def test_chains_in_different_modes_are_not_converged():
 def test_bad_requests_are_refused(options, error, message):
     with pytest.raises(error, match=message):
         fi.sample(gaussian(), **options)
+
+
+@pytest.mark.parametrize("unit", [1.0, 1e-20])
+def test_the_diagnostics_are_arviz_defaults_in_any_unit(unit):
+    from arviz_stats.base import array_stats
+
+    draws = np.random.default_rng(0).gamma(2, size=(3, 100, 4)).repeat(2, axis=1)
+    draws[0] *= [1, 1.2, 2, 1]
+    table, columns = diagnose(unit * draws, list("abcd")), np.moveaxis(draws, -1, 0)
+    assert table.ess.to_numpy() == pytest.approx(array_stats.ess(columns))
+    assert table.r_hat.to_numpy() == pytest.approx(array_stats.rhat(columns), rel=1e-4)
+    assert table.mcse.to_numpy() / unit == pytest.approx(array_stats.mcse(columns))
 
 
 @given(st.integers(0, 99), st.integers(1, 29))
