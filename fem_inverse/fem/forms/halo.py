@@ -100,6 +100,8 @@ def send_to_owners(V: fem.FunctionSpace, entries: Indices, *data: np.ndarray) ->
         The records of this rank's entries from all ranks: their entries, then each array of data.
     """
     comm, index_map, width = V.mesh.comm, V.dofmap.index_map, V.dofmap.index_map_bs
+    if comm.size == 1:
+        return [entries, *data]
     ghost = entries >= index_map.size_local * width
     node, component = np.divmod(entries[ghost] - index_map.size_local * width, width)
     owners = index_map.owners[node]

@@ -85,31 +85,36 @@ def _is_refined(mesh: Mesh, given: Indices, vertices: Indices) -> bool:
     It lists the children of a cell together, and numbers the midpoint of an edge after the two
     ends. A mesh that is mistaken for a refined one is merely put in order by position.
     """
-    comm, owned = mesh.comm, slice(mesh.topology.index_map(mesh.topology.dim).size_local)
-    given, vertices = given[owned], vertices[owned]
-    cells = [given, mesh.geometry.input_global_indices[vertices], mesh.geometry.x[vertices]]
+    comm, cells = mesh.comm, mesh.topology.index_map(mesh.topology.dim)
+    order = given[: cells.size_local].argsort(kind="stable")
+    vertices, x = np.ascontiguousarray(vertices.take(order, 0).T), mesh.geometry.x
+    # Two skew projections of each position, as one complex number, stand in for its coordinates.
+    keys = x @ _SKEW + 1j * (x @ _SKEW[::-1])
+    arrays = [given[order], mesh.geometry.input_global_indices.take(vertices), keys.take(vertices)]
     if comm.size > 1:
-        home = given // _RUN % comm.size
-        received = comm.alltoall([[a[home == rank] for a in cells] for rank in range(comm.size)])
-        cells = [np.concatenate(parts) for parts in zip(*received, strict=True)]
-    number, nodes, x = cells
-    order, newest = number.argsort(), nodes.max(axis=1)
+        home = arrays[0] // _RUN % comm.size
+        shares = [[array[..., home == rank] for array in arrays] for rank in range(comm.size)]
+        arrays = [np.hstack(parts) for parts in zip(*comm.alltoall(shares), strict=True)]
+        order = arrays[0].argsort(kind="stable")
+        arrays = [array.take(order, -1) for array in arrays]
+    number, nodes, keys = arrays
+    newest = nodes.max(axis=0)
     # DOLFINx's own squares with crossed diagonals look refined: each four cells share a new node.
-    lags = np.concatenate(comm.allgather(np.unique(newest - number // 4)[:2]))
-    if np.ptp(lags) == 0 and mesh.topology.index_map(mesh.topology.dim).size_global > 3:
+    lags = newest - number // 4
+    extremes = comm.allgather([lags.min(), lags.max()] if len(lags) else [])
+    if np.ptp(np.concatenate(extremes)) == 0 and cells.size_global > 3:
         return False
-    paired = number[order[1:]] % _RUN > 0
-    first, second = order[:-1][paired], order[1:][paired]
-    older = nodes[second] < newest[first, None]
-    sharing = (nodes[second] == newest[first, None]).any(axis=1)
-    first, second, older = first[sharing], second[sharing], older[sharing]
-    middle = x[first, nodes[first].argmax(axis=1)][:, None]
-    a, b = (x[first] - middle) @ _SKEW, (x[second] - middle) @ _SKEW
-    opposite = np.abs(a[:, :, None] + b[:, None]) < _ROUNDING * np.abs(a[:, :, None])
-    pair, i, j = np.nonzero(opposite & older[:, None])
-    a, b = x[first[pair], i] - middle[pair, 0], x[second[pair], j] - middle[pair, 0]
-    bisected = np.abs(a + b).max(axis=1) < _ROUNDING * np.abs(a).max(axis=1)
-    return comm.allreduce(bool(bisected.any()), MPI.LOR)
+    # Is the newest vertex of a cell midway between another of its own and an older one of the next?
+    middle = (keys * (nodes == newest)).sum(axis=0)[:-1]
+    paired = (number[1:] % _RUN > 0) & (nodes[:, 1:] == newest[:-1]).any(axis=0)
+    found = False
+    for here in keys[:, :-1] - middle:
+        mirrored, rounding = middle - here, _ROUNDING * np.abs(here.real)
+        for there, node in zip(keys[:, 1:], nodes[:, 1:], strict=True):
+            near = np.flatnonzero(np.abs(there.real - mirrored.real) < rounding)
+            near = near[paired[near] & (node[near] < newest[near])]
+            found |= (np.abs(there[near] - mirrored[near]) < _ROUNDING * np.abs(here[near])).any()
+    return comm.allreduce(bool(found), MPI.LOR)
 
 
 def reorder_points(mesh: Mesh, axes: Indices, X: Array) -> Array:
