@@ -105,9 +105,9 @@ CASES = {
     "pareto front": (
         "scalars",
         partial(fi.pareto_front, conditions=CONDITIONS, weights=[0.1, 0.5], scenarios=3),
-        lambda r: 0,
+        lambda r: r.means[0],
     ),
-    "comparison": ("scalars", compare, lambda r: 0),
+    "comparison": ("scalars", compare, lambda r: r.costs.sum()),
     "runs": ("scalars", explore, lambda r: r.estimate(MEAN)["k"]),
     "subspace": (
         "field",
@@ -116,7 +116,7 @@ CASES = {
     ),
     "control": ("bounded", fi.sqp, total),
     "nonsmooth control": ("kinked", fi.nonsmooth_descent, total),
-    "check": ("scalars", partial(fi.check_derivatives, show=False), lambda r: r.passed),
+    "check": ("scalars", partial(fi.check_derivatives, show=False), lambda r: r.remainders[0, 0]),
 }
 CHECKPOINTED = [
     "multistart",

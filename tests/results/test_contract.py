@@ -40,7 +40,8 @@ def test_a_result_keeps_the_contract(name, folder):
     pd.testing.assert_frame_equal(again.to_frame(), table, check_index_type=False)
 
     figure = doubted.plot()
-    assert (figure is not None) == (COMM.rank == 0)
+    # A prediction is a few plain numbers, which each rank may draw on its own.
+    assert (figure is not None) == (COMM.rank == 0 or name == "prediction")
     if figure is not None:
         from matplotlib import pyplot
 
