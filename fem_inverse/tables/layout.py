@@ -4,6 +4,7 @@ import csv
 import re
 from collections.abc import Mapping
 from dataclasses import dataclass, field, replace
+from itertools import pairwise
 
 from .dates import parts
 from .headers import Column, is_unit, match
@@ -67,6 +68,11 @@ def is_number(cell: str) -> bool:
     return _NUMBER.fullmatch(cell) is not None
 
 
+def is_value(cell: str) -> bool:
+    """Whether a cell is a number, a date or a clock time."""
+    return is_number(cell) or any(parts(cell))
+
+
 def _numbers(
     row: list[str], layout: Layout, columns: Mapping[str, Column], every: bool
 ) -> list[bool]:
@@ -85,12 +91,26 @@ def _numbers(
 def _is_subheading(row: list[str], layout: Layout) -> bool:
     """Whether a row right under the header describes the columns, as units or "Avg" do."""
     cells = [cell for cell in row if cell.casefold() not in MISSING]
-    if all(map(is_unit, cells)):
-        return True
+    if not layout.header or all(map(is_unit, cells)):
+        return bool(layout.header)
+    if not layout.by_name and any(map(is_number, layout.header)):
+        return False  # that was a line about the instrument, and this is the header
     wanted = ["".join(row[places[0] :][:1]) for places in layout.candidates.values() if places]
     has_gap = any(cell and cell.casefold() in MISSING - _DASHES for cell in wanted)
     has_number = any(_FREE_NUMBER.search(cell) for cell in cells if not is_unit(cell))
     return len(row) == len(layout.header) and not (has_gap or has_number)
+
+
+def _heads_numbers(row: list[str], layout: Layout, following: str) -> bool:
+    """Whether a row such as "time, 0.1, 0.2" is a header, although most of its cells are numbers.
+
+    It is if no header of its width came before, and it has a word above a number or a date.
+    """
+    if len(row) == len(layout.header) or not row[0][:1].isalpha() or row[0].casefold() in MISSING:
+        return False
+    return (
+        bool(following) and is_value(split(following, layout.separator)[0]) and not is_value(row[0])
+    )
 
 
 def _names(line: str, separator: str, following: str) -> list[str]:
@@ -101,6 +121,10 @@ def _names(line: str, separator: str, following: str) -> list[str]:
     quoted = line.startswith('"') and following.startswith('"') and not following.endswith('"')
     if quoted and len(cells) == len(names) + 1 and cells[-1]:
         return ["", *names]
+    kinds = list(map(parts, cells)) if separator == " " and len(cells) == len(names) + 1 else []
+    for place, pair in enumerate(pairwise(kinds), 1):
+        if pair == ((True, False), (False, True)):  # one name for a date and its clock time
+            return [*names[:place], "", *names[place:]]
     others = (re.split(mark, line.strip()) for mark in _BETWEEN_NAMES.get(separator, []))
     fitting = [other for other in others if len(other) == len(cells) > 1]
     if fitting and (len(names) > len(cells) or (separator == " " and names[0].endswith(","))):
@@ -132,28 +156,22 @@ def _scan(
         line = line[comment.end() :] if comment else line
         row = split(line, separator)
         if all(cell.casefold() in MISSING for cell in row):
-            if layout and index == layout.start and len(row) > 1 and set(row) <= _DASHES:
-                layout = replace(
-                    layout, start=index + 1
-                )  # a rule, or units of which there are none
+            ruled = len(row) > 1 and any(row) and set(row) <= {"", *_DASHES}
+            if layout and index == layout.start and ruled:  # a rule, or a row of no units
+                layout = replace(layout, start=index + 1)
             continue
-        if layout and not comment:
+        if layout and not comment and not _heads_numbers(row, layout, following[index]):
             needed = _numbers(row, layout, columns, every=False)
             if all(needed) and (needed or (layout.header and not is_unit(row[-1]))):
                 return layout, row
-            if not by_name and (any(needed) or is_number(row[0]) or any(parts(row[0]))):
+            if not by_name and (any(needed) or is_value(row[0])):
                 continue  # a row with a gap or a typing error, which is no header
         header = _names(line, separator, following[index])
         found = match(header, columns)
         complete = all(found[key] for key, column in columns.items() if column.required)
         better = complete and (not layout or _count(found) > _count(layout.candidates))
-        under = layout and layout.header and index == layout.start and not comment
-        if (
-            layout
-            and under
-            and not (better or (complete and by_name))
-            and _is_subheading(row, layout)
-        ):
+        under = not (comment or better or (complete and by_name))
+        if layout and under and index == layout.start and _is_subheading(row, layout):
             aligned = separator != " " or len(row) == len(layout.header)
             units = layout.units or (row if aligned and any(map(is_unit, row)) else [])
             layout = replace(layout, start=index + 1, units=units)
@@ -163,17 +181,31 @@ def _scan(
     return layout, []
 
 
+def _first_line(
+    lines: list[str], following: list[str], separator: str, columns: Mapping[str, Column]
+) -> tuple[Layout | None, list[str]]:
+    """As `_scan`, for a table whose header is its first line."""
+    found = match(header := split(lines[0], separator), columns)
+    complete = all(found[key] for key, column in columns.items() if column.required)
+    return Layout(separator, header, 1, found) if complete else None, []
+
+
 def _count(found: dict[str, list[int]]) -> int:
     return sum(map(bool, found.values()))
 
 
 def find_layout(
-    lines: list[str], columns: Mapping[str, Column], separators: tuple[str, ...]
+    lines: list[str], columns: Mapping[str, Column], separators: tuple[str, ...], headed: bool
 ) -> Layout:
-    """The layout under which most wanted cells are numbers, with one place at most per column."""
+    """The layout under which most wanted cells are numbers, with one place at most per column.
+
+    Args:
+        headed: The first line is known to be the header, whatever it holds.
+    """
     options, following = [], _following_rows(lines)
     for separator in separators:
-        layout, row = _scan(lines, following, separator, columns)
+        scan = _first_line if headed else _scan
+        layout, row = scan(lines, following, separator, columns)
         if layout is not None:
             numbers = sum(_numbers(row, layout, columns, every=True))
             # Between commas, "1,5 2,5" would have a number in its first and its last cell.

@@ -1,5 +1,6 @@
 """Tables of measurements, with a row for each reading or a column for each sensor."""
 
+import re
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from typing import Any
@@ -25,6 +26,7 @@ _READINGS = {
     "experiment": "experiment experiment_id",
     "sensor": "sensor sensor_id",
 }
+_MULTIPLE_OF_SIGMA = r"k_?=_?[2-9]|[2-9]_?(σ|sigma|sd)"  # an expanded uncertainty
 _SAME_UNIT_AS = {"sigma": "value", "y": "x", "z": "x"}
 
 
@@ -152,7 +154,8 @@ def _one_sensor(
     for key, other in _SAME_UNIT_AS.items():
         if key not in units or other not in units or units[key] == units[other]:
             continue
-        if "%" in units[key] or (units[key] and units[other] and key not in factors):
+        differs = (units[key] and units[other]) or re.match(_MULTIPLE_OF_SIGMA, units[key])
+        if "%" in units[key] or (differs and key not in factors):
             raise ValueError(
                 f"{table.source}: the columns {headers[other]!r} and {headers[key]!r} must have "
                 f"the same unit. Convert one in the table, or with factors={{{key!r}: ...}} unless "

@@ -9,8 +9,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from .dates import parts
-from .layout import COMMENT, REMARK, Layout, is_number, split
+from .layout import COMMENT, REMARK, Layout, is_number, is_value, split
 
 if TYPE_CHECKING:
     import pandas as pd
@@ -36,7 +35,7 @@ def without_comments(rows: list[str], layout: Layout, numeric: list[int]) -> lis
         if _is_other_header(cells, layout.header):
             raise ValueError(f"line {line} starts another table. Give each table its own file.")
         cells = split(rows[i], separator)
-        complete = all(place < len(cells) and _is_value(cells[place]) for place in numeric)
+        complete = all(place < len(cells) and is_value(cells[place]) for place in numeric)
         if 0 in numeric or not complete or (separator == " " and len(cells) > len(layout.header)):
             continue
         # This is a row that was commented out, or one with a label such as #3. It is the former if
@@ -54,10 +53,6 @@ def without_comments(rows: list[str], layout: Layout, numeric: list[int]) -> lis
                 "line, or put the label in double quotes."
             )
     return [REMARK.sub("", row) if "#" in row else row for row in kept]
-
-
-def _is_value(cell: str) -> bool:
-    return is_number(cell) or any(parts(cell))
 
 
 def _shape(label: str) -> str:
@@ -146,7 +141,9 @@ def _check_alignment(
         )
 
 
-def summary_rows(frame: "pd.DataFrame", lines: np.ndarray, numeric: list[int]) -> np.ndarray:
+def summary_rows(
+    frame: "pd.DataFrame", lines: np.ndarray, numeric: list[int], labels: list[int]
+) -> np.ndarray:
     """Which rows hold a total or a statistic of the others, and are no readings.
 
     A word such as "Total" in place of a number shows such a row. Among labels it may also name an
@@ -156,7 +153,7 @@ def summary_rows(frame: "pd.DataFrame", lines: np.ndarray, numeric: list[int]) -
     found = np.zeros(len(frame), bool)
     for place in (place for place in frame if frame[place].dtype.kind == "O"):
         cells = frame[place]
-        if place not in numeric and place > min(numeric, default=0):
+        if place not in numeric + labels and place > min(numeric, default=0):
             continue  # a summary is labelled on its left, and this may be a column of notes
         words = (w for w in map(str, cells.dropna().unique().tolist()) if not w[-1:].isdigit())
         for word in filter(_SUMMARY.fullmatch, words):

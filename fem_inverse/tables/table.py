@@ -14,7 +14,7 @@ from .headers import Column
 from .layout import MISSING, Layout, find_layout, is_number
 from .numbers import convert, decimal_mark
 from .rows import read_cells, summary_rows, without_comments
-from .sources import Sheet, Source, sheets
+from .sources import FRAME, Sheet, Source, sheets
 
 type Markers = float | str | Collection[float | str] | None
 
@@ -121,7 +121,7 @@ class Cells:
                 )
             if place not in self.frame:
                 del self.places[key]
-        summaries = summary_rows(self.frame, self.lines, numeric)
+        summaries = summary_rows(self.frame, self.lines, numeric, labels)
         self.values = {key: self._convert(key, bool(decimal), summaries) for key in self.places}
         blank = np.logical_and.reduce(
             [np.ones(len(self.frame), bool), *map(self._gaps, self.values)]
@@ -161,32 +161,38 @@ class Cells:
                 self._refuse(key, int((values == extreme).argmax()), f"looks like a gap. {remedy}")
 
     def _moments(self, key: str, summaries: np.ndarray) -> np.ndarray | None:
-        """The times in a column of dates or clock times, or None if it holds something else.
-
-        A column of dates and the column of clock times on its right are read together.
-        """
-        column, place = self.columns[key], self.places[key]
-        cells = self._words(place)
+        """The times in a column of dates or clock times, or None if it holds something else."""
+        column, cells = self.columns[key], self._words(self.places[key])
         rows = np.flatnonzero(~np.isin(np.char.lower(cells), list(MISSING)) & ~summaries)
         if not (len(rows) and column.dates):
             return None
-        cells, (date, clock) = cells[rows], dates.parts(cells[rows[0]])
-        if not (date or clock or column.has_format):
-            return None
-        left, right = (place, place + 1) if date else (place - 1, place)
-        texts = self.frame.select_dtypes(exclude="number").columns
-        if date != clock and not column.has_format and left in texts and right in texts:
-            days, clocks = self._words(left)[rows], self._words(right)[rows]
-            duration = re.search("(?i)elapsed|duration|run", self.layout.title(right))
-            if dates.parts(days[0])[0] and dates.parts(clocks[0]) == (False, True) and not duration:
-                cells = np.char.add(
-                    np.char.add(np.char.replace(days, " 00:00:00", ""), " "), clocks
-                )
+        cells = cells[rows]
+        if not column.has_format:
+            if not any(dates.parts(cells[0])):
+                return None
+            cells = self._with_partner(self.places[key], cells, rows)
         self.dated.add(key)
         values = np.full(len(self.frame), np.nan)
-        refuse = lambda row, fault: self._refuse(key, rows[row], fault)
+        refuse = lambda row, fault: self._refuse(key, int(rows[row]), fault)
         values[rows] = dates.elapsed(cells.astype(object), column.dates, refuse)
         return values
+
+    def _with_partner(self, place: int, cells: np.ndarray, rows: np.ndarray) -> np.ndarray:
+        """Join clock times with the nearest column of dates, or dates with clock times beside them.
+
+        Spreadsheets write a date alone as its midnight. A duration belongs to no date.
+        """
+        has_date = dates.parts(cells[0])[0]
+        others = sorted(self.frame.select_dtypes(exclude="number"), key=lambda p: abs(p - place))
+        for other in (p for p in others if p != place and not (has_date and abs(p - place) > 1)):
+            own, partner = (place, cells), (other, self._words(other)[rows])
+            (_, days), (where, clocks) = (own, partner) if has_date else (partner, own)
+            days = np.char.replace(days, " 00:00:00", "")
+            apart = all(dates.parts(day) == (True, False) for day in (days[0], days[-1]))
+            duration = re.search("(?i)elapsed|duration|run", self.layout.title(where))
+            if apart and dates.parts(clocks[0]) == (False, True) and not duration:
+                return np.char.add(np.char.add(days, " "), clocks)
+        return cells
 
     def _words(self, place: int) -> np.ndarray:
         return convert(self.frame[place], True, self.mark, False)
@@ -253,7 +259,9 @@ def _find(found: list[Sheet], columns: Mapping[str, Column]) -> tuple[Sheet, Lay
                 lines = sheet.text.rstrip("\x1a \n").split("\n")
                 if not any(map(str.strip, lines)):
                     raise ValueError("the file is empty.")
-                layout = find_layout(lines[:HEADER_WITHIN], columns, sheet.separators)
+                layout = find_layout(
+                    lines[:HEADER_WITHIN], columns, sheet.separators, sheet.name == FRAME
+                )
                 tables.append((sheet, layout, lines[layout.start :]))
         except ValueError as error:
             errors.append(str(error))

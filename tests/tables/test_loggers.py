@@ -101,6 +101,31 @@ def test_dates_and_clock_times_in_two_columns_are_read_together(write, name, sep
     ]
 
 
+@pytest.mark.parametrize(
+    ("text", "name"),
+    [
+        ("Time,Well,Date,value\n10:00,A,2024-01-05,1\n11:00,A,2024-01-06,2", "Time"),
+        ("Date,Time,value\n2024-01-05 00:00:00,10:00,1\n2024-01-06 00:00:00,11:00,2", "Date"),
+        ("time value\n2024-01-05 10:00 1\n2024-01-06 11:00 2", "time"),
+        ("Date,Elapsed,value\n2024-01-05,00:00:00,1\n2024-01-06,25:00:00,2", "Elapsed"),
+    ],
+)
+def test_no_day_is_lost_or_counted_twice(write, text, name):
+    table = fi.read_readings(write(text), {"time": name}, time_unit="h")
+    assert as_lists(table) == {"time": [0, 25], "value": [1, 2]}
+
+
+def test_a_header_of_numbers_is_no_row_of_readings(write):
+    expected = {"time": [1, 1], "value": [5, 6], "sensor": ["0.1", "0.2"]}
+    for columns in ({"value": [1, 2]}, {"time": 0, "value": [1, 2]}, {"value": ["0.1", "0.2"]}):
+        assert as_lists(fi.read_readings(write("time,0.1,0.2\n1,5,6"), columns)) == expected
+    unnamed = pd.DataFrame([[1, 5], [2, 6]])
+    assert as_lists(fi.read_readings(unnamed, {"x": 0, "value": 1})) == {
+        "x": [1, 2],
+        "value": [5, 6],
+    }
+
+
 moments = st.datetimes(dt.datetime(1950, 1, 1), dt.datetime(2100, 1, 1))
 FORMATS = ["%Y-%m-%d %H:%M:%S", "%d.%m.%Y %H:%M:%S", "%m/%d/%Y %I:%M:%S %p", "%d %b %Y %H:%M:%S"]
 

@@ -35,7 +35,7 @@ FORMS = {
     "commas in the header alone": "# x (m), t (s), value, std dev\n" + ROWS.replace(",", " "),
     "names of several words": "% pos x  Time (s)  value (K) standard error\n"
     + ROWS.replace(",", "  "),
-    "units that are dashes": "x,time,value,sigma\n-,-,-,-\n" + ROWS,
+    "units that are dashes": "x,time,value,sigma\n-,,-,-\n" + ROWS,
     "rows under the header": "x,time,value,sigma\nm,s,m s-1,m s-1\nSmp,,Avg,Std\n" + ROWS,
     "totals": CLEAN + "Total,3,2.249,\n",
     "notes after some rows": CLEAN.replace("0.1\n", "0.1,windy\n").replace(",", ";"),
@@ -154,6 +154,8 @@ def test_options_settle_what_the_file_does_not(read):
         ("value [K],sigma [mK]\n300,50", None, "'sigma .mK.' must have the same unit"),
         ("value,uncertainty (%)\n300,50", None, "same unit"),
         ("value,sigma\nV,mV\n300,50", None, "same unit"),
+        ("value,uncertainty (k=2)\n300,50", None, "same unit"),
+        ("value,experiment\n1,A\n2,A\n3,Total", None, "line 4 has the label 'Total'"),
         ("x_mm,y_m,value\n1,2,3", None, "'x_mm' and 'y_m'"),
         (b"PK\x03\x04\xff", None, "workbook"),
         (CLEAN.encode("utf-16-le"), None, "encoding="),
