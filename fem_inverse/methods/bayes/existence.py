@@ -32,8 +32,10 @@ REACHABLE_RISE = 20.0
 """Chains might cross a rise below this and never return. They would need e²⁰ steps for more."""
 INTEGRABLE_SLOPE = 1.1
 """The cost must grow faster than 1 × log(distance). The margin covers the error of the fits."""
-FIT_TOLERANCE = 1e-2
-"""The fits along a tail need give the cost to only a few percent."""
+FIT_TOLERANCE = 1e-6
+"""The fits along a tail start far off, so a looser tolerance could leave their cost too high."""
+FLAT = 0.1
+"""Three stops whose costs differ by less are on a plateau. Further out, rounding could hide it."""
 RUNAWAY = 100.0
 """A chain whose logarithm is this far above the mode is held by nothing but overflow."""
 
@@ -56,7 +58,7 @@ class OpenTail:
         way, bound = ("grows", "an upper") if self.sign > 0 else ("falls", "a lower")
         return (
             f"there is no posterior: as {self.name!r} {way} without limit, the cost rises by only "
-            f"{self.rise:.3g}, so the data rule out no value. Give it a prior, or {bound} bound"
+            f"{round(self.rise, 2):.3g}, so the data rule out no value. Give it a prior, or {bound} bound"
         )
 
 
@@ -165,6 +167,8 @@ def _plateau(
         rises.append(point.value - mode.value)
         if rises[-1] > EXCLUDED_RISE:
             return None
+        if len(rises) >= 3 and np.ptp(rises[-3:]) < FLAT:
+            break
     slopes = np.diff(rises) / np.diff(log_distances[: len(rises)])
     return max(0.0, *rises) if len(slopes) and slopes[-1] < INTEGRABLE_SLOPE else None
 

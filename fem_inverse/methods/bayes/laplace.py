@@ -238,9 +238,13 @@ def _unjudged(fit: Fit, run: Run, exact: bool, **options: Any) -> Laplace:
     spectrum = informed(point, prior, run, exact, **options)
     # Where the Hessian is singular, the update takes out the whole of a lent prior.
     if spectrum.values.min(initial=0.0) < -1 + 1e-3 * (len(lent) > 0):
+        # An eigenvector has norm 1 in the prior's precision, so these are its blocks' shares.
+        flat, space = spectrum.values.argmin(), problem.space
+        shares = spectrum.vectors[flat] * spectrum.duals[flat]
+        names = [n for n in space.blocks if space.pair(shares, space.join({n: 1.0})) > 0.01]
         raise ValueError(
             "The Hessian at the fit is not positive definite: the data and priors leave a "
-            "combination of the unknowns open, or the fit is no minimum. Give priors, fix an "
+            f"combination of {names} open, or the fit is no minimum. Give priors, fix an "
             'unknown, or use hessian="gauss_newton".'
         )
     small = [name for name, block in problem.space.blocks.items() if block.distributed is None]

@@ -30,7 +30,7 @@ def test_a_plateau_is_found_with_its_height_and_its_unknown(case):
     with pytest.raises(ValueError, match=rf"{message} (10|9\.9\d),"):
         fi.sample(saturating(case, 10))
     with pytest.warns(fi.ConvergenceWarning, match=f"{message} 35,"):
-        results = [fi.laplace(saturating(case, 35)), fi.sample(saturating(case, 35), ess=30)]
+        results = [fi.laplace(saturating(case, 35)), fi.sample(saturating(case, 35), 40, warmup=32)]
     assert all("improper" in [doubt.kind for doubt in result.doubts] for result in results)
 
 
@@ -39,6 +39,17 @@ def test_a_prior_or_bounds_or_sharp_data_close_the_tail(case):
     assert fi.laplace(saturating(case, 10, c=fi.Distribution(stats.gamma(2)))).converged
     assert fi.laplace(saturating(case, 10, bounds=(1e-3, 30))).converged
     assert fi.laplace(saturating(case, 80)).converged
+
+
+def test_a_curved_ridge_and_an_unknown_without_effect_are_refused_by_name():
+    unknowns = {"a": fi.Scalar(1.0), "b": fi.Scalar(1.0, bounds=(0, 2))}
+    ridge = Curve(lambda a, b: [a * b], lambda a, b: [[b, a]], unknowns)
+    with pytest.raises(ValueError, match="as 'a' grows"):
+        fi.sample(problem_of(ridge, [1.0], 1e-3))
+    idle = Curve(lambda a, b: [b], lambda a, b: [[0, 1]], unknowns)
+    for method, message in [(fi.sample, "as 'a' grows"), (fi.laplace, r"of \['a'\] open")]:
+        with pytest.raises(ValueError, match=message):
+            method(problem_of(idle, [1.0], 0.1))
 
 
 def test_an_estimated_noise_level_lowers_the_plateau():

@@ -284,7 +284,7 @@ def test_divergent_trajectories_are_a_doubt():
     model = Curve(lambda a, b: [np.exp(a) * b], lambda a, b: [[np.exp(a) * b, np.exp(a)]], unknowns)
     funnel = problem_of(model, [0.0], 0.3, a=fi.Normal(0, 1.5), b=fi.Normal(0, 1))
     with pytest.warns(fi.ConvergenceWarning, match="diverged"):
-        posterior = fi.sample(funnel, method="hamiltonian", steps=100)
+        posterior = fi.sample(funnel, method="hamiltonian", steps=50, step_size=1.0, warmup=0)
     assert "divergent" in [doubt.kind for doubt in posterior.doubts]
 
 
