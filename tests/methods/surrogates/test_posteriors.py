@@ -76,7 +76,9 @@ def kinds(result):
 def test_results_doubt_a_surrogate_that_is_off_for_the_noise_that_was_found(sharp):
     cheap, mean, std = sharp
     with pytest.warns(fi.ConvergenceWarning, match="times the noise"):
-        results = [fi.laplace(cheap), fi.sample(cheap, ess=50, correct_surrogate=False)]
+        fit = fi.minimize(cheap)
+        results = [fi.laplace(fit), fi.sample(fit, ess=50, correct_surrogate=False)]
+    assert kinds(fit) == ["surrogate_error"]
     assert cheap.model().converged and all(kinds(r) == ["surrogate_error"] for r in results)
     assert all(abs(result.mean["theta"] - mean) > 10 * std for result in results)
     assert kinds(results[0].predict(fi.Points([0.5]))) == ["surrogate_error"]
@@ -101,7 +103,7 @@ def test_delayed_acceptance_takes_over_where_no_polynomial_is_good_enough():
     density = np.exp(-(((f(a) - 0.2) / 0.4) ** 2) / 2)
     with pytest.warns(fi.ConvergenceWarning, match="not within"):
         cheap = problem.replace(model=fi.polynomial_chaos(problem, degree=1))
-    posterior = fi.sample(cheap)
+    posterior = fi.sample(cheap, ess=200, warmup=160)
     assert posterior.converged and "delayed acceptance" in str(posterior)
     ripple = lambda a: np.sin(40 * a) * (a - 0.2)  # its mean is zero on the surrogate
     expected = density @ ripple(a) / density.sum()
