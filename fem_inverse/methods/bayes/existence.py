@@ -58,7 +58,7 @@ class OpenTail:
         way, bound = ("grows", "an upper") if self.sign > 0 else ("falls", "a lower")
         return (
             f"there is no posterior: as {self.name!r} {way} without limit, the cost rises by only "
-            f"{round(self.rise, 2):.3g}, so the data set no limit. Give it a prior, or {bound} bound"
+            f"{round(self.rise, 2):.3g}, so the data set no end. Give it a prior, or {bound} bound"
         )
 
 
