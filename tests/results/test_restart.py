@@ -59,7 +59,7 @@ def test_a_damaged_checkpoint_or_other_settings_overwrite_nothing(folder):
     fi.multistart(problem, 2, checkpoint=folder)
     with fi.count() as counts:
         assert fi.multistart(problem, 2, checkpoint=folder).best.converged
-    assert counts.linearizations == 0
+    assert counts.linearizations <= 1  # for the scale on which the starts are drawn
     with pytest.raises(ValueError, match="differ in the starts"):
         fi.multistart(problem, 2, seed=1, checkpoint=folder)
     victim = min(folder.glob("batch*"))
