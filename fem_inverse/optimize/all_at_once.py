@@ -49,7 +49,7 @@ class AllAtOnce:
 
     def through(self, evaluate: Callable[[Any, Array], Linearization]) -> Map:
         """The cost with `evaluate(model, parameters)` in the place of each model's solve."""
-        return self.cost.substitute(lambda f: _Stand(f, evaluate) if f in self.places else f)
+        return self.cost.substitute(lambda f: _Substitute(f, evaluate) if f in self.places else f)
 
     def rows(self, states: Array, model: SteppedMap) -> Array:
         """A view of one model's states, with a row for each step."""
@@ -73,15 +73,15 @@ class AllAtOnce:
         return KKTPoint(self, x, states, counted)
 
     def value(self, x: Array, states: Array) -> float:
-        """The cost alone, which takes no solve."""
+        """The cost at these unknowns and states, which takes no solve."""
         return float(self.through(lambda f, p: f.at(p, self.rows(states, f))).at(x).value[0])
 
     def norm(self, states: Array) -> float:
         return float(np.sqrt(allsum(self.comm, states @ states))) if self.places else 0.0
 
 
-class _Stand(Map):
-    """Stands in for a model."""
+class _Substitute(Map):
+    """A Map with the spaces of a model, which calls `evaluate` where the model would be solved."""
 
     def __init__(self, model: Map, evaluate: Callable[[Any, Array], Linearization]) -> None:
         self.model, self.evaluate = model, evaluate
@@ -92,7 +92,7 @@ class _Stand(Map):
 
 
 class _Relaxed(Explicit):
-    """A trajectory at given states, which keeps its defects and its adjoint."""
+    """A trajectory at given states. It keeps its adjoint, and its defects: the residuals `F`."""
 
     adjoint_sweep: Adjoint
 
@@ -110,7 +110,7 @@ class _Relaxed(Explicit):
 
 
 class _Forced(Explicit):
-    """The same, for sweeps along a step that also removes the defects."""
+    """A relaxed trajectory whose second-order sweeps follow a step that removes the defects."""
 
     def __init__(self, relaxed: _Relaxed) -> None:
         super().__init__(relaxed.value, relaxed.push, relaxed.pull)

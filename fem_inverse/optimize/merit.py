@@ -36,8 +36,6 @@ def is_all_at_once(formulation: str) -> bool:
 class AllAtOnceSearch(LineSearch):
     """A line search on states and unknowns together, which solves no nonlinear state equation."""
 
-    model: Condensed
-
     def __init__(self, objective: Objective, method: str = "newton") -> None:
         if method == "lbfgs":
             raise ValueError('All at once, the method is "newton" or "gauss_newton", not "lbfgs".')

@@ -1,6 +1,7 @@
 """The search of the reduced formulation, in which every iterate solves the model."""
 
 from contextlib import suppress
+from typing import Any
 
 import numpy as np
 
@@ -45,18 +46,19 @@ def direction_for(objective: Objective, memory: Memory, method: str) -> Directio
 class LineSearch(Search):
     """Backtracking along a direction, on the merit `cost + β × violation of the bounds`.
 
-    Only a start can violate the bounds. From any other iterate the merit is the cost.
+    Only a start can violate the bounds. From any other iterate the merit is the cost. The iterates
+    are Points here, and KKTPoints in the subclasses that keep the states as unknowns.
     """
 
     def __init__(self, objective: Objective, method: str = "newton") -> None:
         self.objective, self.space, self.memory = objective.with_duals(), objective.space, Memory()
         self.direction = direction_for(self.objective, self.memory, method)
 
-    def resume(self, x: Array, memory: Memory) -> Point:
+    def resume(self, x: Array, memory: Memory) -> Any:
         self.direction.memory = memory
         return super().resume(x, memory)
 
-    def quadratic(self, point: Point) -> Point | Condensed:
+    def quadratic(self, point: Any) -> Any:
         """The model that the step minimises, expanded about the nearest point within the bounds."""
         if not violation(self.space, point.x):
             return point
@@ -64,18 +66,18 @@ class LineSearch(Search):
         gradient = point.gradient + point.hessian(inside - point.x, self.memory.exact)
         return Condensed(inside, point.value, gradient, point.hessian, point.gauss_newton)
 
-    def examine(self, point: Point) -> Distance:
+    def examine(self, point: Any) -> Distance:
         self.model = self.quadratic(point)
         self.proposal = self.direction.propose(self.model)
         return self.distance(point, self.proposal.estimate)
 
-    def distance(self, point: Point, step: Array) -> Distance:
+    def distance(self, point: Any, step: Array) -> Distance:
         outside = violation(self.space, point.x)
         bounds = outside and outside / max(self.space.norm(point.x), outside)
         found = self.direction.distance(self.model, step)
         return found._replace(state=point.infeasibility, bounds=bounds)
 
-    def step(self, point: Point, accuracy: float) -> Outcome:
+    def step(self, point: Any, accuracy: float) -> Outcome:
         full, path = self.proposal.solve(accuracy)
         most = np.where(logarithms(self.space), MAX_LOGARITHMIC_STEP, np.inf)
         step = Step(
@@ -88,7 +90,7 @@ class LineSearch(Search):
             self.direction.accept(point, outcome.point, outcome.fraction)
         return outcome._replace(distance=distance)
 
-    def along(self, point: Point, step: Step) -> Outcome:
+    def along(self, point: Any, step: Step) -> Outcome:
         """Search along a step."""
         space, inside = self.space, self.space.clip(point.x)
         outside, length = violation(space, point.x), space.norm(inside + step.full - point.x)
@@ -113,17 +115,17 @@ class LineSearch(Search):
 
         return backtrack(attempt, tries=40)
 
-    def refresh(self, point: Point) -> bool:
+    def refresh(self, point: Any) -> bool:
         return self.direction.refresh(self.model)
 
     def recover(self) -> bool:
         return self.direction.forget()
 
-    def near(self, point: Point, x: Array) -> Point:
+    def near(self, point: Any, x: Array) -> Point:
         """The iterate at other unknowns."""
         return self.objective.at(x)
 
-    def escape(self, point: Point, origin: Array) -> Point | None:
+    def escape(self, point: Any, origin: Array) -> Point | None:
         found = escape(self.direction, point, origin, lambda x: self.near(point, x))
         if found is not None:
             self.direction.forget()

@@ -54,6 +54,7 @@ def _suspect_ways(direction: Direction, point: Point, origin: Array) -> Iterator
     symmetric &= (space.lower < x) & (x < space.upper)
     if space.any(symmetric):
         inverse = direction.preconditioner(x, symmetric)
+        assert direction.memory.diagonal is not None
         diagonal = np.where(scalars, direction.memory.diagonal, 0.0)
         load = space.normal(0) * np.sqrt(np.where(diagonal > 0, diagonal, space.weights))
         options = {"free": symmetric, "max_iterations": LANCZOS_STEPS}

@@ -104,6 +104,8 @@ class Kinked:
         sizes = [
             (self._largest(a), self._largest(b)) for a, b in ((self.state, change), (self.x, h))
         ]
+        # The probe moves by 1e-7 of the values: far above rounding, and too little to reach a kink
+        # that the point is not on.
         t = 1e-7 * min(((size or 1.0) / reach for size, reach in sizes if reach), default=1.0)
         return self.selection(self.state + t * change, self.x + t * h, band, None)
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 from typing import Any
 
@@ -77,23 +78,21 @@ def constraint(
 
 
 def _fit(
-    problem: Problem,
-    radius: float,
-    pointwise: bool,
-    x: Array,
-    factor: float,
-    tolerance: float,
-    **options: Any,
+    problem: Problem, radius: float, pointwise: bool, near: tuple, tolerance: float, settled: Any
 ) -> IvanovFit:
-    """The fit at one radius, from `x` and a guess of the ball's multiplier."""
+    """The fit at one radius.
+
+    Args:
+        near: The unknowns to start from, and a guess of the ball's multiplier.
+        settled: `settle` with its options.
+    """
+    x, factor = near
     program, centre = constraint(problem, radius, pointwise, tolerance), _centre(problem)
     space, constrained = program.space, problem.space.join(dict.fromkeys(problem.prior, 1.0))
     size = np.sqrt(2 * problem.penalty.at(x).value[0])
     if not pointwise and size > radius:
         x = x - constrained * (1 - radius / size) * (x - centre)
-    node, move, failure, history, _ = settle(
-        Node(program, program.pack(space.clip(x), factor)), **options
-    )
+    node, move, failure, history, _ = settled(Node(program, program.pack(space.clip(x), factor)))
     slope = -move.weight * radius
     if pointwise:
         at_radius = np.isclose(np.abs(node.x + move.step - centre), radius, rtol=1e-9, atol=0)
@@ -194,8 +193,8 @@ def ivanov(
         def solve(radius: float) -> IvanovFit:
             key, near = f"radius {radius:.9e}", (fits[-1].x, fits[-1].factor) if fits else (x, 0.0)
             if (fit := run.load(key)) is None:
-                options = {"max_iterations": max_iterations, "run": run, "key": f"descent at {key}"}
-                fit = _fit(problem, radius, pointwise, *near, tolerance, **options)
+                settled = partial(settle, max_iterations=max_iterations, run=run, key=f"to {key}")
+                fit = _fit(problem, radius, pointwise, near, tolerance, settled)
                 if fit.converged:
                     run.save(key, fit, force=True)
             fits.append(fit)

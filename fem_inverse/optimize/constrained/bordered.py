@@ -4,6 +4,9 @@ It gives the step `s` that minimises `g·s + s·Hs/2` subject to `a·s = d`, to 
 quadratic ball. The problem is solved densely in a subspace. That holds all scalars from the start,
 and grows by preconditioned residuals for fields (Davidson's method), so that each Hessian action
 serves every later right-hand side and every multiplier.
+
+See Davidson, The iterative calculation of a few of the lowest eigenvalues and corresponding
+eigenvectors of large real-symmetric matrices, J. Comput. Phys. 17, 1975.
 """
 
 from collections.abc import Callable
@@ -135,17 +138,21 @@ class Bordered:
             pulled = (lower < upper) & (
                 (low & (move.bound_multipliers < 0)) | (high & (move.bound_multipliers > 0))
             )
-            # Entries whose release would gain nothing may stay, or rounding would toggle them.
+            # An entry stays on its bound if releasing it would gain less than the accuracy.
+            # Otherwise rounding errors would release it and catch it again for ever.
             gain = np.abs(move.bound_multipliers) * np.minimum(upper - lower, self.metric**-0.5)
             if space.pair(np.where(pulled, gain, 0.0), ones) <= self.accuracy:
                 pulled &= False
             wrong = space.pair((below | above | pulled).astype(float), ones)
             if not wrong:
-                # Damping against cycles hides what a longer step could gain.
+                # Damping that was added against cycles has shortened the step. The gap must count
+                # what a longer one could gain.
                 hidden = (damping - FAINT) * self.norm(move.step) * min(radius, 1.0)
                 return replace(move, gap=move.gap + hidden)
             fewest, patience = (wrong, 3) if wrong < fewest else (fewest, patience - 1)
-            if patience < 0:  # the primal-dual active set may cycle unless the diagonal is strong
+            # The primal-dual active set may cycle unless the diagonal is strong. So the damping
+            # rises after three rounds in which the number of misplaced entries has not fallen.
+            if patience < 0:
                 pull = np.sqrt(
                     space.pair(
                         pulled * move.bound_multipliers / self.metric, move.bound_multipliers
@@ -187,6 +194,7 @@ class Bordered:
             duals.append(ball.gradient + offsets[1])
         if not complete:
             subspace.extend(np.array([subspace.precondition(dual) for dual in duals[1:]]))
+        # A row that the free entries see so little of is rounding error, and cannot be steered.
         faint = 1e-10 * np.sqrt(pair(duals[1] / self.metric, duals[1]))
         while True:
             small = _Projected(subspace.projected, pair(np.array(duals), subspace.rows[0]), faint)
@@ -206,7 +214,7 @@ class Bordered:
             scale = abs(change) + (weight * ball.value if ball and not small.feasible else 0)
             solved = error <= self.accuracy + 1e-6 * scale
             if solved or not subspace.extend(direction[None]):
-                # A residual that the subspace already holds is rounding.
+                # If the basis has room and still cannot grow, the residual is only rounding error.
                 solved = solved or subspace.count < subspace.room
                 break
         gap = -change
@@ -245,6 +253,7 @@ class _Projected:
         guess = ball.guess if ball else 0.0
         values, axes = np.linalg.eigh(null.T @ (H + guess * self.matrices[-1]) @ null)
         axes, least = null @ axes, values.min(initial=0)
+        # A curvature of -1e-3 in the metric changes a likelihood by nothing within a trust region.
         self.definite = least > -1e-3 - 1e-10 * values.max(initial=0)
         damping = max(damping, 1e-14 * values.max(initial=0), -2 * least)
         gradient = self.vectors[0] + H @ base
@@ -256,7 +265,8 @@ class _Projected:
             length = float(np.linalg.norm(free))
             if length <= radius or not self.feasible or (slack < 0 and damping > 1e-3):
                 break
-            # At least the curvature along this step, times what it overshoots by.
+            # Raise the damping by the curvature along this step, times the share by which the step
+            # is too long, and at least double it.
             curvature = np.square(free @ axes) @ (values + damping) / length**2
             damping = max(2 * damping, damping + curvature * (length / radius - 0.9) / 2)
         y, self.damping = base + free, damping

@@ -13,7 +13,7 @@ from .bordered import Bordered, Move
 
 
 class LowRankBordered(Bordered):
-    """For a Hessian that is never negative, and no ball."""
+    """The bordered system for a Hessian that is never negative, and without a ball."""
 
     def solve(
         self,
@@ -74,6 +74,7 @@ class _Dual:
         return self.pair(self.rows, self._step(z, damping)) - np.append(z[:-1], self.shift)
 
     def _maximize(self, z: Array, damping: float) -> tuple[Array, bool]:
+        """Newton's method on the piecewise quadratic dual, with an exact line search."""
         from scipy.optimize import brentq
 
         ones = np.append(np.ones(len(z) - 1), 1e-10 / damping)
@@ -96,7 +97,11 @@ class _Dual:
         return z, False
 
     def follow(self, radius: float, least: float) -> tuple[Array, Array, float, bool]:
-        """Lower the damping to `least`, or until the step outgrows the radius."""
+        """Lower the damping to `least`, or until the step outgrows the radius.
+
+        Each dual problem starts from the solution of the last, which was five times more damped.
+        Gives the step, the dual unknowns, the damping, and whether the last problem was solved.
+        """
         pull = np.sqrt(self.pair(self.gradient / self.system.metric, self.gradient))
         damping = max(100 * pull / min(radius, 1.0), 10 * least)
         z, solved = self._maximize(np.zeros(len(self.rows)), damping)

@@ -35,6 +35,7 @@ class DenseNewton(Direction):
     """Newton's step, or that of Gauss-Newton while the full Hessian is off or is not positive."""
 
     _hessian: Array | None = None
+    """The last Hessian, for as long as it holds."""
 
     def refresh(self, point: Point) -> bool:
         return False  # Each proposal is made from a Hessian that holds at its point.
@@ -44,6 +45,7 @@ class DenseNewton(Direction):
         return super().forget()
 
     def _length(self, step: Array) -> float:
+        assert self.memory.metric is not None
         return float(np.sqrt(self.memory.metric * step @ step))
 
     def accept(self, before: Point, after: Point, fraction: float) -> None:
@@ -105,7 +107,7 @@ class DenseNewton(Direction):
             if not full.any() or (fraction == 1 and self._length(full) <= memory.radius):
                 return full
             wanted = fraction * min(memory.radius, self._length(full), 0.999 * length(0))
-            most = 2 * self._length(free * point.gradient / memory.metric) / wanted
+            most = 2 * self._length(free * point.gradient / metric.diagonal()) / wanted
             excess = lambda power: np.log(length(most * np.exp(power)) / wanted)
             with np.errstate(over="ignore", divide="ignore"):
                 crosses = excess(LEAST_DAMPING) > 0 > excess(0)

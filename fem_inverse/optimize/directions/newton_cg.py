@@ -34,7 +34,7 @@ class NewtonCG(Direction):
         active = held(self.space, point.x, point.gradient)
         free = ~active if self.space.any(active) else None
         plain = self.preconditioner(point.x, free)
-        estimate = -self._improved(plain, free)(point.gradient)
+        estimate = -self.improved(plain, free)(point.gradient)
 
         def solve(accuracy: float) -> Step:
             try:
@@ -44,7 +44,8 @@ class NewtonCG(Direction):
 
         return Proposal(estimate, solve)
 
-    def _improved(self, preconditioner: Action, free: Mask | None) -> Action:
+    def improved(self, preconditioner: Action, free: Mask | None) -> Action:
+        """A preconditioner with the BFGS updates from the learned directions."""
         for conjugates in self.memory.learned:
             preconditioner = conjugates.improve(preconditioner, self.space)
         return preconditioner if free is None else lambda dual: free * preconditioner(free * dual)
@@ -59,7 +60,7 @@ class NewtonCG(Direction):
         def on_face(rhs: Array, free: Mask | None) -> tuple[Array, Array]:
             dropped = free is not None and self._drop_cut_directions(free, hessian)
             base = self.preconditioner(point.x, free) if sizes else plain
-            improved = self._improved(base, free)
+            improved = self.improved(base, free)
             first = improved(rhs) if sizes or dropped or estimate is None else estimate
             # Later rounds need only the absolute accuracy of the first.
             sizes.append(np.sqrt(max(space.pair(rhs, first), 1e-300)))

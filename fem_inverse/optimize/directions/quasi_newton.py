@@ -44,7 +44,7 @@ class QuasiNewton(Direction):
         initial, rest, used = self.preconditioner(point.x, free), free * point.gradient, []
         for step, change in reversed(self.memory.pairs):
             step, change = free * step, free * change
-            curvature, terms = space.pair(np.array([change * step, abs(change * step)]), 1.0 * free)
+            curvature, terms = space.pair(change, step), space.pair(abs(change), abs(step))
             if curvature > LEAST_COSINE * terms:
                 along = space.pair(rest, step) / curvature
                 rest = rest - along * change
