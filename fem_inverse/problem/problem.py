@@ -1,8 +1,9 @@
 """An inverse problem: models, measurements and priors, kept apart and combined into Maps."""
 
+import copy
 import re
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, TypeAlias, TypeVar
+from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy as np
 
@@ -176,7 +177,8 @@ class Problem(Objective):
         data, declared = self.data[name], self._declared_noise[name]
         values = data.values if isinstance(data.values, np.ndarray) else model.flatten(data.values)
         block = Space(self.comm, {name: readings.blocks[name]})
-        noise = declared.on(block, values, data.observation, data.skipped).fix(self._fixed)
+        labels = [each for each in (data.experiment, data.sensor) if each is not None]
+        noise = declared.on(block, values, data.observation, data.skipped, labels).fix(self._fixed)
         if not noise.count:
             raise ValueError(f"All values of {name!r} are missing (NaN). Check their source.")
         return noise
@@ -275,6 +277,28 @@ class Problem(Objective):
         """The cost at `x`, or at named values, ready to give its derivatives."""
         # Methods come here at every iterate. Their starts have been compared between the ranks.
         return super().at(self.vector(x) if isinstance(x, Mapping) else self._flat(x))
+
+    @property
+    def has_smooth_noise(self) -> bool:
+        """False if some noise has kinks, so that only the Fisher matrix describes the spread."""
+        return all(noise.smooth for noise in self.noise.values())
+
+    def with_duals(self) -> Self:
+        """As for any objective, and each noise with kinks keeps a dual variable too."""
+        twin = super().with_duals()
+        if self.has_duals or self.has_smooth_noise:
+            return twin
+        twin = copy.copy(twin)
+        twin.has_duals, twin.noise = True, {n: noise.with_dual() for n, noise in self.noise.items()}
+        twin.cost = twin.cost.substitute(
+            lambda f: f.with_noise(twin.noise) if isinstance(f, NegativeLogLikelihood) else f
+        )
+        return twin
+
+    def advance_duals(self, x: Array, fraction: float) -> None:
+        super().advance_duals(x, fraction)
+        for noise in self.noise.values() if self.has_duals else ():
+            noise.advance(fraction)
 
     def preconditioner(
         self, x: Array, diagonals: Mapping[str, Array], free: Mask | None = None

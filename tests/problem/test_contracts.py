@@ -6,11 +6,11 @@ import numpy as np
 import pytest
 import ufl
 from extending import own
-from mpi4py import MPI
 from scipy import linalg, stats
 from support import COMM, close, space
 
 import fem_inverse as fi
+from fem_inverse import noise as N
 from fem_inverse.maps import Linear
 from fem_inverse.problem.identity import same
 from fem_inverse.problem.noise.gaussian import GaussianNoise
@@ -67,12 +67,84 @@ class Correlated(fi.Noise):
 
 Y, SIGMAS = np.array([3, 1, np.nan, 4, 2, 2]), np.linspace(0.5, 1, 6)
 KEPT, LEVEL = ~np.isnan(Y), fi.Scalar(0.7, log=True)
+TIMES = np.array([0.0, 0.9, 0.1, 0.5, 2.0, 1.0])  # two sensors' readings, in no order
+SENSOR, TURN = np.array([0, 1, 0, 0, 1, 0]), np.array([0, 0, 1, 2, 1, 3])
+OWN = fi.Scalar(0.7)
+
+
+def in_time(mu, sigma, correlation):
+    """The log density of noise whose correlation is a function of the lag, for each sensor."""
+    covariance = np.outer(sigma + 0 * Y, sigma + 0 * Y) if np.ndim(sigma) else sigma**2
+    covariance = np.nan_to_num(covariance) * correlation * np.equal.outer(SENSOR, SENSOR)
+    return stats.multivariate_normal.logpdf(Y[KEPT], mu[KEPT], covariance[np.ix_(KEPT, KEPT)])
+
+
+def lags(clock):
+    return np.abs(np.subtract.outer(clock, clock))
+
+
+def censored(distribution):
+    density = distribution.logpmf if hasattr(distribution, "pmf") else distribution.logpdf
+    return np.where(Y <= 2, distribution.logcdf(2), density(Y))
+
+
+def nbinom(mu, size):
+    return stats.nbinom(size, size / (size + mu))
+
+
 NOISE = {  # each with its log-likelihood by SciPy, in the predictions and its own unknown
     "known": (GaussianNoise(SIGMAS), lambda mu: stats.norm.logpdf(Y, mu, SIGMAS)),
     "estimated": (GaussianNoise(LEVEL), lambda mu, s: stats.norm.logpdf(Y, mu, s)),
     "student": (own.Student({"s": LEVEL}, 5), lambda mu, s: stats.t.logpdf(Y, 5, mu, s)),
     "by reading": (own.Student(SIGMAS), lambda mu: stats.t.logpdf(Y, 4, mu, SIGMAS)),
     "poisson": (Poisson(gain=LEVEL), lambda mu, gain: stats.poisson.logpmf(Y, gain * mu)),
+    "Relative": (
+        N.Relative(LEVEL, OWN),
+        lambda mu, a, b: stats.norm.logpdf(Y, mu, np.hypot(a * mu, b)),
+    ),
+    "Power": (N.Power(LEVEL, OWN), lambda mu, s, p: stats.norm.logpdf(Y, mu, s * mu**p)),
+    "LogNormal": (N.LogNormal(LEVEL), lambda mu, s: stats.lognorm.logpdf(Y, s, scale=mu)),
+    "StudentT": (N.StudentT(LEVEL, OWN), lambda mu, s, dof: stats.t.logpdf(Y, dof, mu, s)),
+    "StudentT by reading": (N.StudentT(SIGMAS), lambda mu: stats.t.logpdf(Y, 4, mu, SIGMAS)),
+    "Laplace": (N.Laplace(LEVEL), lambda mu, s: stats.laplace.logpdf(Y, mu, s)),
+    "Poisson": (N.Poisson(), lambda mu: stats.poisson.logpmf(Y, mu)),
+    "NegativeBinomial": (N.NegativeBinomial(LEVEL), lambda mu, k: nbinom(mu, k).logpmf(Y)),
+    "censored Gaussian": (
+        N.Censored(N.Gaussian(LEVEL), 2),
+        lambda mu, s: censored(stats.norm(mu, s)),
+    ),
+    "censored LogNormal": (
+        N.Censored(N.LogNormal(LEVEL), 2),
+        lambda mu, s: censored(stats.lognorm(s, scale=mu)),
+    ),
+    "censored StudentT": (
+        N.Censored(N.StudentT(LEVEL, OWN), 2),
+        lambda mu, s, dof: censored(stats.t(dof, mu, s)),
+    ),
+    "censored Laplace": (
+        N.Censored(N.Laplace(LEVEL), 2),
+        lambda mu, s: censored(stats.laplace(mu, s)),
+    ),
+    "censored counts": (
+        N.Censored(N.NegativeBinomial(LEVEL), 2),
+        lambda mu, k: censored(nbinom(mu, k)),
+    ),
+    "AR1": (
+        N.AR1(LEVEL, OWN),
+        lambda mu, s, rho: in_time(mu, s, rho ** lags(TURN)),
+    ),
+    "AR1 by reading": (
+        N.AR1(SIGMAS, -0.6),
+        lambda mu: in_time(mu, SIGMAS, (-0.6) ** lags(TURN)),
+    ),
+    "Exponential": (
+        N.Exponential(0.5, LEVEL),
+        lambda mu, tau: in_time(mu, 0.5, np.exp(-lags(TIMES) / tau)),
+    ),
+    "covariance": (
+        N.Correlated(0.5 ** lags(TURN) * np.equal.outer(SENSOR, SENSOR), LEVEL),
+        lambda mu, s: in_time(mu, s, 0.5 ** lags(TURN)),
+    ),
     "correlated": (
         Correlated(),
         lambda mu: stats.multivariate_normal.logpdf(
@@ -87,10 +159,16 @@ def identity_model(start):
     return fi.MapModel(Linear(vectors, vectors, np.array, np.array), {"mu": fi.Scalar(start)})
 
 
+def at_times(times):
+    where = fi.Output()
+    where.times = times
+    return where
+
+
 @pytest.mark.parametrize(("noise", "reference"), NOISE.values(), ids=NOISE)
 def test_noise(noise, reference):
     mu = np.linspace(2.0, 3.5, 6)
-    data = fi.Measurements(fi.Output(), Y, noise=noise)
+    data = fi.Measurements(at_times(TIMES), Y, noise=noise, sensor=SENSOR)
     problem = fi.Problem(identity_model(mu), data)
     x, points = problem.initial, problem.initial + 0.1 * problem.space.normal(0, 3)
     expected = np.array([-np.nansum(reference(*problem.unpack(p).values())) for p in points])
@@ -105,23 +183,50 @@ def test_noise(noise, reference):
     assert close(problem.predictions(point)["data"], mu)
     W = known.whitening(mu).push(np.eye(6)).T
     assert close(known.whitening(mu).pull(np.eye(6)), W)
-    assert close(W.T @ W, point.gauss_newton(units)[:6, :6])
-    assert close(W.T @ known.residuals(mu), point.gradient[:6])
     assert close(known.precisions(mu), np.square(W).sum(axis=0))
     assert (known.count, known.missing, known.residuals(mu)[2]) == (5, 1, 0)
     assert np.linalg.eigvalsh(point.gauss_newton(units)).min() > -1e-12
 
-    # Whitened residuals of its own samples are uncorrelated, with mean 0 and variance 1.
-    samples = known.draw(mu, known.space.normal(1, 1500))
-    alone = fi.Space(MPI.COMM_SELF, known.space.blocks)
-    attached = (known.on(alone, y, data.observation) for y in samples)
-    residuals = np.array([sample.residuals(mu) for sample in attached])
-    assert np.abs(residuals.mean(axis=0)).max() < 0.1
-    assert np.abs(np.cov(residuals.T) - np.eye(6)).max() < 0.15
+    if noise.normalized:
+        expected = np.nansum(reference(*problem.unpack(x).values()))
+        assert known.log_likelihood(mu) == pytest.approx(expected, rel=1e-10)
+    if noise.gaussian:  # Its own samples are white once they are whitened.
+        assert close(W.T @ W, point.gauss_newton(units)[:6, :6])
+        assert close(W.T @ known.residuals(mu), point.gradient[:6])
+        white = (known.draw(mu, known.space.normal(1, 3000)) - mu) @ W.T
+        assert np.abs(white.mean(axis=0)).max() < 0.1
+        assert np.abs(np.cov(white.T) - np.diag(KEPT)).max() < 0.1
 
     held = problem.fix(**dict.fromkeys(noise.parameters, 0.7))
     assert held.at().value == pytest.approx(point.value) and not held.noise_unknowns
     assert same(json.loads(json.dumps(known.identity())), known.identity())
+
+
+BUILT_IN = {k: n for k, (n, _) in NOISE.items() if n.normalized and "reading" not in k}
+
+
+@pytest.mark.parametrize("name", [k for k in BUILT_IN if k not in ("known", "covariance")])
+def test_noise_on_its_own_samples(name):
+    """Quantile residuals are standard normal, and the information is the variance of the score."""
+    count, noise = 20_000, BUILT_IN[name]
+    one, many = fi.Space(COMM, {"mu": Block(1)}), fi.Space(COMM, {"y": Block(count)})
+    repeat = Linear(one, many, lambda x: x * np.ones(count), lambda w: w.sum(-1, keepdims=True))
+    model, where = fi.MapModel(repeat, {"mu": fi.Scalar(2.5)}), at_times(np.arange(count) / 3)
+    problem = fi.Problem(model, fi.simulate(model, where, noise=noise, seed=1))
+    point, mu, units = problem.at(), np.full(count, 2.5), np.eye(problem.space.size)
+    known = problem.noise_at(point.x)["data"]
+    assert stats.kstest(known.quantile_residuals(mu), "norm").pvalue > 0.001
+    assert known.chi2(mu) == pytest.approx(count, rel=0.05)
+    fisher = point.gauss_newton(units)
+    if noise.independent:
+        scores, one = known.expand(mu, **known.known).gradient[0], mu[:1]
+        information = count * np.squeeze(known.information(one, **known.known)[0][0])
+        assert information == pytest.approx(scores @ scores, rel=0.05)
+    if "censored" in name:  # Gauss-Newton takes a cheaper matrix, which is only near it.
+        assert 2 / 3 < fisher[0, 0] / information < 3 / 2
+    elif noise.smooth:
+        sizes = np.sqrt(np.outer(fisher.diagonal(), fisher.diagonal()))
+        assert np.abs((point.hessian(units) - fisher) / sizes).max() < 0.05
 
 
 def test_an_argument_without_derivatives_cannot_be_estimated():

@@ -3,9 +3,10 @@
 import copy
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping, Sequence
-from typing import Any, NamedTuple, Self
+from typing import Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fem_inverse.errors import collectively
 from fem_inverse.maps import Explicit, Linear, Linearization, Map, loss_at, real_line
@@ -13,7 +14,19 @@ from fem_inverse.problem.identity import digest
 from fem_inverse.problem.observations import Observation
 from fem_inverse.problem.unknowns import Scalar
 from fem_inverse.runtime.arguments import real_array
-from fem_inverse.spaces import Array, Mask, Space
+from fem_inverse.spaces import Array, Mask, Space, allsum
+
+Argument: TypeAlias = ArrayLike | Scalar | Mapping[str, Scalar]
+"""A parameter of a noise: a number, one for each reading, or unknown."""
+
+LOG_ROOT_TWO_PI = float(np.log(2 * np.pi) / 2)
+
+
+def scipy_stats() -> Any:
+    """`scipy.stats`, which takes so long to import that it is put off until it is needed."""
+    from scipy import stats
+
+    return stats
 
 
 class LocalCost(NamedTuple):
@@ -53,6 +66,9 @@ class Noise(ABC):
             change. The cost is then `chi2 / 2` plus terms that are free of the prediction.
         independent: Whether the readings are independent, so that `precisions` is the whole Fisher
             information.
+        normalized: Whether the cost has all its constants, so that it gives `log_likelihood`.
+        smooth: False if the cost has kinks. Its Hessian then says nothing of how well the unknowns
+            are determined, and intervals take the Fisher information instead.
         scale_argument: The argument, if any, to which every deviation is proportional, as to σ.
         space: The Space of the block of readings. This and what follows are set by `on`.
         values: The measured values, with zero in the place of a missing one.
@@ -63,6 +79,8 @@ class Noise(ABC):
 
     gaussian = False
     independent = False
+    normalized = False
+    smooth = True
     scale_argument: str | None = None
 
     def __init__(self, **arguments: Any) -> None:
@@ -79,6 +97,19 @@ class Noise(ABC):
                 self.parameters |= given
             else:
                 raise ValueError(f"An unknown {argument} must be one Scalar, or {{name: Scalar}}.")
+
+    def require(self, what: str, holds: Callable[[Array], Any], *arguments: str) -> None:
+        """Refuse arguments whose values, or starting values, are not `what` they must be."""
+        for argument in arguments:
+            name = self.unknown_names.get(argument)
+            values = self.parameters[name].initial if name else self.known[argument]
+            for value in values[~holds(values) & ~np.isnan(values)][:1]:
+                raise ValueError(
+                    f"{argument} of {type(self).__name__} noise must be {what}, not {value:g}."
+                )
+
+    def require_positive(self, *arguments: str) -> None:
+        self.require("positive and finite", lambda a: (a > 0) & (a < np.inf), *arguments)
 
     @abstractmethod
     def costs(self, predicted: Array, **arguments: Array) -> Array:
@@ -114,6 +145,36 @@ class Noise(ABC):
         weights = np.sqrt(self.precisions(predicted))
         return Linear(self.space, self.space, lambda y: weights * y, lambda w: weights * w)
 
+    def quantile_residuals(self, predicted: Array) -> Array:
+        """Like `residuals`, but standard normal if all is well, whatever the noise.
+
+        Each is the normal quantile of the chance of a larger reading. Counts and censored readings
+        have a probability of their own, within which they get a seeded random place. See Dunn and
+        Smyth, Randomized quantile residuals, J. Comput. Graph. Stat. 5, 1996.
+        """
+        return self.residuals(predicted)
+
+    def log_likelihood(self, predicted: Array) -> float:
+        """The log density of the readings with all its constants, to compare noise models by."""
+        if not self.normalized:
+            raise ValueError(
+                f"The cost of {type(self).__name__} is known up to a constant only. Include all "
+                "constants, and set normalized = True in the class."
+            )
+        with np.errstate(all="ignore"):
+            return -float(self.costs(predicted, **self.known))
+
+    def with_dual(self) -> Self:
+        """The noise for one descent. If it is not smooth, a copy that keeps a dual variable."""
+        return self
+
+    def advance(self, fraction: float) -> None:  # noqa: B027 (most have no dual)
+        """Hear that a descent has reached its next iterate, by this fraction of a step."""
+
+    def total(self, local: Any) -> Any:
+        """A sum over all readings, from the sum over those that this rank holds."""
+        return local if self.space.replicated else allsum(self.space.comm, local)
+
     def chi2(self, predicted: Array) -> float:
         """The sum of the squared `residuals`."""
         residuals = self.residuals(predicted)
@@ -129,7 +190,14 @@ class Noise(ABC):
         """The name of the unknown to which all deviations are proportional, if there is one."""
         return self.unknown_names.get(self.scale_argument or "")
 
-    def on(self, space: Space, values: Array, observation: Observation, skipped: int = 0) -> Self:
+    def on(
+        self,
+        space: Space,
+        values: Array,
+        observation: Observation,
+        skipped: int = 0,
+        labels: Sequence[Any] = (),
+    ) -> Self:
         """A copy for these measured values, of which NaN marks a missing one.
 
         `simulate` attaches a noise with all values missing, and then calls `draw`. A subclass
@@ -137,10 +205,11 @@ class Noise(ABC):
 
         Args:
             space: Has the block of readings alone.
+            labels: Arrays that tell sensors at one place apart, such as the names of replicates.
         """
         (name,), noise = space.blocks, copy.copy(self)
         noise.space, noise.observation, noise.present = space, observation, ~np.isnan(values)
-        noise.values = np.where(noise.present, values, 0.0)
+        noise.values, noise.labels = np.where(noise.present, values, 0.0), labels
         with collectively(space.comm):
             noise.check(name)
         noise.count = round(space.pair(noise.present.astype(float), np.ones(space.size)))
@@ -160,10 +229,22 @@ class Noise(ABC):
                 raise ValueError(
                     f"{name!r} has {known.size} values of {argument} for {size} readings."
                 )
+            for row in np.flatnonzero(np.isnan(known) & self.present)[:1]:
+                raise ValueError(f"{argument} is nan in row {row} of {name!r}. Give it a value.")
+        wrong, needed = self.impossible(self.values)
+        for row in np.flatnonzero(wrong & self.present)[:1]:
+            raise ValueError(
+                f"The value in row {row} of {name!r} is {self.values[row]:g}, but "
+                f"{type(self).__name__} noise is for {needed}."
+            )
         for row in np.flatnonzero(np.isinf(self.values))[:1]:
             raise ValueError(
                 f"The value in row {row} of {name!r} is infinite. Use NaN for a missing one."
             )
+
+    def impossible(self, y: Array) -> tuple[Any, str]:
+        """Which of these values the noise never gives, and words for those that it does give."""
+        return False, ""
 
     def fix(self, values: Mapping[str, Array]) -> Self:
         """The noise with known values for those of its unknowns that are named here."""
@@ -189,6 +270,7 @@ class Noise(ABC):
 
     space: Space
     observation: Observation
+    labels: Sequence[Any]
     values: Array
     present: Mask
     count: int
@@ -209,6 +291,12 @@ class NegativeLogLikelihood(Map):
     def __init__(self, domain: Space, noise: Mapping[str, Noise], costs: list[str]) -> None:
         self.domain, self.codomain, self.noise = domain, real_line(domain), noise
         self._costs = domain.join(dict.fromkeys(costs, 1.0)) if costs else None
+
+    def with_noise(self, noise: Mapping[str, Noise]) -> Self:
+        """The same sum, with the noise of each of its blocks taken from these."""
+        twin = copy.copy(self)
+        twin.noise = {name: noise[name] for name in self.noise}
+        return twin
 
     def _arguments(self, noise: Noise, x: Array) -> dict[str, Array]:
         slices = self.domain.slices
