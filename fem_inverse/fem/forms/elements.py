@@ -2,7 +2,7 @@
 
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
-from typing import Any
+from typing import Any, TypeAlias
 
 import basix
 import numpy as np
@@ -12,7 +12,7 @@ from dolfinx.mesh import Mesh
 
 from fem_inverse.spaces import Array, Indices
 
-BasixElement = basix.finite_element.FiniteElement
+BasixElement: TypeAlias = basix.finite_element.FiniteElement
 
 
 @dataclass(frozen=True, eq=False)

@@ -28,7 +28,7 @@ DIVISIONS = {1: 8, 2: 4, 3: 2}
 """Along each edge a curved cell is cut into so many straight pieces, by its dimension."""
 EXTRA_DEGREES, HIGHEST_DEGREE = 6, 16
 """A rule has so many degrees more for what is no polynomial, up to a limit on its cost."""
-Rule = tuple[Indices, Array, Array]
+CellRule = tuple[Indices, Array, Array]
 """For each point the cell that it is in, among those given; its place there; and its weight."""
 
 
@@ -51,7 +51,7 @@ def locate_boxes(
     # The degree of a box-shaped element counts along each axis, and that of a simplex in total.
     in_pieces = degree * (1 if mesh.ufl_cell().is_simplex else tdim)
     in_pieces += 0 if polynomial and is_affine(mesh) else EXTRA_DEGREES
-    found = [(np.zeros(0, int), np.zeros(0, int), np.zeros((0, tdim)), np.zeros(0))]
+    found: list[tuple] = [(np.zeros(0, int), np.zeros(0, int), np.zeros((0, tdim)), np.zeros(0))]
     for pairs in nearby(mesh, centres, lambda sizes: half[:, None]):
         nodes = pairs.nodes[:, :, pairs.which] - centres[pairs.points].T[:, None]
         within = (np.abs(nodes.T) <= half * (1 + TOUCHING)).all(axis=(1, 2))
@@ -79,7 +79,7 @@ def _volumes(edges: Array) -> Array:
     return np.abs(np.linalg.qr(edges, "r").diagonal(0, 1, 2).prod(axis=1))
 
 
-def _whole_cells(element: BasixElement, nodes: Array, degree: int) -> Rule:
+def _whole_cells(element: BasixElement, nodes: Array, degree: int) -> CellRule:
     """A Gauss rule in each cell, with more degrees for the determinant where that varies."""
     tdim, count = element.points.shape[1], nodes.shape[2]
     degree += tdim * element.degree * (element.dim > tdim + 1)
@@ -89,14 +89,14 @@ def _whole_cells(element: BasixElement, nodes: Array, degree: int) -> Rule:
     return cell, X, np.tile(weights, count) * _volumes(J.transpose(2, 0, 1))
 
 
-def _cut_cells(element: BasixElement, nodes: Array, degree: int, half: Array) -> Rule:
+def _cut_cells(element: BasixElement, nodes: Array, degree: int, half: Array) -> CellRule:
     """A Gauss rule in each piece of these cells in which `|x| <= half`."""
     pieces, tdim = _simplices(element), element.points.shape[1]
     basis = tabulate(element, pieces.reshape(-1, tdim))[0, ..., 0].reshape(*pieces.shape[:2], -1)
     x = np.einsum("svn,gnp->psvg", basis, nodes)
     # Each vertex carries its reference coordinates along, behind its physical ones.
     vertices = np.concatenate([x, np.broadcast_to(pieces, (len(x), *pieces.shape))], axis=-1)
-    cell = np.arange(len(x)).repeat(len(pieces))
+    cell: Indices = np.arange(len(x)).repeat(len(pieces))
     vertices, cell = _clip(vertices.reshape(-1, *vertices.shape[2:]), cell, half)
     volumes = _volumes((vertices[:, 1:] - vertices[:, :1])[..., : len(half)].mT)
     simplex = basix.CellType[("interval", "triangle", "tetrahedron")[tdim - 1]]

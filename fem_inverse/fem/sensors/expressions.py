@@ -1,5 +1,6 @@
 """The operator that reads any UFL expression at points, with its exact derivatives."""
 
+import math
 from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
@@ -96,17 +97,19 @@ class PointEvaluation:
                 return operator.selector
             if directions and symbol is directions[0]:
                 return points.basis(symbol, order)[..., None, None, :, :]
-            along = x is not None and symbol is directions[1]
-            return points.values(symbol, order, x if along else self.lookup(symbol))
+            if x is not None and symbol is directions[1]:
+                return points.values(symbol, order, x)
+            return points.values(symbol, order, self.lookup(symbol))
 
         expression = operator.expression(*variables)
-        return expression and expression(read)
+        return None if expression is None else expression(read)
 
     def _slope(self, variable: Variable) -> Array | None:
         if variable not in self._slopes:
             slope = self._evaluate((variable,))
-            steep = self.operator.steep and slope is not None
-            self._slopes[variable] = reveal_infinite_slopes(slope) if steep else slope
+            self._slopes[variable] = (
+                slope if slope is None or not self.operator.steep else reveal_infinite_slopes(slope)
+            )
         return self._slopes[variable]
 
     def _loads(self, z: Array, derivatives: Mapping[Variable, Array | None]) -> dict:
@@ -119,7 +122,7 @@ class PointEvaluation:
             if isinstance(name, str):  # a parameter is the same at all levels
                 weighted = np.broadcast_to(weighted, (self.levels, *weighted.shape[1:])).sum(axis=0)
             scatter, batch = self.operator.scatter(name), weighted.shape[:-2]
-            rows = weighted.reshape(np.prod(batch), scatter.shape[1])
+            rows = weighted.reshape(math.prod(batch), scatter.shape[1])
             loads[name] = (scatter @ rows.T).T.reshape(*batch, scatter.shape[0])
         return loads
 

@@ -102,9 +102,8 @@ class Faces:
             least = np.full(len(points), np.inf)
             np.minimum.at(least, rows, distance)
             kept = distance <= 2 * least[rows]
-            faces, rows, X, places, distance = (
-                a[..., kept] for a in (faces, rows, X, places, distance)
-            )
+            faces, rows, distance = faces[kept], rows[kept], distance[kept]
+            X, places = X[:, kept], places[:, kept]
             error = self._faceting_error(faces, X, places)
             near = distance <= error + np.minimum(rounding, error)
             yield rows[near], places.T[near], distance[near]
