@@ -25,7 +25,7 @@ def error_norms(problem: Problem, truth: Array) -> Callable[[Array], dict[str, A
     grams = {n: _grams(p.space) for n, p in problem.parameters.items() if isinstance(p, Field)}
 
     def measure(x: Array) -> dict[str, Array]:
-        columns = {}
+        columns: dict[str, Array] = {}
         for name, errors in space.split(problem.natural.values(x) - true).items():
             if name not in grams:
                 indices = np.ndindex(np.shape(problem.parameters[name].wrap(errors[0], name)))
@@ -44,7 +44,8 @@ def _grams(V: fem.FunctionSpace) -> dict[str, Action]:
 
     Where those are discontinuous, jumps count in H¹ as they do in the penalty.
     """
-    element, grams = V.ufl_element(), {"L2": L2(V, 1.0).precision}
+    element = V.ufl_element()
+    grams: dict[str, Action] = {"L2": L2(V, 1.0).precision}
     if not element.is_mixed and element.element_family == basix.ElementFamily.P:
         return grams | {"H1": H1(V, 1.0, length=1.0).precision, "H-1": _dual_of_h1(V)}
     return grams
