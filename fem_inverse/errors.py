@@ -13,7 +13,12 @@ class SolveError(RuntimeError):
     """The model has no usable solution at these parameters. Raised on every rank.
 
     A line search answers it with a shorter step; most other callers pass it on.
+
+    Attributes:
+        step: The position of the step that failed among all steps of the model, if one did.
     """
+
+    step: int | None = None
 
 
 @contextmanager

@@ -149,6 +149,6 @@ def line(cells=8, steps=2):
     def form(u, u_t, v, p, t):
         return ((u_t + u**3 - 1) * v + ufl.exp(p.m) * u.dx(0) * v.dx(0)) * ufl.dx
     times, bcs = np.linspace(0, 1, steps + 1), [fi.dirichlet(V, 0.0)]
-    pde = fi.Transient(form, V, {"m": fi.Field(V)}, times=times, bcs=bcs)
+    pde = fi.Transient(form, V, {"m": fi.Field(V)}, times=times, bcs=bcs, scheme="backward_euler")
     return fi.Problem(pde, fi.Measurements([0.3], [0.2], 0.01), prior={"m": fi.H1(V, 1.0)})
 """

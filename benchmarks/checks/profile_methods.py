@@ -19,7 +19,11 @@ parser.add_argument("--data", metavar="DIR")
 args = parser.parse_args()
 
 ensemble = fi.Ensemble(MPI.COMM_WORLD)
-problem = pom1.measured(ensemble.comm, args.data) if args.data else pom1.simulated(ensemble.comm)
+problem = (
+    pom1.measured(ensemble.comm, args.data, steps=32)
+    if args.data
+    else pom1.simulated(ensemble.comm, steps=16)
+)
 fit = fi.minimize(problem)
 
 

@@ -71,7 +71,11 @@ def peer(fit, method="adaptive_step_order_1", **options):
 
 def measure(side, **options):
     comm = MPI.COMM_SELF
-    fit = fi.minimize(pom1.measured(comm, Path(DATA, "pom1")) if DATA else pom1.simulated(comm))
+    fit = fi.minimize(
+        pom1.measured(comm, Path(DATA, "pom1"), steps=32)
+        if DATA
+        else pom1.simulated(comm, steps=16)
+    )
     times = []
     for _ in range(2):
         start = time.perf_counter()

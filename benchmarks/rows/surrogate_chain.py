@@ -23,7 +23,9 @@ unknowns = {
     "offset": fi.Scalar(0.0),
 }
 truth = {"diffusivity": 0.03, "biot": 0.1, "intensity": 5.0, "offset": -0.2}
-pde = fi.models.laser_flash(MPI.COMM_SELF, 2.0, 1.5, (-20, 200), unknowns, radius=5.0, cells=8)
+pde = fi.models.laser_flash(
+    MPI.COMM_SELF, 2.0, 1.5, (-20, 200), unknowns, radius=5.0, cells=8, steps=150
+)
 rear = fi.Points([[2.0, 0.0]], np.linspace(-20, 200, 441), of=lambda u, p: p.offset + u)
 data = fi.simulate(pde, rear, truth, sigma=0.05, seed=0)
 problem = fi.Problem(pde, data.with_values(data.values, fi.Scalar(0.1, log=True)))

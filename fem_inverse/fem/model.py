@@ -3,6 +3,7 @@
 import copy
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import replace
+from functools import cache
 from typing import Any, Self
 from weakref import WeakKeyDictionary
 
@@ -10,6 +11,7 @@ import numpy as np
 from dolfinx import fem
 from numpy.typing import ArrayLike
 
+from fem_inverse.problem.accuracy import Accuracy
 from fem_inverse.problem.identity import by_block, check_same_on_all_ranks, digest
 from fem_inverse.problem.model import Model
 from fem_inverse.problem.observations import Observation
@@ -17,9 +19,11 @@ from fem_inverse.problem.unknowns import Scalar, merge
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.threads import exclusive
 from fem_inverse.spaces import Array, Block, Indices, Space
+from fem_inverse.stepping.error_estimates import Solved
+from fem_inverse.stepping.grids import subdivided
 from fem_inverse.stepping.memory import Budget
 from fem_inverse.stepping.plan import Readout
-from fem_inverse.stepping.schemes import march, rounding, time_grid
+from fem_inverse.stepping.schemes import SCHEMES, march, rounding, time_grid
 from fem_inverse.stepping.steps import RATE, STATE, DofLayout, Equation, Probe
 from fem_inverse.stepping.sweeps import SteppedMap, Trajectory
 from fem_inverse.stepping.timeline import Phase, Timeline
@@ -37,6 +41,7 @@ from .forms.workspace import Workspace
 from .sensors.probes import build_probe
 from .solution import Solution
 from .solvers.engines import Options
+from .time_steps import barriers, choose_steps
 
 
 class PDEModel(Model):
@@ -48,6 +53,10 @@ class PDEModel(Model):
     """
 
     timeline: Timeline
+    _accuracy: Accuracy | None = None
+    _steps: Callable[
+        [], Timeline
+    ]  # gives the steps for that accuracy, which are chosen at first use
 
     def __init__(self, V: fem.FunctionSpace, parameters: Mapping[str, Any], budget: Budget | None):
         for name, parameter in parameters.items():
@@ -96,8 +105,8 @@ class PDEModel(Model):
         model.fixed = self.fixed | later.fixed
         return model
 
-    def _probe(self, observation: Observation) -> tuple[Probe, Block]:
-        """A probe whose levels are positions in the observation's times, and its block."""
+    def probe(self, observation: Observation) -> tuple[Probe, Block]:
+        # Its levels are positions in the observation's times. The block is that of its readings.
         version = geometry_version(self.V.mesh)
         if self._probes.get(observation, [None])[0] != version:
             self._probes[observation] = version, build_probe(observation, self.symbols, _positions)
@@ -112,19 +121,30 @@ class PDEModel(Model):
         Args:
             losses: The observations that are costs; Gauss-Newton keeps their curvature.
         """
-        blocks = {name: self._probe(observation)[1] for name, observation in observations.items()}
-        for observation in (o for o in observations.values() if o.times is None):
-            read = self.timeline.chosen(observation.stage)
-            if any(self.phases[number].grid is not None for number in read):
+        for observation in observations.values():
+            if observation.times is not None:  # a time outside the simulation is refused at once
+                self.timeline.check(observation.times, observation.stage)
+            elif any(
+                self.phases[n].grid is not None for n in self.timeline.chosen(observation.stage)
+            ):
                 observation.check_single_reading()
-        codomain = Space(self.comm, blocks)
+        return self.map_on(self._steps_for(observations), observations, losses)
+
+    def map_on(
+        self,
+        timeline: Callable[[], Timeline],
+        observations: Mapping[str, Observation],
+        losses: Sequence[str] = (),
+    ) -> SteppedMap:
+        # As `observe`, on the steps that `timeline` gives at the first solve.
+        codomain = Space(self.comm, {name: self.probe(o)[1] for name, o in observations.items()})
 
         def read_out() -> Readout:
             probes = [
-                replace(self.timeline.place(self._probe(o)[0], o.times, o.stage), loss=n in losses)
+                replace(timeline().place(self.probe(o)[0], o.times, o.stage), loss=n in losses)
                 for n, o in observations.items()
             ]
-            return Readout(self.timeline.plan, probes, codomain)
+            return Readout(timeline().plan, probes, codomain)
 
         layouts: dict[str, DofLayout] = {
             name: self.workspace.halo(p.space)
@@ -133,16 +153,64 @@ class PDEModel(Model):
             for name, p in self.declared.items()
         }
         readout = PerGeometry(self.V.mesh, read_out)
-        readout()  # a time outside the simulation is refused at once
         return SteppedMap(readout, self.domain, codomain, layouts, self.fixed)
+
+    @property
+    def chooses_steps(self) -> bool:
+        return bool(self.timeline.adaptive)
+
+    def for_accuracy(self, accuracy: Accuracy) -> Self:
+        if not self.chooses_steps:
+            return self
+        before, previous = self._accuracy, lambda: None
+        if before is not None and accuracy.purpose == "start":
+            if set(accuracy.observations.values()) <= set(before.observations.values()):
+                return self
+            if before.purpose != "start":  # other readings of a fitted model refine the fit's steps
+                accuracy, previous = replace(accuracy, values=before.values), self._steps
+        elif before is not None and accuracy.purpose != "rough" and accuracy.grids is None:
+            previous = self._steps
+        model = copy.copy(self)
+        model._accuracy = accuracy
+        model._steps = cache(lambda: choose_steps(self, accuracy, previous()))
+        return model
+
+    def _steps_for(self, observations: Mapping[str, Observation]) -> Callable[[], Timeline]:
+        """Gives the timeline for these readings: the model's own, or one that is chosen once."""
+        if not self.chooses_steps:
+            return lambda: self.timeline
+        return self.for_accuracy(Accuracy(observations))._steps
+
+    @exclusive
+    def time_grids(self) -> list[Array]:
+        timeline = self._steps_for({})()
+        return [timeline.grid(number) for number in timeline.adaptive]
+
+    @exclusive
+    def with_shorter_steps(self) -> Self:
+        model, phases = copy.copy(self), self._steps_for({})().phases
+        halved = [p if p.grid is None else replace(p, grid=subdivided(p.grid, 1)) for p in phases]
+        model.timeline = self._timeline([replace(phase, adaptive=False) for phase in halved])
+        return model
 
     def trajectory(self, /, **values: Any) -> Trajectory:
         # The solved steps, for methods that look at each of them.
         return self.fix_all(**values).observe({}).at(np.zeros(0))
 
+    @exclusive
     def state(self) -> Solution:
         """The states at all times, which is what `solve` gives."""
-        return Solution(self.V, self.timeline, self.trajectory())
+
+        @exclusive
+        def solve(moments: Mapping[int, Array]) -> Solved:
+            timeline = self.timeline
+            if self.chooses_steps:
+                fitted = self._accuracy is not None and self._accuracy.purpose != "start"
+                previous = self._steps() if fitted else None
+                timeline = choose_steps(self, Accuracy({}), previous, moments)
+            return Solved(timeline, self.map_on(lambda: timeline, {}).at(np.zeros(0)))
+
+        return Solution(self.V, self.timeline, solve)
 
     def doubts_at(self, problem: Any, experiment: str, x: Array) -> tuple[Doubt, ...]:
         """A smooth method cannot judge a point at which the state lies on a kink."""
@@ -166,7 +234,7 @@ class PDEModel(Model):
         return [
             identity.of_space(workspace),
             [identity.of_phase(workspace, phase) for phase in self.phases],
-            [identity.of_reading(workspace, o, self._probe(o)[0]) for o in observations.values()],
+            [identity.of_reading(workspace, o, self.probe(o)[0]) for o in observations.values()],
             by_block(fixed, fixed.join(self.fixed)),
         ]
 
@@ -237,12 +305,15 @@ class Transient(PDEModel):
     """The problem `form(u, u_t, v, p, t) = 0` for all test functions `v`. Collective.
 
     Args:
-        times: The time grid, starting with the initial time. It need not be even.
+        times: The first and the last time, and between them any at which the form may jump. A
+            solution is listed and written at these times. With a `scheme`, they are the time grid.
         initial: A number, Function or UFL expression, or a function of `(p)` that gives one. In a
             sequence it may be a function of `(u, p)`, where `u` is the state before. By default
             that state, or zero.
-        scheme: "backward_euler"; "sdirk2", second order and L-stable, at two solves a step; or
-            "ssprk2", second order and explicit.
+        scheme: By default the library chooses the steps, so that their error is well below the
+            noise, or without data 1e-4 of the solution. Naming a scheme takes one step from each of
+            the `times` to the next: "backward_euler"; "sdirk2" or "sdirk3", which are L-stable and
+            of second and third order; or "ssprk2", which is explicit and of second order.
 
     The other arguments are those of `Steady`.
     """
@@ -257,7 +328,7 @@ class Transient(PDEModel):
         times: ArrayLike,
         initial: Any = None,
         bcs: Sequence[Dirichlet] = (),
-        scheme: str = "backward_euler",
+        scheme: str | None = None,
         nullspace: Sequence[Any] = (),
         requires: Mapping[str, Callable[..., Any]] | None = None,
         petsc_options: Options | None = None,
@@ -266,17 +337,20 @@ class Transient(PDEModel):
         super().__init__(V, parameters or {}, budget)
         grid = time_grid(times)
         check_same_on_all_ranks(self.comm, lambda: {"the times": digest(grid)})
-        steps = march(scheme, grid)
+        steps = march(scheme, grid if scheme else grid[[0, -1]])
         equation = pde(
             self.symbols,
             self.symbols.call(form, "a transient form", "u, u_t, v, p, t"),
             bcs,
             implicit=[STATE, RATE] if steps[0].state[0] else [RATE],
-            reuse=len(steps) / len({step.rate[0] for step in steps}),
+            reuse=len(steps) / len({step.rate[0] for step in steps}) if scheme else MANY_SOLVES,
             nullspace=nullspace,
             requires=requires,
             options=petsc_options,
             budget=self.budget,
         )
         start = replace(assignment(self.symbols, initial, self.budget), requires=equation.requires)
-        self.timeline = self._timeline([Phase(equation, grid, scheme, start, initial is None)])
+        phase = Phase(equation, grid, grid, scheme, start, initial is None, adaptive=scheme is None)
+        if scheme and SCHEMES[scheme].cubic:
+            phase = replace(phase, barriers=barriers(equation, grid, {}))
+        self.timeline = self._timeline([phase])

@@ -1,6 +1,6 @@
 """The states of a solved PDE model, as DOLFINx Functions."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from pathlib import Path
 
 import numpy as np
@@ -9,24 +9,57 @@ from dolfinx import fem
 from fem_inverse.problem.observations import Observation
 from fem_inverse.runtime.threads import exclusive
 from fem_inverse.spaces import Array
-from fem_inverse.stepping.sweeps import Trajectory
+from fem_inverse.stepping.error_estimates import Solved
 from fem_inverse.stepping.timeline import Timeline
 
 from .fields import function_of
 from .files.output import write_paraview_series
 
+EVEN_MOMENTS = 16
+"""Besides the user's times, chosen steps are checked at the ends of so many equal parts of the
+span. The first part may hold a sudden start. It is checked once a time within it is asked for."""
+
 
 class Solution:
-    """The states of a model. Its methods are collective, and give new Functions."""
+    """The states of a model. Its methods are collective, and give new Functions.
 
-    def __init__(self, V: fem.FunctionSpace, timeline: Timeline, trajectory: Trajectory) -> None:
-        self._V, self._timeline, self._trajectory = V, timeline, trajectory
+    Args:
+        timeline: The stages, with the user's times.
+        solve: Gives the states on steps that are accurate at these times of each transient stage.
+    """
+
+    def __init__(
+        self,
+        V: fem.FunctionSpace,
+        timeline: Timeline,
+        solve: Callable[[Mapping[int, Array]], Solved],
+    ) -> None:
+        self._V, self._timeline, self._solve = V, timeline, solve
+        self._moments = {
+            number: np.union1d(phase.times, np.linspace(*phase.times[[0, -1]], EVEN_MOMENTS + 1))
+            for number, phase in enumerate(timeline.phases)
+            if phase.grid is not None
+        }
+        self._solved = solve(self._moments)
+
+    def _cover(self, time: float, number: int) -> None:
+        """Solve again if chosen steps have not been checked so soon after the start."""
+        start, first = self._moments[number][:2]
+        if self._timeline.phases[number].adaptive and start < time < first - 1e-6 * (first - start):
+            halvings = np.arange(1, np.log2((first - start) / (time - start)) + 2)
+            early = start + (first - start) / 2**halvings
+            self._moments[number] = np.union1d(self._moments[number], early)
+            self._solved = self._solve(self._moments)
 
     @exclusive
     def at(self, time: float | None = None, stage: int | None = None) -> fem.Function:
         """The state at a time, or at the end."""
-        (levels,), (weights,) = self._timeline.interpolation(Observation(time, stage).times, stage)
-        return function_of(self._V, self._trajectory.combination(levels, weights), "u")
+        times = Observation(time, stage).times
+        if times is not None:
+            self._cover(times[0], self._timeline.owners(times, stage)[0])
+        timeline, trajectory = self._solved
+        (levels,), (weights,) = timeline.interpolation(times, stage)
+        return function_of(self._V, trajectory.combination(levels, weights), "u")
 
     @property
     def final(self) -> fem.Function:
@@ -34,16 +67,12 @@ class Solution:
         return self.at()
 
     def __iter__(self) -> Iterator[tuple[float, fem.Function]]:
-        """Each time of the last stage with its state, in one Function that is refilled."""
-        times: Array | None = self._timeline.phases[-1].grid
-        rows = self._timeline.interpolation(times, -1)
+        """Each of the last stage's `times` with its state, in one Function that is refilled."""
+        (timeline, trajectory), last = self._solved, self._timeline.phases[-1]
+        rows = timeline.interpolation(None if last.grid is None else last.times, -1)
         u = fem.Function(self._V, name="u")
-        for time, levels, weights in zip(
-            np.zeros(1) if times is None else times, *rows, strict=True
-        ):
-            u.x.array[:] = self._timeline.layout.spread(
-                self._trajectory.combination(levels, weights)
-            )
+        for time, levels, weights in zip(last.times, *rows, strict=True):
+            u.x.array[:] = timeline.layout.spread(trajectory.combination(levels, weights))
             yield float(time), u
 
     def write(self, path: str | Path) -> None:

@@ -52,7 +52,7 @@ def laser_flash(
     radius: float | None = None,
     spot: float | None = None,
     cells: int = 16,
-    steps: int = 150,
+    steps: int | None = None,
 ) -> Transient:
     """A slab or a disc whose front face, x = 0, takes a pulse of heat from t = 0 to `pulse`.
 
@@ -66,7 +66,8 @@ def laser_flash(
         radius: Makes it an axisymmetric disc, with the coordinates (x, r).
         spot: The radius of the laser's spot on the disc; by default it covers the face.
         cells: The number of cubic elements through the thickness; half as many span the radius.
-        steps: The number of time steps after the pulse. They grow as the response slows down.
+        steps: By default the library chooses the time steps. A number fixes how many follow the
+            pulse; they grow as the response slows down.
     """
     if not (thickness > 0 and 0 < pulse < span[1]):
         raise ValueError(
@@ -95,10 +96,12 @@ def laser_flash(
             - p.get("intensity", 1) * ufl.conditional(lit, flux, 0) * v * r * ufl.ds
         )
 
+    before = [span[0]] if span[0] < 0 else []
+    if steps is None:
+        return Transient(form, V, parameters, times=[*before, 0, pulse, span[1]])
     # Lengths that double now and then, rather than grow at every step, share factorisations.
     lengths = np.repeat(2.0 ** np.arange(6), -(-steps // 6))
     after = pulse + (span[1] - pulse) * np.cumsum(lengths) / lengths.sum()
-    before = [span[0]] if span[0] < 0 else []
     times = np.concatenate([before, np.linspace(0, pulse, 9), after])
     return Transient(form, V, parameters, times=times, scheme="sdirk2")
 

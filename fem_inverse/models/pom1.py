@@ -59,18 +59,20 @@ def _evolution(u: Any, u_t: Any, v: Any, p: Any, t: Any) -> Any:
     return u_t * v * ufl.dx(degree=6) + balance(u, v, p)
 
 
-def simulated(comm: MPI.Comm, seed: Seed = 0, patches: int = 60, steps: int = 16) -> Problem:
+def simulated(
+    comm: MPI.Comm, seed: Seed = 0, patches: int = 60, steps: int | None = None
+) -> Problem:
     """Kaltenbacher's example: six unknowns, and 71 readings of a gradient that forms from nothing.
 
     The readings are `s1` times the amounts in 60 patches at t = 100, `s2` times the whole amount
     at ten times, and the whole amount at t = 100. Their noise is 5% of the largest of each kind.
-    Collective.
+    The library chooses the time steps, unless `steps` says about how many to take. Collective.
     """
     edges = np.linspace(-LENGTH, LENGTH, patches + 1)
     domain = _line(comm, edges)
     unknowns = _unknowns({"D": 0.2, "a": 2e-4, "J": 400.0, "w": 1.0, "s1": 2e-3, "s2": 2e-4})
     V, times = fem.functionspace(domain, ("P", 2)), np.linspace(10, 100, 10)
-    model = Transient(_evolution, V, unknowns, times=_grid(times, steps), scheme="sdirk2")
+    model = Transient(_evolution, V, unknowns, **_stepping(times, steps))
     observations = {
         "profile": Patches(_regions(domain, edges), of=lambda u, p: p.s1 * u, mean=False),
         "time course": Functional(lambda u, p: p.s2 * u * ufl.dx, times),
@@ -91,25 +93,32 @@ def _read(path: Path, along: str | None) -> dict[str, Array]:
     return read_table(path, columns | ({"at": Column((along,))} if along else {})).columns
 
 
-def _grid(readings: Array, steps: int) -> Array:
-    """Times that include the readings, with shorter steps early on, when change is fast."""
+def _stepping(readings: Array, steps: int | None) -> dict[str, Any]:
+    """The arguments of `Transient`: for chosen steps, or for about so many that meet the readings.
+
+    Those are shorter early on, when change is fast.
+    """
     knots = np.unique([0.0, *readings])
+    if steps is None:
+        return {"times": knots}
     shares = (knots / knots[-1]) ** (1 / 3)
     counts = np.maximum(np.rint(steps * np.diff(shares)), 1).astype(int)
     parts = zip(shares[:-1], shares[1:], counts, strict=True)
-    return (
-        knots[-1] * np.concatenate([[0], *(np.linspace(a, b, n + 1)[1:] for a, b, n in parts)]) ** 3
-    )
+    roots = np.concatenate([[0], *(np.linspace(a, b, n + 1)[1:] for a, b, n in parts)])
+    return {"times": knots[-1] * roots**3, "scheme": "sdirk2"}
 
 
-def measured(comm: MPI.Comm, folder: str | Path, cells: int = 16, steps: int = 32) -> Problem:
+def measured(
+    comm: MPI.Comm, folder: str | Path, cells: int = 16, steps: int | None = None
+) -> Problem:
     """The steady gradient, and its recovery after bleaching, fitted to tables. Collective.
 
     Args:
         folder: Holds profile.csv (with a column x), frap_full_tip.csv and frap_half_tip.csv (time)
             and total_amount.csv, each with the columns value and standard_error.
         cells: The number of cells on half the tip.
-        steps: About the number of time steps of each recovery; each reading ends one.
+        steps: By default the library chooses the time steps. A number fixes about how many each
+            recovery has, and each reading then ends one.
     """
     # Bleaching leaves jumps, so nodes lie on them and cells shrink towards them.
     grading = (1 - np.cos(np.linspace(0, np.pi, cells + 1))) / 2
@@ -138,14 +147,12 @@ def measured(comm: MPI.Comm, folder: str | Path, cells: int = 16, steps: int = 3
         table = _read(folder / f"frap_{name}_tip.csv", "time")
         bleached = fem.Function(fem.functionspace(domain, ("DG", 0)))
         bleached.interpolate(lambda x, left=left: 1.0 * ((x[0] > left) & (x[0] < TIP)))
-        times = _grid(table["at"], steps)
         recovery = Transient(
             _evolution,
             V,
             unknowns,
-            times=times,
-            scheme="sdirk2",
             initial=lambda u, p, region=bleached: (1 - region) * u,
+            **_stepping(table["at"], steps),
         )
         glow = lambda u, p, region=bleached, gain=gain: p[gain] * region * u * ufl.dx
         models[f"{name} tip"] = steady.then(recovery)

@@ -113,7 +113,7 @@ def shallow_water(
     boundaries: Sequence[Boundary] = (),
     times: ArrayLike | None = None,
     degree: int = 1,
-    scheme: str = "ssprk2",
+    scheme: str | None = "ssprk2",
     shallowest: Any = None,
     **options: Any,
 ) -> Steady | Transient:
@@ -129,6 +129,8 @@ def shallow_water(
         zones: Cell tags. Then n or K has one entry for each tag, in increasing order.
         boundaries: Where they overlap the later one holds. The rest is a wall.
         degree: 0 is first order and free of overshoots at a bore; 1 is second order.
+        scheme: As for `Transient`. The explicit default keeps bores free of overshoots, and steps
+            through `times`. None lets the library choose implicit steps.
         shallowest: The depth that counts as dry; by default 1% of that under `level`.
     """
     d = mesh.topology.dim

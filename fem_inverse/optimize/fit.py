@@ -20,6 +20,7 @@ from fem_inverse.spaces import Array, Readings, Vector, allsum
 
 from .descent import Callback, Descent, Iterate, descend
 from .runaways import Runaway, runaways
+from .time_grids import on_checked_grids
 
 
 @record("Fit")
@@ -175,6 +176,9 @@ def minimize(
 ) -> Fit:
     """Find the least cost within the bounds. Collective.
 
+    Where a model chooses its time steps, they are checked at the optimum and refined as needed. The
+    result's `problem` has the final ones.
+
     Args:
         start: Values by name, or a flat vector; by default those of the declarations.
         method: "newton" starts as Gauss-Newton and goes over to the full Hessian when that slows
@@ -183,7 +187,7 @@ def minimize(
             unknowns too, and so never solves a nonlinear state equation.
         tolerance: Stop when the Newton decrement has fallen by this factor and the next step
             promises no change worth making.
-        max_iterations: By default 200, or 2000 for "lbfgs".
+        max_iterations: By default 200, or 2000 for "lbfgs", on each time grid.
         callback: Called on every rank with each accepted point and its record.
         progress: Show progress once the fit has taken a few seconds.
         checkpoint: A folder to keep the progress in. The same call then resumes from it.
@@ -191,8 +195,12 @@ def minimize(
     x = first_vector(problem, start)
     settings = {"the solver": method, "the tolerance": tolerance, "the start": problem.digest(x)}
     with Run("minimize", problem, settings, checkpoint=checkpoint, progress=progress) as run:
-        options = (method, tolerance, max_iterations, callback, run)
-        descent = descend(problem, x, *options, formulation=formulation)
+
+        def solve(problem: Problem, x: Array, tolerance: float, key: str) -> Descent:
+            options = (method, tolerance, max_iterations, callback, run, key)
+            return descend(problem, x, *options, formulation=formulation)
+
+        problem, descent = on_checked_grids(problem, x, solve, tolerance, run)
         return run.finish(Fit.of(problem, descent, run.counts))
 
 

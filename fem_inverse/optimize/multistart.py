@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
+from functools import reduce
 from pathlib import Path
 from typing import Any
 
@@ -130,11 +131,23 @@ def multistart(
             return str(error)
         return replace(fit, problem=None)  # type: ignore[arg-type]  # it must travel as plain data
 
+    def again(first: Fit | str) -> Fit | str:
+        if isinstance(first, str) or not first.converged:
+            return first
+        if isinstance(fit := fit_from(first.x), str):
+            return fit
+        return replace(fit, history=first.history[:-1] + fit.history)
+
     settings = {"the starts": problem.digest(np.array(vectors))}
     settings |= {name: value for name, value in options.items() if name != "callback"}
     shown = {"progress": progress, "total": len(vectors), "ensemble": ensemble}
     with Run("multistart", problem, settings, checkpoint=checkpoint, **shown) as run:  # type: ignore[arg-type]
         outcomes = run.map(fit_from, vectors)
+        ends = [fit.x for fit in outcomes if isinstance(fit, Fit) and fit.converged]
+        if problem.chooses_steps and ends:
+            # Each fit has had time steps of its own. Their costs are compared on common ones.
+            problem = reduce(Problem.refined, ends, problem.refined(ends[0], "rough"))
+            outcomes = run.map(again, outcomes)
     fits = [replace(fit, problem=problem) for fit in outcomes if isinstance(fit, Fit)]
     failures = {i: outcome for i, outcome in enumerate(outcomes) if isinstance(outcome, str)}
     if not fits:

@@ -7,12 +7,13 @@ import numpy as np
 from numpy.typing import ArrayLike
 
 from fem_inverse.runtime.arguments import real_array
-from fem_inverse.spaces import Mask, Seed
+from fem_inverse.spaces import Array, Mask, Seed, Space
 from fem_inverse.tables import Table, read_readings
 from fem_inverse.tables.readings import Choice
 from fem_inverse.tables.sources import FRAME, Source
 from fem_inverse.tables.table import Markers
 
+from .accuracy import Accuracy
 from .model import Model
 from .noise.gaussian import GaussianNoise
 from .noise.noise import Noise
@@ -267,7 +268,17 @@ def simulate(
     if data.noise is None:
         raise TypeError("simulate needs sigma= or noise=. For exact readings give sigma=0.")
     own = {n: p.flatten(truth.pop(n, p.initial)) for n, p in data.noise.parameters.items()}
-    readings = model.fix_all(**truth).observe({"readings": observation})
+    declared, observations = data.noise, {"readings": observation}
+
+    def scatter(space: Space, exact: Array) -> dict[str, Noise]:
+        """The noise that chosen time steps are held below. A σ of zero sets them no limit."""
+        source = declared.on(space, np.full(space.size, np.nan), observation).fix(own)
+        if any(not known.all() for known in source.known.values() if sigma is not None):
+            return {}
+        return {"readings": declared.on(space, exact, observation).fix(own)}
+
+    exact_model = model.fix_all(**truth).for_accuracy(Accuracy(observations, {}, scatter))
+    readings = exact_model.observe(observations)
     space, exact = readings.codomain, readings.at(np.zeros(0)).value
     source = data.noise.on(space, np.full(space.size, np.nan), observation)
     return data.with_values(source.fix(own).draw(exact, space.normal(seed)))

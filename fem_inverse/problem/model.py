@@ -13,6 +13,7 @@ from fem_inverse.maps import Explicit, Linearization, Map, select
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Array, Mask, Space
 
+from .accuracy import Accuracy
 from .identity import check_same_on_all_ranks, digest, entrywise, probes
 from .observations import Observation
 from .unknowns import Parameter, check_names
@@ -124,6 +125,26 @@ class Model(ABC):
             experiment: The name of this model in `problem.models`.
         """
         return ()
+
+    @property
+    def chooses_steps(self) -> bool:
+        """Hook: whether the model chooses time steps, and so overrides the next two hooks."""
+        return False
+
+    def for_accuracy(self, accuracy: Accuracy) -> "Model":
+        """Hook: this model, on time steps that are accurate enough for some readings and noise.
+
+        The steps may be chosen at first use, but never change after that.
+        """
+        return self
+
+    def time_grids(self) -> list[Array]:
+        """Hook: the grid of each stage whose time steps the model has chosen."""
+        return []
+
+    def with_shorter_steps(self) -> "Model":
+        """Hook: the model with each of its time steps halved, and kept so for any readings."""
+        return self
 
     def kinks(self) -> Any:
         """Hook: what the nonsmooth methods need to know of the model's kinks, or None."""

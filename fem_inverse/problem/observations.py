@@ -1,7 +1,7 @@
 """What is measured, where and when. A model turns these descriptions into readings.
 
 Without `times` a reading is of the final state. With them every sensor is read at every time, all
-sensors of one time together, and between steps the readings are interpolated linearly. Where the
+sensors of one time together, and between steps the readings are interpolated. Where the
 stages of a sequence overlap in time, `stage` gives the position of the one that is meant.
 """
 

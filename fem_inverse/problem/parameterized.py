@@ -1,6 +1,8 @@
 """A model in which some unknowns are sums of a few modes."""
 
+import copy
 from collections.abc import Mapping, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import Any
 
@@ -12,6 +14,7 @@ from fem_inverse.maps import Explicit, Exponential, Linearization, Map
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Array, Space, allsum
 
+from .accuracy import Accuracy
 from .identity import digest
 from .model import Model
 from .observations import Observation
@@ -92,6 +95,25 @@ class Parameterized(Model):
         expand: Map = Expand(self.domain, readings.domain, free)
         logs = [name for name in self._logs if name in free]
         return readings @ (Exponential(expand.codomain, logs) @ expand if logs else expand)
+
+    def _around(self, model: Model) -> "Parameterized":
+        outer = copy.copy(self)
+        outer.model = model
+        return outer
+
+    @property
+    def chooses_steps(self) -> bool:
+        return self.model.chooses_steps
+
+    def for_accuracy(self, accuracy: Accuracy) -> Model:
+        values = self._inner(self.fix_all(**accuracy.values).fixed).fixed
+        return self._around(self.model.for_accuracy(replace(accuracy, values=values)))
+
+    def time_grids(self) -> list[Array]:
+        return self.model.time_grids()
+
+    def with_shorter_steps(self) -> Model:
+        return self._around(self.model.with_shorter_steps())
 
     def state(self) -> Any:
         return self._inner(self.fixed).solve()

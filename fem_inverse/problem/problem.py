@@ -3,6 +3,7 @@
 import copy
 import re
 from collections.abc import Callable, Mapping, Sequence
+from functools import cache
 from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy as np
@@ -14,6 +15,7 @@ from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Array, Mask, Space
 
 from . import fingerprint
+from .accuracy import Accuracy, Purpose
 from .identity import check_same_on_all_ranks, digest
 from .measurements import Measurements
 from .model import Model
@@ -56,6 +58,9 @@ class Problem(Objective):
         forward: The Map from `x` to the predicted readings.
         likelihood: The Map from `x` to the negative log-likelihood, plus the costs.
         penalty: The Map from `x` to the sum of the penalties.
+        chooses_steps: Whether a model chooses its time steps. It does so once, for the starting
+            values, so the problem is a smooth function of `x`. `refined` gives it other steps.
+        origin: The problem that this one was refined from; otherwise itself.
     """
 
     def __init__(
@@ -67,6 +72,7 @@ class Problem(Objective):
         cost: ByExperiment[Observation] | None = None,
         ensemble: Ensemble | None = None,
         _fixed: Mapping[str, Array] | None = None,
+        _fitted: Mapping[str, Array] | None = None,
         _data_checked: bool = False,
     ) -> None:
         several = isinstance(model, Mapping)
@@ -76,7 +82,12 @@ class Problem(Objective):
         if several and isinstance(data, Measurements):
             data = data.by_experiment()
         self._arguments: dict[str, Any] = {"model": model, "data": data, "prior": prior}
-        self._arguments |= {"cost": cost, "ensemble": ensemble, "_fixed": _fixed}
+        self._arguments |= {
+            "cost": cost,
+            "ensemble": ensemble,
+            "_fixed": _fixed,
+            "_fitted": _fitted,
+        }
         self.ensemble, self._fixed = ensemble, dict(_fixed or {})
         self.data, measured = _blocks(data, "data", Measurements, self.models, several)
         costs, costed = _blocks(cost, "cost", Observation, self.models, several)
@@ -99,6 +110,11 @@ class Problem(Objective):
         self.observations = {name: d.observation for name, d in self.data.items()} | costs
         if not _data_checked:
             check_same_on_all_ranks(self.everyone, lambda: fingerprint.of_declarations(self))
+        self.origin: Problem = self
+        self.chooses_steps = any(given.chooses_steps for given in self.models.values())
+        if self.chooses_steps:
+            self.models = self._models_for(self.initial, "start")
+            self._arguments["model"] = self.models if several else self.models[""]
         self._assemble(list(costs))
         if not _data_checked:
             check_same_on_all_ranks(self.everyone, lambda: fingerprint.of_data(self))
@@ -186,6 +202,8 @@ class Problem(Objective):
     def replace(self, **changes: Any) -> "Problem":
         """The problem with another `model`, `data`, `prior`, `cost` or `ensemble`."""
         unchanged = changes.keys() <= {"prior"}  # comparing many readings between ranks takes time
+        if "model" in changes and "_fixed" not in changes:
+            changes["_fitted"] = None
         return Problem(**self._arguments | changes, _data_checked=unchanged)
 
     def with_readings(self, readings: Array) -> "Problem":
@@ -208,6 +226,58 @@ class Problem(Objective):
         }
         prior = {name: penalty for name, penalty in self.prior.items() if name not in fixed}
         return self.replace(model=models.get("", models), prior=prior, _fixed=self._fixed | fixed)
+
+    def _models_for(
+        self, x: Array, purpose: Purpose, grids: Mapping[str, Sequence[Array]] | None = None
+    ) -> dict[str, Model]:
+        """The models, on time steps that suit their readings and noise at `x`."""
+        entries, noise, models = self.entries(x), cache(lambda: self.noise_at(x)), {}
+        for name, model in self.models.items():
+            wanted = (self.observations_of(name), {n: entries[n] for n in model.parameters})
+            shares, given = len(self.models), grids and grids[name]
+            accuracy = Accuracy(*wanted, lambda space, readings: noise(), purpose, shares, given)
+            models[name] = model.for_accuracy(accuracy)
+        return models
+
+    def _grids_of(self, models: Mapping[str, Model]) -> dict[str, list[Array]]:
+        groups = self.ensemble or Ensemble(self.comm, 1)
+        grids = groups.map(lambda model: model.time_grids(), models.values())
+        return dict(zip(models, grids, strict=True))
+
+    def time_grids(self) -> dict[str, list[Array]]:
+        """For each experiment, the grid of each stage whose time steps the library has chosen."""
+        return self._grids_of(self.models)
+
+    @property
+    def step_count(self) -> int:
+        """How many time steps the library has chosen, in all experiments together."""
+        return sum(len(grid) - 1 for grids in self.time_grids().values() for grid in grids)
+
+    def on_grids(self, x: Array, grids: Mapping[str, Sequence[Array]]) -> "Problem":
+        """The problem on these time grids, which are taken to be accurate at `x`."""
+        models = self._models_for(x, "optimum", grids)
+        changes = {"model": models.get("", models), "_fitted": self.space.split(np.array(x))}
+        problem = Problem(**self._arguments | changes, _data_checked=True)
+        problem.origin = self.origin
+        return problem
+
+    def refined(self, x: Array, purpose: Purpose = "optimum") -> "Problem":
+        """The problem with as many more time steps as put their error well below the noise at `x`.
+
+        Args:
+            purpose: For the library's solvers, which need less on their way; see `Accuracy`.
+        """
+        if not self.chooses_steps:
+            return self
+        return self.on_grids(x, self._grids_of(self._models_for(x, purpose)))
+
+    @property
+    def fitted_at(self) -> Array | None:
+        """The `x` for which the time steps were last refined, or None if they never were."""
+        fitted = self._arguments["_fitted"]
+        if fitted is None or not fitted.keys() >= self.parameters.keys():
+            return None
+        return self.space.join({name: fitted[name] for name in self.parameters})
 
     def observe(self, observation: Observation, experiment: str | None = None) -> Map:
         """The Map from `x` to the readings of any observation, such as a prediction."""
@@ -310,7 +380,15 @@ class Problem(Objective):
     def doubts_at(self, x: Array) -> tuple[Doubt, ...]:
         """What the models have to say against a result at `x`, such as a surrogate's error."""
         models = self.models.items()
-        return tuple(doubt for name, model in models for doubt in model.doubts_at(self, name, x))
+        doubts = [doubt for name, model in models for doubt in model.doubts_at(self, name, x)]
+        unchecked = self.chooses_steps and self.fitted_at is None
+        if unchecked and self.refined(x, "descent").step_count > self.step_count:
+            message = (
+                "the time steps were chosen for the starting values, and are too long here. Start "
+                "again with problem.refined(problem.pack(values)), for values near this answer"
+            )
+            doubts.append(Doubt("time_steps", message, "model"))
+        return tuple(doubts)
 
     @property
     def exact(self) -> "Problem":

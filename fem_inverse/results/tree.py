@@ -68,6 +68,7 @@ class Encoder:
 
     def __init__(self, problems: Sequence[Problem]) -> None:
         self.problems = list(problems)
+        self._nodes: dict[Problem, dict[str, Any]] = {}
         self.arrays: list[tuple[np.ndarray, Block | None, str]] = []
 
     def encode(self, value: Any, roles: Sequence[str] = (), owner: int = 0) -> Any:
@@ -80,7 +81,7 @@ class Encoder:
             case MPI.Comm():
                 return None
             case Problem():
-                return {"problem": self.problems.index(value)}
+                return self._problem(value)
             case np.ndarray() if roles and self.problems:
                 space = self.problems[owner].space
                 return {roles[0]: self._blocks(space.split(value), space, roles[0]), "of": owner}
@@ -98,6 +99,21 @@ class Encoder:
                 items = [[self.encode(k), self.encode(v, roles, owner)] for k, v in value.items()]
                 return {"named" if isinstance(value, Named) else "dict": items}
         return self._table(value)
+
+    def _number(self, problem: Problem) -> int:
+        """The place of a problem, or else of one that differs from it only in its time steps."""
+        if problem in self.problems:
+            return self.problems.index(problem)
+        return [listed.origin for listed in self.problems].index(problem.origin)
+
+    def _problem(self, problem: Problem) -> dict[str, Any]:
+        """A fingerprint leaves out the time steps that a fit has chosen, so the node holds them."""
+        if problem not in self._nodes:
+            self._nodes[problem] = node = {"problem": self._number(problem)}
+            if (x := problem.fitted_at) is not None:
+                node["at"] = self.encode(x, ["vector"], node["problem"])
+                node["grids"] = self.encode(problem.time_grids())
+        return self._nodes[problem]
 
     def _array(
         self, array: np.ndarray, block: Block | None = None, role: str = ""
@@ -119,7 +135,7 @@ class Encoder:
                 f"{kind.__name__} cannot be saved. Decorate it with fem_inverse.record."
             )
         fields = {name: getattr(record, name) for name in _annotations(kind)}
-        own = (self.problems.index(v) for v in fields.values() if isinstance(v, Problem))
+        own = (self._number(v) for v in fields.values() if isinstance(v, Problem))
         owner = next(own, owner)
         for name, annotation in _annotations(kind).items():
             if annotation == Readings:
@@ -148,11 +164,13 @@ class Decoder:
         array: Reads the array with a number: this rank's share, if it is given a block and a role.
         problems: The problems that the nodes refer to.
         version: The format of the file.
+        refined: Those problems on the time grids of the nodes that have been read.
     """
 
     array: Callable[..., Array]
     problems: Sequence[Problem]
     version: int
+    refined: dict[str, Problem] = dataclasses.field(default_factory=dict)
 
     def decode(self, node: Any) -> Any:
         if not isinstance(node, dict):
@@ -172,6 +190,11 @@ class Decoder:
                 return self._record(content, {k: self.decode(v) for k, v in node["fields"].items()})
             case "table":
                 return _table(self.decode(content), self.decode(node["index"]))
+            case "problem" if "grids" in node:
+                if (key := repr(node)) not in self.refined:
+                    x, grids = self.decode(node["at"]), self.decode(node["grids"])
+                    self.refined[key] = self.problems[content].on_grids(x, grids)
+                return self.refined[key]
             case "problem":
                 return self.problems[content if self.version > 1 else 0]
         problem = self.problems[node.get("of", 0)]

@@ -34,7 +34,8 @@ class Window:
     Attributes:
         first: The position of the first step among all steps of the model.
         lone: Whether the stage has only this one step, as a steady one does.
-        times, reached: For each step, the value of t in the equation and the time of the new state.
+        times, boundary_times: For each step, the value of t in the equation and in the boundary
+            values. The equation of an explicit step holds at the time of an earlier state.
         new: For each step, the weights of the new state in the two slots.
         implicit: The slots that hold the new state.
     """
@@ -45,7 +46,7 @@ class Window:
         self.equation, self.steps, self.first, self.depth = equation, steps, first, depth
         self.lone = lone
         self.times = np.array([step.time for step in steps])
-        self.reached = np.array([s.time if s.reached is None else s.reached for s in steps])
+        self.boundary_times = np.array([s.time if s.state[0] else s.reached for s in steps])
         self.new: list[Weights] = [(step.state[0], step.rate[0]) for step in steps]
         self.implicit = [slot for slot in SLOTS if any(weights[slot] for weights in self.new)]
 

@@ -1,7 +1,8 @@
 """Time schemes, each a function from a time grid to steps."""
 
 from collections.abc import Callable, Iterator
-from dataclasses import replace
+from itertools import pairwise
+from typing import NamedTuple
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -19,17 +20,50 @@ def backward_euler(start: float, end: float, length: float) -> Iterator[Step]:
     yield Step(end, rate=(1 / length, -1 / length), reached=end)
 
 
-def sdirk2(start: float, end: float, length: float) -> Iterator[Step]:
-    """Second order and L-stable, with one operator for both stages.
+def diagonally_implicit(A: Array) -> Scheme:
+    """The Runge-Kutta scheme with this Butcher matrix, whose last stage is the new state.
 
-    It is from R. Alexander, "Diagonally implicit Runge-Kutta methods for stiff O.D.E.'s", SIAM
-    Journal on Numerical Analysis 14 (1977), 1006-1021.
+    The rates of the stages are `A⁻¹ (U - u) / h`, where `U` are the stages and `u` the old state.
     """
-    gamma = 1 - np.sqrt(0.5)
-    rate, carried = 1 / (gamma * length), (1 - gamma) / gamma
-    inner = start + gamma * length
-    yield Step(inner, rate=(rate, -rate), reached=inner, observable=False)
-    yield Step(end, rate=(rate, -carried * rate, (carried - 1) * rate), reached=end)
+    inverse, shares = np.linalg.inv(A), A.sum(axis=1)[:-1].tolist()
+    # The diagonal is written anew, so that no rounding keeps the stages from sharing an operator.
+    rows = [[1 / A[0, 0], *row[:i][::-1]] for i, row in enumerate(inverse)]
+    rates = [np.array([*row, -sum(row)]) for row in rows]
+
+    def cross(start: float, end: float, length: float) -> Iterator[Step]:
+        for time, rate in zip([*(start + c * length for c in shares), end], rates, strict=True):
+            weights = tuple((rate / length).tolist())
+            yield Step(time, rate=weights, reached=time, observable=rate is rates[-1])
+
+    return cross
+
+
+# The L-stable schemes of orders two and three from R. Alexander, "Diagonally implicit Runge-Kutta
+# methods for stiff O.D.E.'s", SIAM Journal on Numerical Analysis 14 (1977), 1006-1021.
+_G2, _G3 = 1 - np.sqrt(0.5), 0.43586652150845899942
+SDIRK2 = np.array([[_G2, 0], [1 - _G2, _G2]])
+SDIRK3 = np.array(
+    [
+        [_G3, 0, 0],
+        [(1 - _G3) / 2, _G3, 0],
+        [(-6 * _G3**2 + 16 * _G3 - 1) / 4, (6 * _G3**2 - 20 * _G3 + 5) / 4, _G3],
+    ]
+)
+CHOSEN = "sdirk3"
+"""The scheme for steps that the library chooses. For a relative error of 1e-2 it needs about as
+many solves as the one of second order, and for 1e-4 half as many."""
+
+
+def _embedded_error(A: Array) -> Array:
+    """The step of a scheme of three stages, less the step of second order from the first two."""
+    c = A.sum(axis=1)
+    second = (0.5 - c[0]) / (c[1] - c[0])
+    weights = (A[-1] - [1 - second, second, 0]) @ np.linalg.inv(A)
+    return np.append(weights[::-1], -weights.sum())
+
+
+LOCAL_ERROR = _embedded_error(SDIRK3)
+"""The weights of the new state and the three before it in an estimate of a chosen step's error."""
 
 
 def ssprk2(start: float, end: float, length: float) -> Iterator[Step]:
@@ -39,12 +73,26 @@ def ssprk2(start: float, end: float, length: float) -> Iterator[Step]:
     yield Step(end, state=(0.0, 1.0), rate=(2 * rate, -rate, -rate), reached=end)
 
 
-# Each scheme comes with the number of earlier states from which Newton's start is extrapolated.
-# Inner stages are only first-order accurate, so more of them would not predict better.
-SCHEMES: dict[str, tuple[Scheme, int]] = {
-    "backward_euler": (backward_euler, 3),
-    "sdirk2": (sdirk2, 2),
-    "ssprk2": (ssprk2, 1),
+class Method(NamedTuple):
+    """A scheme, with how its states are used.
+
+    Attributes:
+        history: From how many earlier states Newton's start is extrapolated. Inner stages are only
+            first-order accurate, so more of them would not predict better.
+        cubic: Whether readings between steps are interpolated by cubics. Otherwise they are linear,
+            which has the scheme's order too, and adds no overshoot to a monotone scheme.
+    """
+
+    cross: Scheme
+    history: int
+    cubic: bool
+
+
+SCHEMES = {
+    "backward_euler": Method(backward_euler, 3, False),
+    "sdirk2": Method(diagonally_implicit(SDIRK2), 2, True),
+    "sdirk3": Method(diagonally_implicit(SDIRK3), 2, True),
+    "ssprk2": Method(ssprk2, 1, False),
 }
 
 
@@ -59,16 +107,30 @@ def time_grid(times: ArrayLike) -> Array:
     return grid
 
 
-def march(scheme: str, grid: Array) -> list[Step]:
-    """The steps of a scheme on a grid."""
-    if scheme not in SCHEMES:
+def march(scheme: str | None, grid: Array) -> list[Step]:
+    """The steps of a scheme on a grid. None stands for steps that the library has chosen.
+
+    These take their equation just before the end of each interval. So a jump at a time of the grid
+    belongs to the next interval, whether the form says `t < 1` or `t <= 1`.
+    """
+    if scheme is not None and scheme not in SCHEMES:
         raise ValueError(f"There is no scheme {scheme!r}. Choose one of {list(SCHEMES)}.")
-    cross, history = SCHEMES[scheme]
+    (cross, history, _), lengths, ends = SCHEMES[scheme or CHOSEN], _lengths(grid), grid[1:]
+    if scheme is None:
+        # With twelve digits, a length is the same in all the grids that are tried.
+        digits, exponents = np.frexp(lengths)
+        lengths = np.ldexp(np.round(digits * 2.0**40) / 2.0**40, exponents)
+        ends = ends - np.maximum(1e-11 * lengths, 16 * np.spacing(np.abs(ends)))
     steps, past = [], [float(grid[0])]
-    for start, end, length in zip(grid[:-1], grid[1:], _lengths(grid), strict=True):
-        for step in cross(float(start), float(end), float(length)):
+    for (start, end), length, last in zip(
+        pairwise(grid.tolist()), lengths.tolist(), ends.tolist(), strict=True
+    ):
+        for step in cross(start, end, length):
             assert step.reached is not None
-            steps.append(replace(step, predictor=_extrapolation(past, step.reached)))
+            time, predictor = min(step.time, last), _extrapolation(past, step.reached)
+            steps.append(
+                Step(time, step.state, step.rate, predictor, step.reached, step.observable)
+            )
             past = [step.reached, *past][:history]
     return steps
 

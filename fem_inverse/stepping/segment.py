@@ -58,7 +58,7 @@ class Segment:
         self.fixed = window.equation.fixed
         slots = cache(partial(window.gather, states=states))
         self.residual = bound.residual.on(window.times, slots, window.lone)
-        self.boundary = [g.on(window.reached, slots, window.lone) for g in bound.boundary]
+        self.boundary = [g.on(window.boundary_times, slots, window.lone) for g in bound.boundary]
         self.factorizations: dict[int, Factorization] = {}
 
     def failure(self, kind: str, level: int, cause: object) -> SolveError:
@@ -66,7 +66,9 @@ class Segment:
         step = self.window.steps[level]
         time = "" if step.reached is None else f" (t = {step.reached:g})"
         number = self.window.first + level
-        return SolveError(f"The {kind} solve of step {number}{time} failed. {cause}")
+        error = SolveError(f"The {kind} solve of step {number}{time} failed. {cause}")
+        error.step = int(number)
+        return error
 
     def _check(self, kind: str, values: Array, pick: Callable = min) -> None:
         """Refuse values that are not finite, which explicit steps and direct solvers let pass.

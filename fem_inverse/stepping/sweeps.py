@@ -1,6 +1,6 @@
 """A stepped model as a Map: its trajectory, and the sweeps over the windows."""
 
-from collections.abc import Callable, Iterator, Mapping
+from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import dataclass
 from functools import cached_property, partial
 
@@ -19,6 +19,8 @@ from .steps import SLOTS, STATE, DofLayout, Evaluation, Factorization
 
 Front = tuple[Array, Factorization | None]
 """What a window starts from: the states before it, and the last Jacobian of Newton's method."""
+RECENT_STATES = 8
+"""Twice the number of states in an interpolation."""
 
 
 class SteppedMap(Map):
@@ -171,7 +173,7 @@ class Trajectory(Linearization):
         """How many checkpoints fit in the budget, if each holds so many vectors for a state."""
         return self.plan.capacity // max(1, vectors * self.plan.depth)
 
-    def _backward(self) -> Iterator[Piece]:
+    def backward_pieces(self) -> Iterator[Piece]:
         if self.pieces:
             return reversed(self.pieces)
         start: Front = (self._start(), None)
@@ -188,7 +190,9 @@ class Trajectory(Linearization):
             yield from piece.segment.states[self.plan.depth :, 0, : self.layout.owned].copy()
 
     @exclusive
-    def combination(self, levels: Indices, weights: Array) -> Array:
+    def combination(
+        self, levels: Sequence[int] | Indices, weights: Sequence[float] | Array
+    ) -> Array:
         """The owned entries of a weighted sum of the states after some steps.
 
         The latest states are kept, so that interpolation at increasing times never has to go back.
@@ -197,7 +201,7 @@ class Trajectory(Linearization):
         for level in sorted(terms.keys() - self._recent.keys()):
             self._recent[level] = self._state(level)
         total = sum(weight * self._recent[level] for level, weight in terms.items())
-        self._recent = dict(list(self._recent.items())[-2 * len(levels) :])
+        self._recent = dict(list(self._recent.items())[-RECENT_STATES:])
         return np.asarray(total)
 
     def _state(self, level: int) -> Array:
@@ -266,7 +270,7 @@ class Trajectory(Linearization):
     def pull(self, w: Array, loads: Array | None = None) -> Array:
         """The transposed Jacobian; `loads` are further derivatives with respect to the states."""
         sweep = self._adjoint(w, "adjoint", loads)
-        for piece in self._backward():
+        for piece in self.backward_pieces():
             sweep.visit(piece)
         return self.model.collect(sweep)
 
@@ -276,7 +280,7 @@ class Trajectory(Linearization):
         first = self._adjoint(w, "adjoint")
         first.once = True
         kept: dict[int, Multipliers] = {}
-        for piece in self._backward():
+        for piece in self.backward_pieces():
             multipliers = first.visit(piece)
             if self.plan.stores:
                 kept[piece.index] = multipliers
@@ -310,7 +314,9 @@ class Trajectory(Linearization):
         @exclusive
         def adjoint_states() -> Array:
             again = self._adjoint(w, "adjoint")
-            found = [kept.get(piece.index) or again.visit(piece) for piece in self._backward()]
+            found = [
+                kept.get(piece.index) or again.visit(piece) for piece in self.backward_pieces()
+            ]
             return np.concatenate([m.z[:, 0, : self.layout.owned] for m in reversed(found)])
 
         gradient = self.model.collect(first)[0]

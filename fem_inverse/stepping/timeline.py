@@ -1,7 +1,7 @@
 """The stages of a model in sequence, and where a time lies among their steps."""
 
-from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from itertools import pairwise
 
@@ -9,9 +9,10 @@ import numpy as np
 
 from fem_inverse.spaces import Array, Indices
 
+from .grids import interpolation
 from .memory import Budget
 from .plan import Plan, Stage
-from .schemes import bracket, march, rounding
+from .schemes import CHOSEN, SCHEMES, bracket, march, rounding
 from .steps import DofLayout, Equation, Probe, Step
 
 
@@ -21,16 +22,24 @@ class Phase:
 
     Attributes:
         grid: The times at which its steps begin and end; None for a steady model.
-        scheme: The name of the time scheme.
+        times: The times that the user gave.
+        scheme: The name of the time scheme; None for the one that goes with chosen steps.
         start: The equation that sets the initial state.
         continues: Whether it starts from the state before it instead, where there is one.
+        adaptive: Whether the library is to choose the grid.
+        barriers: The times at which the equation is known not to be smooth.
+        stops: The times that a chosen grid must hold.
     """
 
     equation: Equation
     grid: Array | None = None
-    scheme: str = ""
+    times: Array = field(default_factory=lambda: np.zeros(1))
+    scheme: str | None = None
     start: Equation | None = None
     continues: bool = False
+    adaptive: bool = False
+    barriers: Array = field(default_factory=lambda: np.zeros(0))
+    stops: Array = field(default_factory=lambda: np.zeros(0))
 
 
 class Timeline:
@@ -38,31 +47,59 @@ class Timeline:
 
     def __init__(self, phases: Sequence[Phase], layout: DofLayout, budget: Budget) -> None:
         self.phases, self.layout, self.budget = list(phases), layout, budget
-        self.stages: list[Stage] = []
-        self.levels: list[Indices] = []
-        """For each phase, the steps that give the states at the times of its grid."""
-        for phase, following in zip(phases, [*phases[1:], None], strict=True):
-            self._append(phase, following)
+        self.adaptive = {number: phase for number, phase in enumerate(phases) if phase.adaptive}
 
-    def _append(self, phase: Phase, following: Phase | None) -> None:
-        if phase.grid is None:
-            # A steady state that a transient phase starts from holds at its initial time.
-            timed = following is not None and following.grid is not None
-            steps = [Step(float(following.grid[0]) if timed else 0.0)]  # type: ignore[union-attr, index]
-        else:
-            steps, time = march(phase.scheme, phase.grid), float(phase.grid[0])
-            if phase.start and not (phase.continues and self.stages):
-                assign = Step(time, state=(0.0, 1.0), rate=(1.0,), reached=time)
-                self.stages.append((phase.start, [assign]))
-        first = sum(len(steps) for _, steps in self.stages)
-        own = [first + i for i, step in enumerate(steps) if step.observable]
-        self.levels.append(np.array(own if phase.grid is None else [first - 1, *own]))
-        self.stages.append((phase.equation, steps))
+    def grid(self, number: int) -> Array:
+        """The grid of a transient phase."""
+        grid = self.phases[number].grid
+        assert grid is not None
+        return grid
+
+    @property
+    def size(self) -> int:
+        """The number of time steps that the library has chosen."""
+        return sum(len(self.grid(number)) - 1 for number in self.adaptive)
+
+    def on(self, grids: Mapping[int, Array]) -> "Timeline":
+        """The timeline with other grids for some phases."""
+        phases = [replace(p, grid=grids.get(n, p.grid)) for n, p in enumerate(self.phases)]
+        return Timeline(phases, self.layout, self.budget)
+
+    @cached_property
+    def _marched(self) -> tuple[list[Stage], list[Indices]]:
+        stages: list[Stage] = []
+        levels = []
+        for phase, following in zip(self.phases, [*self.phases[1:], None], strict=True):
+            if phase.grid is None:
+                # A steady state that a transient phase starts from holds at its initial time.
+                steps = [Step(float(following.times[0]) if following else 0.0)]
+            else:
+                steps, time = march(phase.scheme, phase.grid), float(phase.grid[0])
+                if phase.start and not (phase.continues and stages):
+                    assign = Step(time, state=(0.0, 1.0), rate=(1.0,), reached=time)
+                    stages.append((phase.start, [assign]))
+            first = sum(len(steps) for _, steps in stages)
+            own = [first + i for i, step in enumerate(steps) if step.observable]
+            levels.append(np.array(own if phase.grid is None else [first - 1, *own]))
+            stages.append((phase.equation, steps))
+        return stages, levels
+
+    @property
+    def levels(self) -> list[Indices]:
+        """For each phase, the steps that give the states at the times of its grid."""
+        return self._marched[1]
 
     @cached_property
     def plan(self) -> Plan:
         """The steps in windows. Collective."""
-        return Plan(self.stages, self.layout, self.budget)
+        return Plan(self._marched[0], self.layout, self.budget)
+
+    def locate(self, step: int) -> tuple[int, int] | None:
+        """The phase and the interval of its grid that a step is part of, if that grid is chosen."""
+        for number in self.adaptive:
+            if (levels := self.levels[number])[0] < step <= levels[-1]:
+                return number, int(np.searchsorted(levels, step)) - 1
+        return None
 
     def chosen(self, stage: int | None) -> list[int]:
         """The positions of the phases that are read: the given one, or all."""
@@ -73,15 +110,21 @@ class Timeline:
 
     def owners(self, times: Array, stage: int | None) -> Indices:
         """The phase that is read at each time. Where one ends and the next begins, the next is."""
-        grids = {n: grid for n in self.chosen(stage) if (grid := self.phases[n].grid) is not None}
-        if not grids:
+        timed = {n: grid for n in self.chosen(stage) if (grid := self.phases[n].grid) is not None}
+        if not timed:
             raise ValueError("The readings have times, but the model is steady. Leave them out.")
-        owners = np.full(len(times), min(grids))
-        for (_, before), (number, after) in pairwise(grids.items()):
+        owners = np.full(len(times), min(timed))
+        for (_, before), (number, after) in pairwise(timed.items()):
             if before[-1] - after[0] > rounding(before, after):
                 raise ValueError("The stages overlap in time. Say which is read with stage=.")
             owners[times >= after[0] - rounding(before, after)] = number
         return owners
+
+    def check(self, times: Array, stage: int | None) -> None:
+        """Refuse times at which there is no state to read."""
+        owners = self.owners(times, stage)
+        for number in np.unique(owners):
+            bracket(self.grid(number), times[owners == number], "the simulation")
 
     def interpolation(self, times: Array | None, stage: int | None) -> tuple[Indices, Array]:
         """For each time, a row of steps and the weights that interpolate between their states.
@@ -91,12 +134,12 @@ class Timeline:
         if times is None:
             return np.full((1, 1), self.levels[self.chosen(stage)[-1]][-1]), np.ones((1, 1))
         owners = self.owners(times, stage)
-        around, weights = np.zeros((len(times), 2), int), np.zeros((len(times), 2))
+        around, weights = np.zeros((len(times), 4), int), np.zeros((len(times), 4))
         for number in np.unique(owners):
-            grid, levels, own = self.phases[number].grid, self.levels[number], owners == number
-            earlier, later, share = bracket(grid, times[own], "the simulation")
-            around[own] = np.column_stack([levels[earlier], levels[later]])
-            weights[own] = np.column_stack([1 - share, share])
+            phase, own = self.phases[number], owners == number
+            barriers = phase.barriers if SCHEMES[phase.scheme or CHOSEN].cubic else None
+            nodes, weights[own] = interpolation(self.grid(number), times[own], barriers)
+            around[own] = self.levels[number][nodes]
         return around, weights
 
     def place(self, probe: Probe, times: Array | None, stage: int | None) -> Probe:

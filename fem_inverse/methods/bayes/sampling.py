@@ -9,7 +9,7 @@ import numpy as np
 
 from fem_inverse.ensemble import Ensemble
 from fem_inverse.errors import collectively
-from fem_inverse.optimize.fit import Fit
+from fem_inverse.optimize.fit import Fit, minimize
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results.run import Run
 from fem_inverse.spaces import Array, Seed
@@ -85,6 +85,9 @@ def sample(
     if (given := isinstance(start, list)) and len(start) != chains:
         raise ValueError(f"start has {len(start)} entries for {chains} chains.")
     starts = np.array([problem.vector(x) for x in (start if isinstance(start, list) else [start])])
+    if problem.chooses_steps and problem.fitted_at is None:
+        with Run("sample", problem):  # a rough fit finds where the time steps must be accurate
+            problem = minimize(problem, starts[0], tolerance=1e-3, progress=progress).problem
     method = method or default_method(TargetDensity(coarse or problem), starts[0])
     entropy = np.random.default_rng(seed).integers(2**32, size=4).tolist()
     tuning: dict = {

@@ -26,6 +26,7 @@ from fem_inverse.optimize.merit import AllAtOnceSearch
 from fem_inverse.optimize.scaling import magnitude
 from fem_inverse.optimize.search import Outcome
 from fem_inverse.optimize.stopping import Distance, Stopping
+from fem_inverse.optimize.time_grids import on_checked_grids
 from fem_inverse.problem.objective import Point
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results.run import Run
@@ -164,7 +165,11 @@ def semismooth_newton(
     with Run(
         "semismooth_newton", problem, settings, checkpoint=checkpoint, progress=progress
     ) as run:
-        search = SemismoothSearch(problem)
-        descent = search.solved(iterate(search, x, stopping, run=run), tolerance)
+
+        def solve(problem: Problem, x: Array, tolerance: float, key: str) -> Descent:
+            search, rule = SemismoothSearch(problem), replace(stopping, tolerance=tolerance)
+            return search.solved(iterate(search, x, rule, run=run, key=key), tolerance)
+
+        problem, descent = on_checked_grids(problem, x, solve, tolerance, run)
         result = OptimalControl.of(problem, descent, run.counts, residuals=descent.residuals)
         return run.finish(result)

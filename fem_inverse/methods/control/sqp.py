@@ -6,11 +6,12 @@ from pathlib import Path
 from typing import Any
 
 from fem_inverse.optimize.active_set import violation
-from fem_inverse.optimize.descent import iterate
+from fem_inverse.optimize.descent import Descent, iterate
 from fem_inverse.optimize.fit import first_vector
 from fem_inverse.optimize.reduced import LineSearch
 from fem_inverse.optimize.search import Outcome
 from fem_inverse.optimize.stopping import Stopping
+from fem_inverse.optimize.time_grids import on_checked_grids
 from fem_inverse.problem.objective import Objective, Point
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results.run import Run
@@ -76,11 +77,16 @@ def sqp(
     if hessian not in ("exact", "gauss_newton"):
         raise ValueError(f'hessian is "exact" or "gauss_newton", not {hessian!r}.')
     x, stopping = first_vector(problem, start), Stopping(tolerance, max_iterations)
-    search = SQPSearch(problem, "newton" if hessian == "exact" else hessian)
     settings = {"the Hessian": hessian, "the tolerance": tolerance, "the start": problem.digest(x)}
     with Run("sqp", problem, settings, checkpoint=checkpoint, progress=progress) as run:
-        descent = iterate(search, x, stopping, run=run)
-        if violation(problem.space, descent.point.x):  # A result always lies within the bounds.
-            descent = replace(descent, point=problem.at(problem.space.clip(descent.point.x)))
+
+        def solve(problem: Problem, x: Array, tolerance: float, key: str) -> Descent:
+            search = SQPSearch(problem, "newton" if hessian == "exact" else hessian)
+            descent = iterate(search, x, replace(stopping, tolerance=tolerance), run=run, key=key)
+            if violation(problem.space, descent.point.x):  # A result lies within the bounds.
+                return replace(descent, point=problem.at(problem.space.clip(descent.point.x)))
+            return descent
+
+        problem, descent = on_checked_grids(problem, x, solve, tolerance, run)
         result = OptimalControl.of(problem, descent, run.counts, residuals=descent.residuals)
         return run.finish(result)

@@ -8,6 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fem_inverse.optimize.time_grids import with_checked_steps
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results.run import Run
 from fem_inverse.runtime.counters import count
@@ -35,6 +36,7 @@ def with_weight(problem: Problem, weight: float, *, on: On = None) -> Problem:
     return Tikhonov(weighable(problem), on).weighted(weight)
 
 
+@with_checked_steps
 def choose_weight(
     problem: Problem | Callable[[float], Problem],
     rule: str | None = None,
@@ -120,6 +122,7 @@ def _choose(
         return WeightChoice(problem, *chosen, path, run.counts, **verdict), run
 
 
+@with_checked_steps
 def sweep_weights(
     problem: Problem,
     weights: ArrayLike,

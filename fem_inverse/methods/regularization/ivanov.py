@@ -13,6 +13,7 @@ from fem_inverse.optimize.constrained.program import Node, Program
 from fem_inverse.optimize.constrained.search import settle
 from fem_inverse.optimize.descent import Descent
 from fem_inverse.optimize.fit import Fit
+from fem_inverse.optimize.time_grids import with_checked_steps
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results.run import Run
 from fem_inverse.runtime.counters import Counts
@@ -149,6 +150,7 @@ def _discrepancy(
     )
 
 
+@with_checked_steps
 def ivanov(
     problem: Problem,
     radius: float | None = None,

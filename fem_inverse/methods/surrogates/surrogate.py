@@ -4,7 +4,8 @@ import math
 import warnings
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Iterable, Mapping
+from contextlib import suppress
 from functools import cached_property
 from typing import Any, ClassVar, Self
 from weakref import WeakKeyDictionary
@@ -37,6 +38,8 @@ DEGREES = (1, 2, 3, 4, 6, 8, 11, 15, 20)
 """The degrees that are tried in turn. They grow by a third, so the last takes most of the work."""
 MAX_TERMS = 500
 """The degree is not raised beyond this many terms, which take about a thousand runs."""
+GRID_TRIALS = 4
+"""Chosen time steps are checked at so many of the test points. Each check costs three solves."""
 
 
 class ExtrapolationWarning(UserWarning):
@@ -85,6 +88,16 @@ def run_model(run: Run, readings: Map, points: Array) -> Array:
             raise SolveError(f"The model fails at {where}; narrow the range. {error}") from None
 
     return resumable(run, readings, solve, points)
+
+
+def _with_steps_for(problem: Problem, points: Iterable[Mapping[str, Array]]) -> Problem:
+    """The problem on time steps that are accurate at these values of a model's unknowns."""
+    for values in points if problem.chooses_steps else ():
+        with suppress(SolveError):  # `run_model` says where the model fails
+            x = problem.pack(values)
+            problem = problem.refined(x, "rough") if problem.fitted_at is None else problem
+            problem = problem.refined(x)
+    return problem
 
 
 def _derive_verdict(old: Fields) -> Fields:
@@ -153,10 +166,11 @@ class Surrogate(Result, StandIn):
         model = problem.model(experiment)
         variables = distributions(problem, model.parameters, over or {})
         own = [name for name, owner in problem.experiments.items() if experiment in (None, owner)]
-        readings = model.observe({name: problem.observations[name] for name in own})
         noises = problem.noise_at(problem.initial)
         Basis.of(variables, 0)  # refuses what is no distribution
         test, history, exact = trials(variables, tests, seed), {}, None
+        problem = _with_steps_for(problem, map(model.domain.split, test.points[:GRID_TRIALS]))
+        readings = problem.model(experiment).observe({n: problem.observations[n] for n in own})
         small = [p for p in DEGREES if p == 1 or math.comb(len(variables) + p, p) <= MAX_TERMS]
         for tried in small if degree is None else [degree]:
             basis = Basis.of(variables, tried, cls.nodes(tried))

@@ -1,0 +1,181 @@
+"""Time steps for a PDE model: the times that its forms force on them, and the search for the rest.
+
+The search itself is in `stepping/error_control.py`. All functions here are collective.
+"""
+
+from collections.abc import Iterator, Mapping
+from contextlib import suppress
+from dataclasses import replace
+from typing import TYPE_CHECKING, Any
+
+import numpy as np
+import ufl
+from dolfinx import fem
+from scipy.optimize import brentq
+from ufl.algorithms import extract_type
+from ufl.utils.stacks import StackDict
+
+from fem_inverse.errors import SolveError
+from fem_inverse.problem.accuracy import Accuracy
+from fem_inverse.spaces import Array
+from fem_inverse.stepping.error_control import Refinement
+from fem_inverse.stepping.error_estimates import sampled
+from fem_inverse.stepping.grids import merged
+from fem_inverse.stepping.steps import Equation
+from fem_inverse.stepping.sweeps import Trajectory
+from fem_inverse.stepping.timeline import Phase, Timeline
+
+from .forms.operators import FormOperator
+from .forms.symbolic import Expr
+
+if TYPE_CHECKING:
+    from .model import PDEModel
+
+SWITCH_SAMPLES = 129
+"""A condition on the time is evaluated at so many even times, and at the user's own."""
+NUDGE = 1e-3
+"""Where nothing happens at the given values, the steps are chosen with the unknowns moved by this
+share of their size. It is small so that a nonlinear model stays solvable."""
+
+
+def _operators(equation: Equation) -> list[Any]:
+    return [equation.residual, *equation.boundary]
+
+
+def _holds_time(operator: FormOperator) -> bool:
+    """Whether `t` itself is in the form."""
+    form = operator.functional
+    return form is not None and operator.symbols.t in form.constants()
+
+
+def _switch_times(
+    operator: FormOperator, times: Array, values: Mapping[str, Array]
+) -> Iterator[float]:
+    """The times at which a condition on nothing but `t` and known numbers changes."""
+    t, parameters = operator.symbols.t, operator.symbols.p
+    known: dict[Expr, Any] = {
+        data: data.value[()]
+        for symbol, data in operator.known.items()
+        if isinstance(data, fem.Constant) and symbol not in operator.series
+    }
+    known |= {
+        parameters[n]: v.reshape(parameters[n].ufl_shape)[()]
+        for n, v in values.items()
+        if isinstance(parameters[n], fem.Constant)
+    }
+    samples = np.union1d(np.linspace(times[0], times[-1], SWITCH_SAMPLES), times)
+    comparisons = (ufl.classes.LT, ufl.classes.LE, ufl.classes.GT, ufl.classes.GE)
+    for condition in extract_type(operator.functional, comparisons):
+        difference = condition.ufl_operands[0] - condition.ufl_operands[1]
+        terminals = extract_type(difference, ufl.classes.Terminal)
+        literal = (ufl.classes.ConstantValue, ufl.classes.MultiIndex)
+        if {s for s in terminals if not isinstance(s, literal)} - known.keys() != {t}:
+            continue
+
+        def margin(time: float, difference: Expr = difference) -> float:
+            return float(difference.evaluate((), known | {t: float(time)}, (), StackDict()))
+
+        # A condition may be undefined at times when another one keeps it from counting.
+        with suppress(ArithmeticError, ValueError):
+            above = np.array([margin(time) > 0 for time in samples])
+            for start, end in (samples[i : i + 2] for i in np.flatnonzero(np.diff(above))):
+                yield brentq(margin, start, end, xtol=1e-300, maxiter=1100)
+
+
+def barriers(equation: Equation, times: Array, values: Mapping[str, Array]) -> Array:
+    """The ends of the span, and the times between at which the equation is known not to be smooth.
+
+    Those are the knots of its time series, and the times at which a condition on `t` switches.
+    """
+    found = [operator.knots for operator in _operators(equation)]
+    for operator in filter(_holds_time, _operators(equation)):
+        found.append(np.array(list(_switch_times(operator, times, values))))
+    return merged(times[[0, -1]], np.concatenate(found))
+
+
+def _with_stops(phase: Phase, values: Mapping[str, Array], readings: Array) -> Phase:
+    """The phase with the times that its steps must meet.
+
+    The user's times say where something may jump, so they count only if `t` is in the equation.
+    """
+    found = barriers(phase.equation, phase.times, values)
+    timed = any(map(_holds_time, _operators(phase.equation)))
+    stops = merged(merged(found, phase.times) if timed else found, readings)
+    return replace(phase, barriers=found, stops=stops, grid=stops)
+
+
+def choose_steps(
+    model: "PDEModel",
+    accuracy: Accuracy,
+    previous: Timeline | None,
+    moments: Mapping[int, Array] | None = None,
+) -> Timeline:
+    """The model's timeline, with steps that give this accuracy.
+
+    Args:
+        previous: A timeline whose steps are to be kept, and only subdivided.
+        moments: For each transient phase, the times at which the state must be accurate. By
+            default those are some of the times of the readings.
+    """
+    given, read, clocked = model.timeline, *_reading_times(model, accuracy)
+    values = {n: accuracy.values.get(n, p.initial) for n, p in model.parameters.items()}
+    phases = [
+        _with_stops(phase, values | model.fixed, clocked[number]) if phase.adaptive else phase
+        for number, phase in enumerate(given.phases)
+    ]
+    timeline = Timeline(phases, given.layout, given.budget)
+    if accuracy.grids is not None:
+        return timeline.on(dict(zip(timeline.adaptive, accuracy.grids, strict=True)))
+    if previous is not None:
+        grids = {n: merged(previous.grid(n), p.stops) for n, p in timeline.adaptive.items()}
+        timeline = timeline.on(grids)
+
+    def search(values: Mapping[str, Array], timeline: Timeline) -> tuple[Timeline, bool]:
+        def solve(timeline: Timeline) -> Trajectory:
+            return fixed.map_on(lambda: timeline, accuracy.observations).at(np.zeros(0))
+
+        fixed = model.fix(**values)
+        refinement = Refinement(
+            solve, moments or {n: sampled(t) for n, t in read.items()}, accuracy
+        )
+        first = refinement.first if previous is None else refinement.solved
+        return refinement.refined(first(timeline)), refinement.changes
+
+    chosen, changes = search(values, timeline)
+    if changes or not values:
+        return chosen
+    # An unknown source that starts from zero leaves the state at rest, which any grid gets right.
+    for name, parameter in model.parameters.items():
+        size, (lower, upper) = np.abs(values[name]), parameter.limits
+        nudge = NUDGE * np.where(size > 0, size, 1.0)
+        up = values[name] + nudge
+        values[name] = np.where(up <= upper, up, np.maximum(values[name] - nudge, lower))
+    with suppress(SolveError):
+        return search(values, timeline)[0]
+    return chosen
+
+
+def _reading_times(
+    model: "PDEModel", accuracy: Accuracy
+) -> tuple[dict[int, Array], dict[int, Array]]:
+    """For each transient phase, the times at which it is read, and those that must end a step.
+
+    The latter are of readings that hold the time themselves, and so cannot be interpolated.
+    """
+    timeline = model.timeline
+    read = {n: np.zeros(0) for n, phase in enumerate(timeline.phases) if phase.grid is not None}
+    clocked = dict(read)
+    for observation in accuracy.observations.values():
+        operator: Any = model.probe(observation)[0].operator
+        if observation.times is None:
+            if (last := timeline.chosen(observation.stage)[-1]) in read:
+                read[last] = np.union1d(read[last], timeline.grid(last)[-1:])
+            continue
+        owners = timeline.owners(observation.times, observation.stage)
+        for number in read:
+            read[number] = np.union1d(read[number], observation.times[owners == number])
+            if operator is not None and (operator.series or _holds_time(operator)):
+                clocked[number] = np.union1d(clocked[number], observation.times[owners == number])
+    for number in (number for number in read if number + 1 < len(timeline.phases)):
+        read[number] = np.union1d(read[number], timeline.grid(number)[-1:])  # the next one reads it
+    return read, clocked

@@ -1,0 +1,109 @@
+"""Descent on a problem whose models choose their time steps.
+
+On a fixed grid the cost is a smooth function with exact derivatives. So the grid is changed only
+between descents: it is checked where one has ended, and another follows if it had to be refined.
+"""
+
+from collections.abc import Callable
+from dataclasses import replace
+from functools import reduce, wraps
+from pathlib import Path
+from typing import Any, TypeVar, cast
+
+import numpy as np
+
+from fem_inverse.errors import SolveError
+from fem_inverse.problem.accuracy import Purpose
+from fem_inverse.problem.problem import Problem
+from fem_inverse.results.run import Run
+from fem_inverse.runtime.doubts import Doubt
+from fem_inverse.spaces import Array
+
+from .descent import Descent
+
+MOST_DESCENTS = 8
+"""Two are usual. More are needed only while each finer grid moves the optimum far."""
+ROUGH_TOLERANCE = 0.03
+"""The descent on the rough grid stops early, since the next grid will move its optimum anyway."""
+UNCHECKED = "the time steps could not be checked."
+UNSETTLED = (
+    "each finer time grid moved the answer to where it needed a finer one still. Bound the "
+    "unknowns, or name a scheme"
+)
+Method = TypeVar("Method", bound=Callable[..., Any])
+Descend = Callable[[Problem, Array, float, str], Descent]
+"""One descent, from a problem, a start, a tolerance and a key for the checkpoint."""
+
+
+def on_checked_grids(
+    problem: Problem, x: Array, descend: Descend, tolerance: float, run: Run
+) -> tuple[Problem, Descent]:
+    """Descend until the time steps are accurate where the descent ends. Collective.
+
+    Returns:
+        The problem on the final grid, and the last descent with the history of them all.
+    """
+    if not problem.chooses_steps:
+        return problem, descend(problem, x, tolerance, "descent")
+
+    def refined(problem: Problem, x: Array, purpose: Purpose, number: int) -> Problem:
+        if (found := run.load(f"time grid {number}")) is None:
+            run.save(f"time grid {number}", found := problem.refined(x, purpose), force=True)
+        return found
+
+    if rough := problem.fitted_at is None:
+        problem = refined(problem, x, "rough", 0)
+    descent = Descent(None, [])
+    for number in range(1, MOST_DESCENTS + 1):
+        # Each descent starts where the last one ended, which counts as one iterate.
+        history, residuals = descent.history[:-1], descent.residuals[:-1]
+        last = descend(problem, x, max(tolerance, ROUGH_TOLERANCE * rough), f"descent {number}")
+        descent = replace(
+            last, history=history + last.history, residuals=residuals + last.residuals
+        )
+        x, on_grid = descent.point.x, problem
+        try:
+            if any(doubt.kind == "max_iterations" for doubt in descent.doubts):
+                # This grid is not kept, as a run with a higher limit resumes the last descent.
+                finer = problem.refined(x)
+                return finer, replace(descent, point=finer.at(x))
+            problem = refined(problem, x, "descent", number)
+        except SolveError as error:
+            return problem, _doubted(descent, f"{UNCHECKED} {error}")
+        if not rough and problem.step_count == on_grid.step_count:
+            return problem, descent
+        rough = False
+    return on_grid, _doubted(descent, UNSETTLED)
+
+
+def with_checked_steps(method: Method) -> Method:
+    """Repeat a method on finer time grids, until they are accurate at its result's `x`.
+
+    This is for methods that are more than one descent. The method takes a Problem first, and a
+    `checkpoint`. Each repetition keeps its progress in a folder of its own within that.
+    """
+
+    @wraps(method)
+    def checked(problem: Any, *arguments: Any, checkpoint: Any = None, **options: Any) -> Any:
+        if not (isinstance(problem, Problem) and problem.chooses_steps):
+            return method(problem, *arguments, checkpoint=checkpoint, **options)
+        if problem.fitted_at is None:
+            problem = problem.on_grids(problem.initial, problem.time_grids())
+        with Run(method.__name__, problem) as run:
+            for number in range(MOST_DESCENTS):
+                folder = checkpoint and Path(checkpoint, f"grid_{number}" if number else "")
+                result = method(problem, *arguments, checkpoint=folder, **options)
+                try:
+                    finer = reduce(Problem.refined, np.atleast_2d(result.x), problem)
+                except SolveError as error:
+                    return run.finish(_doubted(result, f"{UNCHECKED} {error}"))
+                if finer.step_count == problem.step_count:
+                    return run.finish(result)
+                problem = finer
+            return run.finish(_doubted(result, UNSETTLED))
+
+    return cast(Method, checked)
+
+
+def _doubted(outcome: Any, message: str) -> Any:
+    return replace(outcome, doubts=(*outcome.doubts, Doubt("time_steps", message)))

@@ -1,0 +1,190 @@
+"""The choice of time steps: solve, estimate the error, halve the steps that cause it, and repeat.
+
+Steps arise only by halving the intervals between the times that must be met. So they have few
+distinct lengths, and steps of one length share a factorisation. Every decision rests on a ratio
+without units, summed over the ranks.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import Protocol
+
+import numpy as np
+
+from fem_inverse.errors import SolveError
+from fem_inverse.spaces import Array, Indices, Space
+
+from .error_estimates import Solved, StateError, contributions, local_errors
+from .grids import balanced, graded, halvings_to, subdivided
+from .steps import component_norms
+from .sweeps import Trajectory
+from .timeline import Timeline
+
+FIRST_STEPS = 4
+"""The fewest steps of a phase: one more than a cubic interpolation needs."""
+SUDDEN = 0.03
+"""A start is sudden if the local error of the first step is this share of the step's change."""
+GRADING = 512
+"""The first step of a sudden start is at least this much shorter than its phase."""
+SAFETY = 1.5
+"""A refinement aims this far below the tolerance, so that it seldom has to be repeated."""
+MOST_HALVINGS = 3
+"""The most in one round. Where the error is large, its estimate is too poor to go further."""
+PREDICTABLE = 64
+"""An error that is up to this many times too large is mostly mended in one round."""
+MOST_STEPS, MOST_ROUNDS, MOST_FAILURES = 20_000, 40, 12
+"""Where the refinement gives up. A failure is a step that could not be solved."""
+UNREACHABLE = 1e-11
+"""A relative error that the tolerances of the solvers do not let shorter steps improve on."""
+
+
+class Goal(Protocol):
+    """How accurate a solution must be. `space` is the layout of the readings. Collective."""
+
+    @property
+    def checked_again(self) -> bool:
+        """Whether the caller will check a refined grid again, so that it need not be verified."""
+
+    def tolerance(self, space: Space, readings: Array) -> float:
+        """The relative error that the state may have when it is read."""
+
+    def excess(self, space: Space, coarse: Array, fine: Array, state: float) -> tuple[float, Array]:
+        """The error of the readings over its tolerance, and a dual vector that pairs with it to 1.
+
+        `state` is the state's relative error.
+        """
+
+    def tolerates(self, state: float) -> bool:
+        """Whether this relative error of the state will do, if the goal itself is out of reach."""
+
+
+class Refinement:
+    """The search for a grid on which a model meets a goal. Collective.
+
+    Args:
+        solve: Gives the states and readings on a timeline.
+        moments: For each transient phase, the times at which its state is wanted.
+
+    Attributes:
+        changes: Whether the state was found to change in time. If not, the grid proves nothing.
+    """
+
+    def __init__(
+        self, solve: Callable[[Timeline], Trajectory], moments: Mapping[int, Array], goal: Goal
+    ) -> None:
+        self.solve, self.moments, self.goal = solve, moments, goal
+        self.failures, self.failed_until, self.changes = 0, 0.0, True
+
+    def first(self, timeline: Timeline) -> Solved:
+        """The solution on a few even steps between the stops, graded into each sudden start."""
+        even = {}
+        for number, phase in timeline.adaptive.items():
+            longest = np.ptp(phase.stops) / FIRST_STEPS
+            even[number] = subdivided(phase.stops, halvings_to(np.diff(phase.stops), longest))
+        plain = self.solved(timeline.on(even))
+        grids = {}
+        for number in (n for n in even if _starts_suddenly(plain, n)):
+            grid = plain.timeline.grid(number)
+            delays = self.moments[number] - grid[0]
+            first = delays[delays > 0].min(initial=np.ptp(grid) / GRADING)
+            grids[number] = graded(grid, first)
+        if not grids:
+            return plain
+        steep = self.solved(plain.timeline.on(grids))
+        # A start that is smooth on the scale of the shortest step was only badly resolved.
+        return steep if any(_starts_suddenly(steep, number) for number in grids) else plain
+
+    def solved(self, timeline: Timeline) -> Solved:
+        """The solution on this timeline, or on a finer one if some step fails."""
+        while True:
+            try:
+                return Solved(timeline, self.solve(timeline))
+            except SolveError as error:
+                timeline = self._after_failure(timeline, error)
+
+    def _after_failure(self, timeline: Timeline, error: SolveError) -> Timeline:
+        """The timeline with the step that failed cut in four. Raises if that cannot help."""
+        self.failures += 1
+        place = None if error.step is None else timeline.locate(error.step)
+        if place is None or self.failures > MOST_FAILURES or timeline.size > MOST_STEPS:
+            raise error
+        number, position = place
+        grid = timeline.grid(number)
+        lengths = np.diff(grid)
+        halvings = np.zeros(len(lengths), int)
+        if self.failures > 1 and grid[position] >= self.failed_until:
+            # The last cut helped, but only there. So the steps that follow are too long as well.
+            halvings[position:] = halvings_to(lengths[position:], lengths[position] / 2)
+        halvings[position], self.failed_until = 2, grid[position + 1]
+        return _halved(timeline, {number: halvings})
+
+    def refined(self, coarse: Solved) -> Timeline:
+        """The timeline of this solution if it meets the goal, or else a finer one that does."""
+        before = np.inf
+        for _ in range(MOST_ROUNDS):
+            timeline, readings = coarse.timeline, coarse.trajectory.value
+            fine = self.solved(
+                timeline.on({n: subdivided(timeline.grid(n), 1) for n in timeline.adaptive})
+            )
+            space = coarse.trajectory.readout.codomain
+            state = StateError(coarse, fine, self.moments, self.goal.tolerance(space, readings))
+            excess, w = self.goal.excess(space, readings, fine.trajectory.value, state.relative)
+            self.changes, worst = state.changes, max(excess, state.excess)
+            if not worst > 1:
+                return timeline
+            stalled = worst > 0.8 * before
+            limit = max(MOST_STEPS, 8 * sum(len(p.stops) for p in timeline.adaptive.values()))
+            if timeline.size > limit or (stalled and 0 < state.relative < UNREACHABLE < before):
+                break
+            # If the last round gained little, the estimates have missed the cause: halve all steps.
+            halvings = np.full(timeline.plan.count, int(stalled))
+            if excess > 1:
+                halvings = np.maximum(halvings, _halvings(coarse, excess, w, {}))
+            if state.excess > 1:
+                halvings = np.maximum(
+                    halvings, _halvings(coarse, state.excess, 0 * w, state.loads())
+                )
+            by_phase = {n: halvings[timeline.levels[n][1:]] for n in timeline.adaptive}
+            if self.goal.checked_again and worst < PREDICTABLE:
+                return _halved(timeline, by_phase)
+            coarse, before = self.solved(_halved(timeline, by_phase)), worst
+        if self.goal.tolerates(state.relative):
+            return timeline
+        raise SolveError(
+            f"With {timeline.size} time steps, their error is still {worst:.3g} times too large. "
+            "The solution may be chaotic, or the noise level too small. To choose the steps "
+            'yourself, give them as times= and name a scheme, such as scheme="sdirk3".'
+        )
+
+
+def _starts_suddenly(solved: Solved, number: int) -> bool:
+    start, end = solved.timeline.levels[number][:2]
+    states = np.array([solved.trajectory.combination([n], [1.0]) for n in range(start, end + 1)])
+    vectors = np.array([local_errors(states)[0], states[-1] - states[0], states[-1]])
+    error, change, size = component_norms(solved.timeline.layout, vectors)
+    return bool((error > SUDDEN * change + 1e-9 * size.max()).any())  # the last term is rounding
+
+
+def _halvings(coarse: Solved, excess: float, w: Array, loads: Mapping[int, Array]) -> Indices:
+    """How often to halve each step, so that an error falls by the factor `excess`.
+
+    A halving divides a step's contribution by 8, and each of its parts has a sixteenth. The fewest
+    steps are needed when all contribute equally, so those above a common level are halved. The
+    level is lowered until the prediction meets the goal.
+    """
+    timeline = coarse.timeline
+    ends = np.concatenate([timeline.levels[number][1:] for number in timeline.adaptive])
+    shares = contributions(coarse.trajectory, w, loads)[ends]
+    halvings = np.zeros(timeline.plan.count, int)
+    if not shares.sum() > 1e-3:  # they should add up to 1 or more, so the error has another cause
+        return halvings + 1
+    for level in shares.max() * 0.7 ** np.arange(1, 60):
+        counts = np.ceil(np.log2(np.maximum(shares / level, 1)) / 4)
+        halvings[ends] = np.minimum(counts, MOST_HALVINGS)
+        if np.sum(shares / 8.0**counts) <= shares.sum() / (SAFETY * excess):
+            break
+    return halvings
+
+
+def _halved(timeline: Timeline, halvings: Mapping[int, Indices]) -> Timeline:
+    grids = {n: subdivided(timeline.grid(n), counts) for n, counts in halvings.items()}
+    return timeline.on({n: balanced(grid, timeline.phases[n].stops) for n, grid in grids.items()})
