@@ -3,7 +3,6 @@
 import dataclasses
 import typing
 from collections.abc import Callable, Iterator, Mapping, Sequence
-from functools import cache
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,6 @@ def _is_record(kind: type) -> bool:
     return dataclasses.is_dataclass(kind) or (issubclass(kind, tuple) and hasattr(kind, "_fields"))
 
 
-@cache
 def _annotations(kind: type) -> dict[str, Any]:
     """The annotation of each field that a record is built from."""
     if not dataclasses.is_dataclass(kind):
