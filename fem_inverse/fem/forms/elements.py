@@ -118,9 +118,10 @@ def orientations(V: fem.FunctionSpace) -> Indices:
 
 def dof_transformation(element: Any, orientation: int) -> Array:
     """The matrix that takes a leaf's reference basis to its basis in a cell of this orientation."""
+    if not is_oriented(element):
+        return np.eye(element.dim)
     T = np.eye(element.dim, dtype=element.dtype)
-    if is_oriented(element):
-        element.basix_element.T_apply(T.reshape(-1), element.dim, int(orientation))
+    element.basix_element.T_apply(T.reshape(-1), element.dim, int(orientation))
     return T
 
 

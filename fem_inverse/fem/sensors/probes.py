@@ -21,7 +21,7 @@ from fem_inverse.fem.fields import block_of
 from fem_inverse.fem.files.meshes import tag_groups
 from fem_inverse.fem.forms.derivatives import Vector
 from fem_inverse.fem.forms.elements import cell_entries, is_affine, is_macro, leaves
-from fem_inverse.fem.forms.interpolation import Interpolation, check_real
+from fem_inverse.fem.forms.interpolation import Interpolation, as_expression
 from fem_inverse.fem.forms.operators import FormOperator, Symbols
 from fem_inverse.fem.forms.point_values import CellPoints
 from fem_inverse.fem.forms.quadrature_spaces import check_readable, flat_components
@@ -111,8 +111,7 @@ def _quantity(observation: Points | Patches, symbols: Symbols) -> Expr:
     quantity = symbols.call(observation.of, "of=", "u, p", "u, p, t")
     if not isinstance(quantity, ufl.core.expr.Expr):
         raise TypeError(f"of= must give a UFL expression, not {quantity!r}.")
-    check_real(quantity, "what of= gives")
-    return quantity
+    return as_expression(quantity, symbols.workspace.mesh, quantity.ufl_shape, "what of= gives")
 
 
 def _broken_space(symbols: Symbols, degree: int, shape: tuple[int, ...]) -> fem.FunctionSpace:
@@ -163,7 +162,7 @@ def _points(observation: Points, symbols: Symbols) -> Sensors:
     parts = flat_components(quantity)
     wanted = checked_components(component, len(parts), len(x))[first]
     read, place = np.unique(wanted, return_inverse=True)
-    quantity = ufl.as_vector([parts[number] for number in read])
+    quantity = as_expression([parts[number] for number in read], V.mesh, read.shape, "a reading")
     check_readable(quantity)
     degree, polynomial = _degree(quantity, V.mesh)
 

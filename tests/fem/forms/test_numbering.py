@@ -114,3 +114,10 @@ def test_a_square_root_in_a_frame_gives_the_covariance():
     space, M = Space(COMM, {"f": fi.Field(V).block}), mass_matrix(V).local.toarray()
     root = square_root(lambda x: x @ M, lambda w: w @ np.linalg.inv(M), space)(np.eye(len(M)))
     np.testing.assert_allclose(root.T @ root, M, atol=1e-8 * M.max())
+
+
+def test_a_global_number_has_one_label():
+    mesh = build("refined", "triangle", COMM)
+    block = block_of(fem.functionspace(mesh, basix.ufl.real_element("triangle", (2,))))
+    assert np.concatenate(COMM.allgather(block.labels())).tolist() == [0, 1]
+    assert block.frame() is None

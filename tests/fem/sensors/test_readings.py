@@ -82,6 +82,7 @@ def test_steep_and_switching_expressions_are_read_exactly():
         (lambda u, p: 1 / u, 1 / x),
         (lambda u, p: ufl.ln(u) * u.dx(0), np.log(x)),
         (lambda u, p: u**9, x**9),
+        (lambda u, p: 0 * u, 0 * x),
         (lambda u, p: ufl.max_value(u - 0.3, 0), np.maximum(x - 0.3, 0)),
         (lambda u, p, t: ufl.conditional(u > 0.3, t, 0), x > 0.3),
     ]:
