@@ -32,6 +32,7 @@ from .methods.control.kinked import directional_derivative
 from .methods.control.nonsmooth import nonsmooth_descent
 from .methods.control.semismooth import semismooth_newton
 from .methods.control.sqp import sqp
+from .methods.discretization.shift import discretization_shift
 from .methods.networks.network import Network
 from .methods.networks.training import train_network
 from .methods.profiles.ellipsoid import ellipsoid
@@ -135,6 +136,7 @@ __all__ = [
     "criteria",
     "directional_derivative",
     "dirichlet",
+    "discretization_shift",
     "ellipsoid",
     "error_study",
     "error_sweep",

@@ -23,11 +23,13 @@ class Dirichlet:
         space: The state's space, or the subspace that the value is for.
         value: The value as the user gave it.
         dofs: The local entries of the state that it fixes.
+        entities: The dimension and the indices of the facets, edges or vertices that it holds on.
     """
 
     space: fem.FunctionSpace
     value: Any
     dofs: Indices
+    entities: tuple[int, Indices]
 
 
 def dirichlet(
@@ -57,6 +59,11 @@ def dirichlet(
         entities = np.asarray(where, dtype=np.int32)
     else:
         raise TypeError(f"where={where!r} marks no facets. For a tag, give facet_tags.find(tag).")
+    return dirichlet_on(V, value, dimension, entities)
+
+
+def dirichlet_on(V: fem.FunctionSpace, value: Any, dimension: int, entities: Indices) -> Dirichlet:
+    """The condition on some entities of the mesh. Collective."""
     dofs = unroll(fem.locate_dofs_topological(V, dimension, entities), V.dofmap.bs)
     if not V.mesh.comm.allreduce(len(dofs) > 0, MPI.LOR):
         raise ValueError(
@@ -64,7 +71,7 @@ def dirichlet(
             "vertices on the boundary. On a space that has no dofs there, such as a discontinuous "
             "one, impose the condition weakly in the form."
         )
-    return Dirichlet(V, value, dofs)
+    return Dirichlet(V, value, dofs, (dimension, entities))
 
 
 def _marked_entities(domain: mesh.Mesh, where: Callable[[Array], Any]) -> tuple[int, Indices]:

@@ -53,6 +53,10 @@ class Direct(Model):
     def flatten(self, states: Any) -> Array:
         return entries_of(self.V, states)
 
+    def richer(self, degrees: int, halvings: int) -> Model:
+        """The model itself, as it reads its field exactly."""
+        return self
+
     def state(self) -> DirectState:
         """The field, as the `final` state. This is what `solve` gives."""
         return DirectState(self.field.wrap(self.fixed[self.name], self.name))

@@ -1,6 +1,8 @@
 """The equations that models are made of: a PDE with its conditions, and an initial state."""
 
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
 from typing import Any
 
 import basix
@@ -9,9 +11,10 @@ import ufl
 
 from fem_inverse.spaces import Array
 from fem_inverse.stepping.memory import Budget
-from fem_inverse.stepping.steps import Equation, Factorization, Requirements, Solver
+from fem_inverse.stepping.steps import STATE, Equation, Factorization, Requirements, Solver
 
 from .boundary import Dirichlet, prescribe
+from .enrichment import Enrichment
 from .fields import mass_matrix
 from .forms.interpolation import Interpolation, as_expression, is_nodal
 from .forms.motion import PerGeometry
@@ -125,7 +128,20 @@ def pde(
     else:
         pool = Pool.shared(workspace, fixed, residual.facets, options, budget, many)
     start = None if guess is None else _nodal(symbols, symbols.call(guess, "guess", "p"), "guess")
-    return Equation(residual, pool, fixed, boundary, start, _requirements(symbols, requires))
+    conditions = tuple(bcs)
+
+    @cache
+    def enriched(enrichment: Enrichment) -> Equation:
+        # A higher degree may overshoot a little, so it is not held to the requirements.
+        richer = enrichment.symbols(symbols)
+        same: dict[str, Any] = {"implicit": implicit, "guess": guess, "nullspace": nullspace}
+        same |= {"options": options, "budget": budget, "requires": None}
+        # One solve of a steady model is all that is asked of it.
+        same["reuse"] = 1 if list(implicit) == [STATE] else reuse
+        return pde(richer, richer.residual(form), richer.conditions(conditions), **same)
+
+    requirements = _requirements(symbols, requires)
+    return Equation(residual, pool, fixed, boundary, start, requirements, enriched)
 
 
 def assignment(symbols: Symbols, value: Any, budget: Budget) -> Equation:
@@ -133,6 +149,11 @@ def assignment(symbols: Symbols, value: Any, budget: Budget) -> Equation:
 
     It interpolates, or projects in L² where the dofs are not point values. Collective.
     """
+    enriched = cache(lambda enrichment: _assignment(enrichment.symbols(symbols), value, budget))
+    return replace(_assignment(symbols, value, budget), enriched=enriched)
+
+
+def _assignment(symbols: Symbols, value: Any, budget: Budget) -> Equation:
     workspace = symbols.workspace
     identity = Identity(workspace.halo(workspace.V))
     value = symbols.call(value, "the initial state", "p", "u, p")

@@ -12,7 +12,7 @@ from dolfinx import fem
 
 from fem_inverse.problem.identity import digest
 from fem_inverse.problem.observations import Observation, Patches
-from fem_inverse.spaces import Array, Space
+from fem_inverse.spaces import Array, Space, allsum
 from fem_inverse.stepping.steps import Equation, Probe
 from fem_inverse.stepping.timeline import Phase
 
@@ -41,6 +41,14 @@ def of_space(workspace: Workspace) -> list[Any]:
     heights = geometry.x[geometry.dofmaps[0]] @ np.random.default_rng(0).normal(size=3)
     cells = [_of_cells(workspace, moment(heights, axis=1)) for moment in (np.mean, np.std)]
     return [repr(workspace.V.ufl_element()), *cells]
+
+
+def of_mesh(mesh: Any) -> list[float]:
+    """The number of cells and two moments of their centres. Unlike `of_space`, it sorts nothing."""
+    geometry, owned = mesh.geometry, mesh.topology.index_map(mesh.topology.dim).size_local
+    heights = np.abs(geometry.x) @ np.random.default_rng(0).uniform(1, 2, 3)
+    centres = heights[geometry.dofmaps[0][:owned]].mean(axis=1)
+    return allsum(mesh.comm, np.array([np.sum(centres**n) for n in range(3)])).tolist()
 
 
 def of_phase(workspace: Workspace, phase: Phase) -> list[Any]:

@@ -128,7 +128,7 @@ class PDEModel(Model):
                 self.phases[n].grid is not None for n in self.timeline.chosen(observation.stage)
             ):
                 observation.check_single_reading()
-        return self.map_on(self._steps_for(observations), observations, losses)
+        return self.map_on(self.steps_for(observations), observations, losses)
 
     def map_on(
         self,
@@ -175,7 +175,7 @@ class PDEModel(Model):
         model._steps = cache(lambda: choose_steps(self, accuracy, previous()))
         return model
 
-    def _steps_for(self, observations: Mapping[str, Observation]) -> Callable[[], Timeline]:
+    def steps_for(self, observations: Mapping[str, Observation]) -> Callable[[], Timeline]:
         """Gives the timeline for these readings: the model's own, or one that is chosen once."""
         if not self.chooses_steps:
             return lambda: self.timeline
@@ -183,15 +183,27 @@ class PDEModel(Model):
 
     @exclusive
     def time_grids(self) -> list[Array]:
-        timeline = self._steps_for({})()
+        timeline = self.steps_for({})()
         return [timeline.grid(number) for number in timeline.adaptive]
 
     @exclusive
     def with_shorter_steps(self) -> Self:
-        model, phases = copy.copy(self), self._steps_for({})().phases
+        model, phases = copy.copy(self), self.steps_for({})().phases
         halved = [p if p.grid is None else replace(p, grid=subdivided(p.grid, 1)) for p in phases]
         model.timeline = self._timeline([replace(phase, adaptive=False) for phase in halved])
         return model
+
+    @exclusive
+    def richer(self, degrees: int, halvings: int) -> "PDEModel":
+        """The model with elements of a higher degree, or with halved steps of a named scheme."""
+        from .richer import richer  # It holds a subclass of this one.
+
+        return richer(self, degrees, halvings)
+
+    def discretization(self) -> Any:
+        """The element, the mesh, and the scheme and the times of each stage."""
+        times = [[p.scheme, digest(p.grid) if p.scheme else None] for p in self.phases]
+        return [repr(self.V.ufl_element()), identity.of_mesh(self.V.mesh), times]
 
     def trajectory(self, /, **values: Any) -> Trajectory:
         # The solved steps, for methods that look at each of them.

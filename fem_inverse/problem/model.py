@@ -146,6 +146,29 @@ class Model(ABC):
         """Hook: the model with each of its time steps halved, and kept so for any readings."""
         return self
 
+    def richer(self, degrees: int, halvings: int) -> "Model":
+        """Hook: the model with the same unknowns and a smaller discretisation error.
+
+        The change in its readings is what intervals are widened by. A model that has no error of
+        the kind that is asked for gives itself. One that cannot tell raises NotImplementedError,
+        and results then say that they were not checked.
+
+        Args:
+            degrees: By how much the degree of the elements rises: 0, 1 or 2. Each should at least
+                halve the error. An explicit scheme has shorter steps for all three alike.
+            halvings: How often the time steps that the user chose are halved.
+        """
+        if halvings and not degrees:
+            return self
+        raise NotImplementedError(f"{type(self).__name__} has no richer version")
+
+    def discretization(self) -> Any:
+        """Hook: plain data that is equal for models with the same discretisation error.
+
+        Readings that `simulate` made on one of them need no check on the others.
+        """
+        return type(self).__name__
+
     def kinks(self) -> Any:
         """Hook: what the nonsmooth methods need to know of the model's kinks, or None."""
         return None

@@ -115,6 +115,13 @@ class Parameterized(Model):
     def with_shorter_steps(self) -> Model:
         return self._around(self.model.with_shorter_steps())
 
+    def richer(self, degrees: int, halvings: int) -> Model:
+        inner = self.model.richer(degrees, halvings)
+        return self if inner is self.model else self._around(inner)
+
+    def discretization(self) -> Any:
+        return self.model.discretization()
+
     def state(self) -> Any:
         return self._inner(self.fixed).solve()
 

@@ -9,7 +9,7 @@ from typing import Any, Self, TypeAlias, TypeVar
 import numpy as np
 
 from fem_inverse.ensemble import Ensemble
-from fem_inverse.maps import Exponential, Map, Stack, Sum, select
+from fem_inverse.maps import Composition, Exponential, Map, Stack, Sum, select
 from fem_inverse.runtime.arguments import real_array
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Array, Mask, Space
@@ -31,6 +31,21 @@ ByExperiment: TypeAlias = T | Sequence[T] | Mapping[str, T | Sequence[T]]
 """One item or several, or these for each named experiment."""
 
 
+class Observed(Composition):
+    """The Map from `x` to some readings, which remembers what it reads so that others can too."""
+
+    def __init__(
+        self, readings: Map, unknowns: Map, observation: Observation, experiment: str | None
+    ) -> None:
+        super().__init__(readings, unknowns)
+        self.observation, self.experiment = observation, experiment
+
+    def substitute(self, replace: Callable[[Map], Map]) -> Map:
+        """Offer the whole for replacement first, and else its parts."""
+        whole = replace(self)
+        return super().substitute(replace) if whole is self else whole
+
+
 class Problem(Objective):
     """Minimise misfit plus costs plus penalties, within the bounds. Immutable. Collective.
 
@@ -43,6 +58,8 @@ class Problem(Objective):
         prior: A prior or penalty for some unknowns, by name.
         cost: Observations, given like `data`, whose readings are added to the cost as they are.
         ensemble: Shares the experiments out between its groups.
+        discrete_truth: Declares that the model on its mesh and time steps is the truth, as a
+            published benchmark may. Intervals are then not widened for its discretisation error.
 
     Attributes:
         parameters: The unknowns by name.
@@ -71,6 +88,7 @@ class Problem(Objective):
         prior: Mapping[str, Prior] | None = None,
         cost: ByExperiment[Observation] | None = None,
         ensemble: Ensemble | None = None,
+        discrete_truth: bool = False,
         _fixed: Mapping[str, Array] | None = None,
         _fitted: Mapping[str, Array] | None = None,
         _data_checked: bool = False,
@@ -88,6 +106,7 @@ class Problem(Objective):
             "_fixed": _fixed,
             "_fitted": _fitted,
         }
+        self._arguments["discrete_truth"] = self.discrete_truth = discrete_truth
         self.ensemble, self._fixed = ensemble, dict(_fixed or {})
         self.data, measured = _blocks(data, "data", Measurements, self.models, several)
         costs, costed = _blocks(cost, "cost", Observation, self.models, several)
@@ -200,7 +219,7 @@ class Problem(Objective):
         return noise
 
     def replace(self, **changes: Any) -> "Problem":
-        """The problem with another `model`, `data`, `prior`, `cost` or `ensemble`."""
+        """The problem with another `model`, `data`, `prior`, `cost` or any other argument."""
         unchanged = changes.keys() <= {"prior"}  # comparing many readings between ranks takes time
         if "model" in changes and "_fixed" not in changes:
             changes["_fitted"] = None
@@ -283,7 +302,8 @@ class Problem(Objective):
         """The Map from `x` to the readings of any observation, such as a prediction."""
         model = self.model(experiment)
         readings = model.observe({"readings": observation})
-        return readings @ select(self.space, model.parameters) @ self.natural
+        unknowns = select(self.space, model.parameters) @ self.natural
+        return Observed(readings, unknowns, observation, experiment)
 
     def model(self, experiment: str | None = None) -> Model:
         """The model of one experiment; there is no need to name the only one."""
@@ -393,7 +413,15 @@ class Problem(Objective):
     @property
     def exact(self) -> "Problem":
         """The problem with the full models in the place of any surrogates; else itself."""
-        models = {experiment: model.exact for experiment, model in self.models.items()}
+        return self._with_each(lambda model: model.exact)
+
+    def richer(self, degrees: int = 1, halvings: int = 0) -> "Problem":
+        """The problem on richer models, with the same `x`; see `Model.richer`."""
+        return self._with_each(lambda model: model.exact.richer(degrees, halvings))
+
+    def _with_each(self, change: Callable[[Model], Model]) -> "Problem":
+        """The problem with each model changed, or itself if none is."""
+        models = {experiment: change(model) for experiment, model in self.models.items()}
         if all(models[name] is model for name, model in self.models.items()):
             return self
         return self.replace(model=models.get("", models))

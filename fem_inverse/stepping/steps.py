@@ -13,7 +13,7 @@ contributions, not yet summed. So only solvers and `DofLayout` communicate.
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from dataclasses import dataclass
-from typing import Protocol
+from typing import Any, Protocol
 
 import numpy as np
 from mpi4py import MPI
@@ -149,6 +149,7 @@ class Equation:
         boundary: Operators that add up to g.
         guess: Where Newton's method starts, as a function of the parameters.
         requires: A state that does not meet these is no solution.
+        enriched: Gives the same equation on a richer space, from a description of that space.
     """
 
     residual: Operator
@@ -157,6 +158,7 @@ class Equation:
     boundary: tuple[Operator, ...] = ()
     guess: Operator | None = None
     requires: Requirements | None = None
+    enriched: Callable[[Any], "Equation"] | None = None
 
 
 @dataclass(frozen=True, slots=True)

@@ -176,7 +176,7 @@ class Kinks:
             return b + kink.sign * rectify(kink, s, s0)
 
         residual = FormOperator(self.symbols, symbolic.rewrite(self.operator.functional, rule))
-        equation = replace(self.model.phases[0].equation, residual=residual)
+        equation = replace(self.model.phases[0].equation, residual=residual, enriched=None)
         if is_nodal(self.model.V):
             guess = Interpolation(self.symbols, self.reference[STATE], self.model.V)
             equation = replace(equation, guess=guess)

@@ -41,7 +41,8 @@ class Symbols:
     """What the user's functions are called with: `u`, `u_t`, `p` and `t`."""
 
     def __init__(self, workspace: Workspace, homes: Mapping[str, Any]) -> None:
-        self.workspace = workspace
+        self.workspace, self.homes = workspace, homes
+        self._results: dict[int, tuple[Any, Any]] = {}
         self.u, self.u_t = (workspace.symbol(role, workspace.V) for role in ("u", "u_t"))
         self.t = workspace.symbol("t", ())
         self.p = Named({name: workspace.symbol(("p", name), home) for name, home in homes.items()})
@@ -57,11 +58,17 @@ class Symbols:
         known = vars(self) | {"v": ufl.TestFunction(self.workspace.V)}
         for names in (signature.split(", ") for signature in signatures):
             if len(names) == needed:
-                return function(*(known[name] for name in names))
+                self._results[id(function)] = function, function(*(known[name] for name in names))
+                return self._results[id(function)][1]
         choices = " or ".join(f"({signature})" for signature in signatures)
         raise TypeError(
             f"The function for {what} takes {needed} arguments. It must take {choices}."
         )
+
+    def recall(self, function: Any, what: str, *signatures: str) -> Any:
+        """What a function gave when it was last called, or else what it gives now."""
+        known = self._results.get(id(function))
+        return known[1] if known else self.call(function, what, *signatures)
 
 
 @dataclass(eq=False)

@@ -1,0 +1,189 @@
+"""The same equations on elements of a higher degree, which show the error of a model's own.
+
+The mesh stays, so the user's tags, measures and Functions and the unknown fields all remain valid.
+The forms are rewritten from what the user's functions gave when the model was built. Calling those
+functions again would be wrong, since a variable that they close over may have moved on since.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import reduce
+from typing import Any
+
+import basix
+import basix.ufl
+import numpy as np
+import ufl
+from dolfinx import fem
+from ufl import classes
+from ufl.algorithms import extract_coefficients, extract_elements
+
+from fem_inverse.runtime.memory import check_memory
+
+from .boundary import Dirichlet, dirichlet_on
+from .forms.elements import leaves
+from .forms.operators import Symbols
+from .forms.symbolic import Expr, Form
+from .forms.workspace import Workspace
+from .series import FunctionSeries
+
+FAMILIES = ("P", "DPC", "serendipity", "RT", "BDM", "N1E", "N2E", "Regge", "HHJ")
+"""The families of Basix that have an element of every higher degree."""
+LENGTHS = (
+    classes.CellDiameter,
+    classes.Circumradius,
+    classes.MinCellEdgeLength,
+    classes.MaxCellEdgeLength,
+)
+FACET_LENGTHS = (classes.MinFacetEdgeLength, classes.MaxFacetEdgeLength, classes.CellVolume)
+"""Further measures of a cell's size in integrals over facets. The volume serves there as a length,
+once it is divided by the facet's area."""
+BYTES_PER_ENTRY = 60
+"""For an entry of the cell matrices: its indices, a few matrices, and the solver's own copy."""
+
+
+def raised(element: Any, degrees: int) -> Any:
+    """The element that is so many degrees higher, in each of its parts."""
+    if element.is_mixed:
+        return basix.ufl.mixed_element([raised(part, degrees) for part in element.sub_elements])
+    if element.sub_elements:
+        shape = (element.cell.topological_dimension,) * 2
+        shape = shape if element.is_symmetric else element.reference_value_shape
+        part = raised(element.sub_elements[0], degrees)
+        return basix.ufl.blocked_element(part, shape, symmetry=element.is_symmetric or None)
+    if element.is_quadrature or element.is_real:
+        raise NotImplementedError(
+            "a part of the state has no basis functions whose degree can rise"
+        )
+    family, cell = element.element_family, element.cell_type
+    if family.name in FAMILIES:
+        degree = element.degree + degrees
+        return basix.ufl.element(family, cell, degree, discontinuous=element.discontinuous)
+    if element.map_type != basix.MapType.identity or family.name == "bubble":
+        raise NotImplementedError("an element of the state has no counterpart of a higher degree")
+    # Bubbles, macro elements and Crouzeix-Raviart are chosen to be stable beside a pressure.
+    # Lagrange elements that are one more degree higher are so too, and have no locking.
+    shape = element.reference_value_shape
+    return basix.ufl.element("P", cell, _full_degree(element) + 1 + degrees, shape=shape or None)
+
+
+def _full_degree(element: Any) -> int:
+    """The highest degree up to which an element holds all polynomials, or at least 1.
+
+    Basix records none for a sum of elements, so the polynomials are counted.
+    """
+    if element.embedded_subdegree > 0:
+        return int(element.embedded_subdegree)
+    size = element.dim // int(np.prod(element.reference_value_shape))
+    count = lambda degree: basix.ufl.element("P", element.cell_type, degree).dim
+    return max(n for n in range(1, element.embedded_superdegree + 1) if n == 1 or count(n) <= size)
+
+
+def degree_of(V: fem.FunctionSpace) -> int:
+    """The highest degree of the polynomials in any part of a space."""
+    return int(V.ufl_element().embedded_superdegree)
+
+
+class Enrichment:
+    """A function space of a higher degree, for all models on the original one. Collective.
+
+    Attributes:
+        original, V: The two spaces.
+        degrees: By how much the degree is higher.
+    """
+
+    def __init__(self, original: fem.FunctionSpace, degrees: int) -> None:
+        element, mesh = raised(original.ufl_element(), degrees), original.mesh
+        cells = mesh.topology.index_map(mesh.topology.dim)
+        # Nested dissection multiplies the entries by about this factor.
+        fill = [1, np.log2(cells.size_global + 1) / 2, cells.size_global ** (1 / 3) / 2]
+        # Entries couple neighbouring cells if some part is discontinuous.
+        broken = any(leaf.element.discontinuous for leaf in leaves(element))
+        entries = cells.size_local * element.dim**2 * (1 + broken * (mesh.topology.dim + 1))
+        needed = entries * (BYTES_PER_ENTRY + 8 * fill[mesh.topology.dim - 1])
+        check_memory(mesh.comm, needed, f"A model of degree {element.embedded_superdegree}", "")
+        self.original, self.degrees = original, degrees
+        self.V = fem.functionspace(mesh, element)
+
+    @classmethod
+    def of(cls, V: fem.FunctionSpace, degrees: int) -> "Enrichment":
+        """The one that is kept with the space, so that its forms are compiled only once."""
+        return Workspace.of(V).keep(("enrichment", degrees), lambda: cls(V, degrees))
+
+    def symbols(self, original: Symbols) -> "RicherSymbols":
+        """The counterparts of one model's symbols."""
+        return RicherSymbols(self, original)
+
+
+class RicherSymbols(Symbols):
+    """The symbols of a richer model, and the translation of a model's forms into them."""
+
+    def __init__(self, enrichment: Enrichment, original: Symbols) -> None:
+        super().__init__(Workspace.of(enrichment.V), original.homes)
+        self.enrichment, self.original = enrichment, original
+        self._counterparts = {old: self.variables[n] for n, old in original.variables.items()}
+        self._counterparts[original.t] = self.t
+        self._counterparts[ufl.TestFunction(enrichment.original)] = ufl.TestFunction(enrichment.V)
+
+    def call(self, function: Callable[..., Any] | Any, what: str, *signatures: str) -> Any:
+        return self.translated(self.original.recall(function, what, *signatures))
+
+    def translated(self, value: Any) -> Any:
+        """A form, an expression or a list of them in the richer symbols. Numbers are kept."""
+        if isinstance(value, list | tuple):
+            return [self.translated(part) for part in value]
+        if isinstance(value, ufl.Form):
+            return ufl.Form([self._integral(integral) for integral in value.integrals()])
+        return self._expression(value) if isinstance(value, classes.Expr) else value
+
+    def residual(self, form: Form) -> Form:
+        """The translation of a weak form, provided that it can hold for a higher degree."""
+        parts = [leaf.element for leaf in leaves(self.enrichment.original.ufl_element())]
+        if form.integrals_by_type("interior_facet") and min(part.degree for part in parts) == 0:
+            raise NotImplementedError(
+                "the form is one of finite volumes, which need not hold for a higher degree"
+            )
+        return self.translated(form)
+
+    def conditions(self, bcs: Sequence[Dirichlet]) -> list[Dirichlet]:
+        """The same Dirichlet conditions on the richer space."""
+        subspace = lambda path: reduce(lambda V, i: V.sub(i), path, self.enrichment.V)
+        return [dirichlet_on(subspace(bc.space.component()), bc.value, *bc.entities) for bc in bcs]
+
+    def _expression(self, expression: Expr) -> Expr:
+        histories = {
+            series: series.expression
+            for series in extract_coefficients(expression)
+            if isinstance(series, FunctionSeries)
+            and any(map(self.original.workspace.owns, series.members))
+        }
+        return ufl.replace(ufl.replace(expression, histories), self._counterparts)
+
+    def _integral(self, integral: ufl.Integral) -> ufl.Integral:
+        integrand = ufl.replace(self._expression(integral.integrand()), self._sizes(integral))
+        return integral.reconstruct(integrand=integrand, metadata=self._rule(integral))
+
+    def _sizes(self, integral: ufl.Integral) -> dict[Expr, Expr]:
+        """The sizes of the cells, as small as the higher degree makes them in effect.
+
+        On facets they divide a penalty, which must grow like p (p + 1) for the form to stay
+        coercive. In cells they scale a stabilisation, whose error must shrink to be seen.
+        """
+        old, new = degree_of(self.enrichment.original), degree_of(self.enrichment.V)
+        kinds, factor = list(LENGTHS), 0.5**self.enrichment.degrees
+        if "facet" in integral.integral_type():
+            kinds, factor = [*LENGTHS, *FACET_LENGTHS], max(old * (old + 1), 1) / (new * (new + 1))
+        found = ufl.algorithms.extract_type(integral.integrand(), tuple(kinds))
+        return {size: factor * size for size in found}
+
+    def _rule(self, integral: ufl.Integral) -> dict[str, Any]:
+        """The metadata, with a Gauss rule that is as much more exact as the integrand needs."""
+        parts = [leaf.element for e in extract_elements(integral) for leaf in leaves(e)]
+        if any(part.is_quadrature for part in parts):
+            raise NotImplementedError("a quadrature element fixes the points of integration")
+        given = integral.metadata()
+        metadata = {key: value for key, value in given.items() if "quadrature" not in key}
+        degree = given.get("quadrature_degree", -1)
+        if degree >= 0 and given.get("quadrature_rule", "default") == "default":
+            least = 2 * degree_of(self.enrichment.V)  # for the mass matrix
+            metadata["quadrature_degree"] = max(degree + 2 * self.enrichment.degrees, least)
+        return metadata

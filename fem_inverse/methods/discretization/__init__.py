@@ -1,0 +1,1 @@
+"""The error of the mesh and of given time steps, and its place in intervals."""

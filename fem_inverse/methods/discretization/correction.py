@@ -1,0 +1,177 @@
+"""Fitting again on a model whose discretisation error has been taken out of its readings.
+
+This is defect correction: H. J. Stetter, "The defect correction principle and discretization
+methods", Numerische Mathematik 29 (1978). For a small error it is one solve with the fit's Hessian.
+For a large one it also follows the curvature of the model, the bounds, and the fall of an estimated
+noise level. The richer models need no derivatives, unless the problem has terms in `cost=`.
+"""
+
+from collections.abc import Collection, Mapping
+from contextlib import suppress
+from dataclasses import replace
+
+import numpy as np
+
+from fem_inverse.errors import SolveError
+from fem_inverse.maps import Explicit, Linearization, Map, Sum, real_line
+from fem_inverse.methods.regularization.ivanov import IvanovFit, constraint
+from fem_inverse.optimize.all_at_once import AllAtOnce
+from fem_inverse.optimize.constrained.program import Node, Program
+from fem_inverse.optimize.constrained.search import settle
+from fem_inverse.problem.noise.noise import NegativeLogLikelihood
+from fem_inverse.problem.problem import Problem
+from fem_inverse.spaces import Array, Space
+
+from .extrapolation import ReadingError, reading_errors, total
+
+TOLERANCE = 1e-3
+"""The error that is allowed in the corrected cost. It leaves 0.05 standard deviations, most of
+which the last Newton step removes."""
+SMALL_TOLERANCE = 0.05
+"""The same where one step will do, relative to the squared error of the readings. The linear solver
+takes a twentieth of that, which bounds the error of the step by 7% of that of the readings."""
+MAX_ITERATIONS = 30
+"""The corrected problem starts beside its optimum, and usually takes two or three iterations."""
+QUADRATIC_WITHIN = 1.0
+"""One Newton step will do for an error of the readings that is at most so many times the noise."""
+CONSTANT_WITHIN = 2.0
+"""The error of the readings is taken to stay the same over so many standard deviations."""
+
+
+class Correction:
+    """The correction of one problem's estimates. Collective.
+
+    A change is a flat array: that of the readings, followed by that of the gradient of `cost=`.
+
+    Args:
+        x: The estimates.
+        simulated: The blocks of readings that have the model's error too, and so need no change.
+        ivanov: The fit, if its constraint is to hold.
+    """
+
+    def __init__(
+        self, problem: Problem, x: Array, simulated: Collection[str], ivanov: IvanovFit | None
+    ) -> None:
+        self.problem, self.exact, self.x = problem, problem.exact, x
+        self.space = space = problem.forward.codomain
+        self.real = space.join({name: 1.0 for name in space.blocks if name not in simulated})
+        self.costs = space.join({name: 1.0 for name in space.blocks if name not in problem.data})
+        self.has_costs = bool(space.blocks.keys() - problem.data.keys())
+        if ivanov is None:
+            own = problem.with_duals()
+            program = Program(own, own.space, AllAtOnce(own.cost, own.everyone, False), TOLERANCE)
+        else:
+            program = constraint(problem, ivanov.radius, ivanov.pointwise, TOLERANCE)
+        self.program, self.weight = program, ivanov.factor if ivanov else 0.0
+        self.start = Node(program, program.pack(x, self.weight))
+        self.predicted = problem.predictions(self.start.terms[0].point)
+        noise = problem.noise_at(x).items()
+        self.whitening = {name: own.whitening(self.predicted[name]) for name, own in noise}
+
+    def errors_at(self, x: Array) -> dict[str, ReadingError]:
+        """The change that each source of error calls for at some values of the unknowns."""
+
+        def read(problem: Problem) -> Array:
+            linear = problem.forward.at(x)
+            return np.append(linear.value, linear.adjoint(self.costs) if self.has_costs else 0 * x)
+
+        is_known = x is self.x and self.exact is self.problem and not self.has_costs
+        values = np.append(self.space.join(self.predicted), 0 * x) if is_known else read(self.exact)
+        return reading_errors(self.exact, read, values, self.size)
+
+    def readings(self, change: Array) -> dict[str, Array]:
+        """The part of a change that is added to the readings, by the name of their block."""
+        parts = self.space.split(self.real * change[: self.space.size])
+        return {name: parts[name] for name in self.problem.data}
+
+    def size(self, change: Array) -> float:
+        """The norm of a change in units of the noise.
+
+        A term of `cost=` has no noise to be judged by, so any change of it counts as that large.
+        """
+        parts = self.readings(change).items()
+        white = self.space.join({name: self.whitening[name].at(part).value for name, part in parts})
+        changed = self.space.pair(self.costs, 1.0 * (change[: self.space.size] != 0))
+        return float(np.sqrt(self.space.pair(white, white) + changed))
+
+    def length(self, step: Array) -> float:
+        """The length of a step in standard deviations, without the unknowns of the noise."""
+        return float(np.sqrt(max(self._product(step, step), 0.0)))
+
+    def _product(self, one: Array, other: Array) -> float:
+        space = self.problem.space
+        kept = 1 - space.join(dict.fromkeys(self.problem.noise_unknowns, 1.0))
+        return float(space.pair(kept * one, self.start.terms[0].point.gauss_newton(kept * other)))
+
+    def step(self, errors: Mapping[str, ReadingError]) -> Array:
+        """The shift of the estimates, from the errors at them.
+
+        Over a long step the errors change too, and are found once more at its end. The two results
+        are combined by a secant step, since the plain iteration overshoots on very coarse meshes.
+        """
+        first = self._optimum(total(errors), self.x) - self.x
+        is_short = (
+            self.size(total(errors)) <= CONSTANT_WITHIN or self.length(first) <= CONSTANT_WITHIN
+        )
+        if is_short or any(error.diverges for error in errors.values()):
+            return first
+        with suppress(SolveError):
+            again = self.errors_at(end := self.x + first)
+            if all(again[source].caveat == error.caveat for source, error in errors.items()):
+                second = self._optimum(total(again), end) - end
+                turn = first - second
+                share = self._product(first, turn) / (self._product(turn, turn) or np.inf)
+                # A share above 2 would rest on a secant that is nearly flat.
+                return self.program.space.clip(end + np.clip(share, 0, 2) * second) - self.x
+        return first
+
+    def _optimum(self, change: Array, guess: Array) -> Array:
+        """The unknowns that minimise the corrected cost."""
+        if not (size := self.size(change)):
+            return self.x
+        space, start, offsets = self.program.space, self.start, self.readings(change)
+        # The gradient that is left at x, as by the fit's tolerance, is no part of the shift.
+        left = start.gradient + (start.weight * start.penalty.gradient if start.penalty else 0.0)
+        free = (space.lower < self.x) & (self.x < space.upper)
+        tilt = _Tilt(space, self.x, change[self.space.size :] - free * left)
+
+        def corrected(f: Map) -> Map:
+            return (
+                f @ _Translation(f.domain, offsets) if isinstance(f, NegativeLogLikelihood) else f
+            )
+
+        cost = Sum([self.program.cost.cost.substitute(corrected), tilt])
+        is_small = size <= QUADRATIC_WITHIN and not self.has_costs
+        program = replace(
+            self.program,
+            cost=AllAtOnce(cost, self.problem.everyone, False),
+            tolerance=SMALL_TOLERANCE * size**2 if is_small else TOLERANCE,
+        )
+        node = Node(program, program.pack(guess, self.weight))
+        if is_small:
+            move = node.solve()
+        else:
+            node, move, *_ = settle(node, max_iterations=MAX_ITERATIONS)
+        return space.clip(node.x + move.step)
+
+
+class _Translation(Map):
+    """Adds known vectors to some blocks."""
+
+    def __init__(self, space: Space, offsets: Mapping[str, Array]) -> None:
+        self.domain = self.codomain = space
+        self.offset = space.join({name: offsets[name] for name in space.blocks if name in offsets})
+
+    def at(self, x: Array) -> Linearization:
+        return Explicit(x + self.offset, np.array, np.array)
+
+
+class _Tilt(Map):
+    """The linear function with a given gradient that vanishes at a given point."""
+
+    def __init__(self, space: Space, x: Array, gradient: Array) -> None:
+        self.domain, self.codomain, self.x, self.gradient = space, real_line(space), x, gradient
+
+    def at(self, x: Array) -> Linearization:
+        push = lambda dx: self.domain.pair(dx, self.gradient[None])
+        return Explicit(push((x - self.x)[None])[0], push, lambda w: w * self.gradient)

@@ -1,0 +1,83 @@
+"""The discretisation error of readings, from the readings of richer models.
+
+The errors of the mesh and of the time steps are found one at a time and added up, since they may
+have opposite signs. For each, the model is made richer twice, and all further changes are taken to
+add up to the second. That is Richardson's extrapolation where each change is half of the last, as
+for backward Euler. It also fits the slow convergence in the degree at a singular corner: see I.
+Babuška and M. Suri, "The p and h-p versions of the finite element method, basic principles and
+properties", SIAM Review 36 (1994). Where convergence is fast, the second change hardly counts.
+"""
+
+from collections.abc import Callable, Mapping
+from typing import NamedTuple
+
+import numpy as np
+
+from fem_inverse.problem.problem import Problem
+from fem_inverse.spaces import Array
+
+SOURCES = {"the mesh": (1, 0), "the time steps": (0, 1)}
+"""The sources of error, each with the degrees and the halvings that one enrichment adds."""
+NEGLIGIBLE = 0.1
+"""A first change of up to this size, in units of the noise, can move no estimate by more than a
+tenth of its standard deviation. The second and dearer model is then not solved."""
+
+
+class ReadingError(NamedTuple):
+    """What must be added to some readings to free them of one source of error.
+
+    Attributes:
+        change: That correction. It is zero if no richer model could be solved.
+        caveat: A sentence that says what could not be checked, and why; empty if all could.
+        diverges: Whether the richer models differ by more than the noise, and more from each other
+            than from the model.
+    """
+
+    change: Array
+    caveat: str = ""
+    diverges: bool = False
+
+
+def total(errors: Mapping[str, ReadingError]) -> Array:
+    """The correction for all sources of error together."""
+    return np.sum([error.change for error in errors.values()], axis=0)
+
+
+def reading_errors(
+    problem: Problem,
+    read: Callable[[Problem], Array],
+    values: Array,
+    size: Callable[[Array], float],
+) -> dict[str, ReadingError]:
+    """The error of some readings, by its source. Collective.
+
+    Args:
+        read: Gives the readings of this problem or of a richer one.
+        values: What it gives for this problem.
+        size: The norm of a change of the readings, in units of what matters, such as their noise.
+    """
+
+    def error(source: str, degrees: int, halvings: int) -> ReadingError:
+        found: list[Array] = []
+        try:
+            # Explicit steps must be shorter for a higher degree. Level 0 has those steps too.
+            for level in range(3):
+                richer = problem.richer(level * degrees, level * halvings)
+                same = richer is problem or (halvings and not level)
+                found.append(values if same else read(richer))
+                if problem.everyone.allreduce(not np.isfinite(found[-1]).all()):
+                    raise ArithmeticError("its readings are not finite")
+                if level == 1 and size(found[1] - found[0]) <= NEGLIGIBLE:
+                    return ReadingError(found[1] - found[0])
+        # Whatever keeps a richer model from being compiled or solved must not cost the user the
+        # result of their own model. The library raises its errors on all ranks alike.
+        except Exception as failure:
+            cause = str(failure).strip().split(". ")[0].rstrip(".") or type(failure).__name__
+            if level < 2:
+                return ReadingError(0 * values, f"The error of {source} was not checked: {cause}.")
+            caveat = f"The error of {source} is from one richer model, and may be larger: {cause}."
+            return ReadingError(found[1] - found[0], caveat)
+        first, second = np.diff(found, axis=0)
+        return ReadingError(first + 2 * second, diverges=size(second) > max(size(first), 1.0))
+
+    return {source: error(source, *rise) for source, rise in SOURCES.items()}

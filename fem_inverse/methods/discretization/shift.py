@@ -1,0 +1,223 @@
+"""How far the estimates would move if the model had no discretisation error."""
+
+from collections.abc import Sequence
+from dataclasses import field, replace
+from functools import cache, cached_property
+from typing import Any, NamedTuple
+from weakref import WeakKeyDictionary
+
+import numpy as np
+
+from fem_inverse.errors import SolveError
+from fem_inverse.maps import Explicit, Linearization, Map
+from fem_inverse.methods.regularization.ivanov import IvanovFit
+from fem_inverse.optimize.fit import Fit
+from fem_inverse.problem.problem import Observed, Problem
+from fem_inverse.problem.unknowns import Named, entry_labels
+from fem_inverse.results import plot
+from fem_inverse.results.result import Result
+from fem_inverse.results.run import Run
+from fem_inverse.runtime.doubts import Doubt
+from fem_inverse.runtime.records import record
+from fem_inverse.spaces import Array, Readings, Vector
+
+from .correction import Correction
+from .extrapolation import reading_errors, total
+from .widening import widened
+
+ROUNDING = 1e-9
+"""A prediction that a richer model changes by a smaller share than this has no error to find."""
+_known: "WeakKeyDictionary[Fit, Shift]" = WeakKeyDictionary()
+
+
+class PredictedShift(NamedTuple):
+    """The shifts of some predictions, and sentences on what could not be checked for them."""
+
+    shifts: list[Array]
+    caveats: list[str]
+
+
+@record("Shift")
+class Shift(Result):
+    """The result of `discretization_shift`. Printing is not collective; all else is.
+
+    `shift[name]` is what to add to an estimate, as a number, an array or a Function.
+
+    Attributes:
+        x: The estimates, as the problem's flat vector.
+        step: Their shift, and so that of the logarithm where `log=True`.
+        distance: The length of that step in standard deviations. To first order, no estimate moves
+            by more of its own.
+        corrections: What to add to the model's readings at `x`, by the name of their measurements.
+        sources: The norm of those corrections in units of the noise, for "the mesh" and for "the
+            time steps".
+        exemption: Why there was nothing to check, or else empty.
+        caveats: What could not be checked, and why.
+    """
+
+    problem: Problem
+    x: Vector
+    step: Vector
+    distance: float = 0.0
+    corrections: Readings = field(default_factory=dict)
+    sources: dict[str, float] = field(default_factory=dict)
+    exemption: str = ""
+    caveats: list[str] = field(default_factory=list)
+
+    @property
+    def _natural(self) -> Array:
+        before, after = self.problem.natural.values(np.array([self.x, self.x + self.step]))
+        return after - before
+
+    @cached_property
+    def values(self) -> Named:
+        """The shifts by name, on the natural scale."""
+        parts = self.problem.space.split(self._natural).items()
+        return Named({n: self.problem.parameters[n].wrap(part, n) for n, part in parts})
+
+    def __getitem__(self, name: str) -> Any:
+        return self.values[name]
+
+    def widen(self, name: str, ends: Array) -> Array:
+        """The intervals of a Scalar's entries with their shifts taken in. It is not collective."""
+        parameter, step = self.problem.parameters[name], self.step[self.problem.space.slices[name]]
+        wide = widened(np.reshape(ends, (2, -1)), step, parameter.log, parameter.limits)
+        return wide.reshape(np.shape(ends))
+
+    def of(self, maps: Sequence[Map]) -> PredictedShift:
+        """The shift of the values of Maps from `x`, such as those of `problem.observe`.
+
+        A prediction moves with the estimates, and has a discretisation error of its own.
+        """
+        if self.exemption:
+            return PredictedShift([np.zeros(f.codomain.size) for f in maps], [])
+        problem, moved, caveats = self.problem.exact, self.x + self.step, []
+
+        @cache
+        def readings(f: Observed) -> tuple[Map, Map]:
+            """The readings before and after the shift, as Maps that need no further solve."""
+            read = lambda other: other.observe(f.observation, f.experiment).at(moved).value
+            before, after, space = f.at(self.x).value, f.at(moved).value, f.codomain
+            norm = lambda y: float(np.sqrt(space.pair(y, y)))
+            size = lambda change: np.inf if norm(change) > ROUNDING * norm(before) else 0.0
+            values = after if problem is self.problem else read(problem)
+            errors = reading_errors(problem, read, values, size)
+            caveats.extend(e.caveat for e in errors.values() if e.caveat not in ["", *self.caveats])
+            return _Constant(f, before), _Constant(f, after + total(errors))
+
+        def value(f: Map, side: int) -> Array:
+            known = f.substitute(lambda g: readings(g)[side] if isinstance(g, Observed) else g)
+            return known.at(moved if side else self.x).value
+
+        shifts = [value(f, 1) - value(f, 0) for f in maps]
+        return PredictedShift(shifts, [f"For a prediction: {c}" for c in dict.fromkeys(caveats)])
+
+    def notes(self) -> list[str]:
+        """What the print of a result says about the check."""
+        if self.exemption:
+            return [f"The discretisation needs no check: {self.exemption}."]
+        notes, sources = list(self.caveats), [s for s, size in self.sources.items() if size > 0]
+        if sources:
+            cause = " and ".join(sorted(sources, key=lambda source: -self.sources[source]))
+            notes.append(
+                f"The error of {cause} shifts the estimates by up to {self.distance:.2g} "
+                "standard deviations."
+            )
+        for name in self.problem.noise_unknowns:
+            (own,), (change,) = (self.problem.space.split(v)[name] for v in (self.x, self._natural))
+            own = np.exp(own) if self.problem.parameters[name].log else own
+            if abs(change) > 0.01 * abs(own):
+                notes.append(
+                    f"Without that error, {name} would be {own + change:.4g}, not {own:.4g}."
+                )
+        return notes
+
+    def lines(self) -> list[str]:
+        rows = self.to_frame().head(12).itertuples()
+        table = [
+            f"{name}  {estimate:.6g}  shifts by {shift:+.3g}" for name, estimate, shift in rows
+        ]
+        return ["the shift by the discretisation error", *table, *self.notes()]
+
+    def to_frame(self) -> Any:
+        """The estimate and the shift of each entry of the Scalars."""
+        import pandas as pd
+
+        space = self.problem.space
+        small = space.join({n: 1.0 for n, b in space.blocks.items() if b.distributed is None}) > 0
+        columns = {"estimate": self.problem.natural.values(self.x[None])[0], "shift": self._natural}
+        labels = entry_labels(self.problem.parameters)
+        return pd.DataFrame({title: column[small] for title, column in columns.items()}, labels)
+
+    def panels(self) -> list[plot.Panel]:
+        """The shift of each field, and the size of each source of error."""
+
+        def sources(axes: Any) -> None:
+            axes.bar([*self.sources, "shift"], [*self.sources.values(), self.distance])
+            axes.set(title="discretisation error", ylabel="norm, in standard deviations")
+
+        fields = plot.field_panels(self.problem, {"shift of {}": self._natural}, expansions=False)
+        return [*fields, sources]
+
+
+class _Constant(Map):
+    """Stands in for a Map whose value is known."""
+
+    def __init__(self, like: Map, value: Array) -> None:
+        self.domain, self.codomain, self.value = like.domain, like.codomain, value
+
+    def at(self, x: Array) -> Linearization:
+        zeros = lambda space: lambda rows: np.zeros((len(rows), space.size))
+        return Explicit(self.value, zeros(self.codomain), zeros(self.domain))
+
+
+def discretization_shift(fit: Fit) -> Shift:
+    """How far the estimates would move without the error of the mesh and time steps. Collective.
+
+    `profile`, `ellipsoid`, `laplace` and `sample` call it, and widen their intervals by it. It is
+    computed once for a fit.
+    """
+    if not isinstance(fit, Fit):
+        raise TypeError(f"Give the result of minimize or ivanov, not {type(fit).__name__}.")
+    with Run("discretization_shift", fit.problem) as run:
+        shift = shift_of(fit)
+        return run.finish(replace(shift, doubts=(*fit.doubts, *shift.doubts)))
+
+
+def shift_of(fit: Fit) -> Shift:
+    """The shift of a fit, with no doubts but its own. Collective."""
+    # The groups of an ensemble, or ranks, must agree on whether there is work to do.
+    if fit.problem.everyone.allreduce(fit not in _known):
+        _known[fit] = shift_at(fit.problem, fit.x, fit if isinstance(fit, IvanovFit) else None)
+    return _known[fit]
+
+
+def shift_at(problem: Problem, x: Array, ivanov: IvanovFit | None = None) -> Shift:
+    """The shift of estimates `x`, which are an optimum or the centre of a posterior. Collective."""
+    simulated: set[str] = set()
+    if problem.discrete_truth or simulated == set(problem.observations):
+        declared = "the discrete model is declared to be the truth"
+        why = declared if problem.discrete_truth else "the readings were simulated on it"
+        return Shift(problem, x, 0 * x, exemption=why)
+    model = Correction(problem, x, simulated, ivanov)
+    errors = model.errors_at(x)
+    doubts = tuple(_divergence(source) for source, error in errors.items() if error.diverges)
+    caveats = [error.caveat for error in errors.values() if error.caveat]
+    try:
+        step = model.step(errors)
+    except SolveError as error:
+        step = 0 * x
+        caveats.append(
+            f"The shift was not checked, as the corrected model has no solution. {error}"
+        )
+    sources = {source: model.size(error.change) for source, error in errors.items()}
+    found = (step, model.length(step), model.readings(total(errors)), sources)
+    return Shift(problem, x, *found, caveats=caveats, doubts=doubts)
+
+
+def _divergence(source: str) -> Doubt:
+    message = (
+        f"richer models do not settle, so the error of {source} exceeds the noise and is not known "
+        "well. Refine, and keep the sensors clear of singularities"
+    )
+    return Doubt("discretization", message, "model")
