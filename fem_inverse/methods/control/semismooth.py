@@ -38,6 +38,8 @@ from .sqp import SQPSearch
 
 PATIENCE = 5
 """After so many steps without a new least residual, the iteration is taken to be lost."""
+MAX_RISE = 1e6
+"""So it is at once if a step raises the cost by this many times what the first one could gain."""
 
 
 class SemismoothSearch(AllAtOnceSearch):
@@ -51,6 +53,7 @@ class SemismoothSearch(AllAtOnceSearch):
         first_gain: The estimated gain at the start, which later ones are relative to.
     """
 
+    direction: NewtonCG
     accuracy = SQPSearch.accuracy
     safe_steps, first_gain, guessed = 1, 0.0, False
 
@@ -76,7 +79,8 @@ class SemismoothSearch(AllAtOnceSearch):
         self.free = ~active if self.space.any(active) else None
         self.direction.refresh(point)
         self.preconditioner = self.direction.preconditioner(self.inside, self.free)
-        self.left = self.distance(point, -self.preconditioner(point.gradient))
+        improved = self.direction.improved(self.preconditioner, self.free)
+        self.left = self.distance(point, -improved(point.gradient))
         return self.left
 
     def step(self, point: KKTPoint, accuracy: float) -> Outcome:
@@ -113,9 +117,11 @@ class SemismoothSearch(AllAtOnceSearch):
                 hessian, -gradient, space, self.preconditioner, accuracy, free=self.free
             )
             if found.definite:
+                self.memory.learned = [found.conjugates]  # They sharpen the next estimate.
                 trial = point.moved(inside + found.solution)
                 sizes = [trial.infeasibility, space.dual_norm(trial.gradient)]
-                return trial if np.isfinite(sizes).all() else None
+                wild = trial.value - point.value > MAX_RISE * self.first_gain > 0
+                return trial if np.isfinite(sizes).all() and not wild else None
         return None
 
     def cheapest(self, *candidates: Array) -> Point | None:
