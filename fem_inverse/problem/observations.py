@@ -77,8 +77,8 @@ class Points(Observation):
             fits = self.width.ndim < 2 and self.width.size in (1, self.x.shape[1])
             if not (fits and np.isfinite(self.width).all() and (self.width >= 0).all()):
                 raise ValueError(
-                    f"width is {width}. Give one length that is not negative, or one for each of "
-                    f"the {self.x.shape[1]} axes."
+                    f"width is {self.width}. Give one length that is not negative, or one for "
+                    f"each of the {self.x.shape[1]} axes."
                 )
         self.paired = paired and self.times is not None
         if self.times is not None and paired and len(self.times) != len(self.x):
