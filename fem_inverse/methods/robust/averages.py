@@ -131,7 +131,7 @@ def calibrate(
     # The groups take each step together, so they must also save, and stop, together.
     shared = lambda whole: whole if groups.groups == 1 else whole.replace(ensemble=groups)
     with new_run(shared(nominal)) as run:
-        minimize = partial(descend, callback=callback, run=run, **options)
+        minimize: Minimizer = partial(descend, callback=callback, run=run, **options)
         if start is None and criterion.over != "mean":
             x = minimize(nominal, x, key="mean conditions").point.x
         units, minimizers, doubts = np.ones(1), None, []
@@ -142,7 +142,8 @@ def calibrate(
             doubts = missed_minima([minimum.converged for minimum in minima])
             if criterion.relative:
                 units = criteria.check_positive(np.array([minimum.cost for minimum in minima]))
-        costs, own, checked = ScenarioCosts(split, sample, groups), (), "the mode of their fits"
+        costs, checked = ScenarioCosts(split, sample, groups), "the mode of their fits"
+        own: tuple[Doubt, ...] = ()
         if criterion.modal and minimizers is not None:
             x = mode(minimizers, nominal.space)
         elif criterion.extreme < 0:

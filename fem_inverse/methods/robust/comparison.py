@@ -130,9 +130,9 @@ def compare(
     check_memory(problem.comm, held, f"Resampling {count} scenarios", 'Take fewer, with "sobol".')
     rng = np.random.default_rng([int(np.random.default_rng(seed).integers(2**32)), 1])
     batches = _fresh_scenarios(split, scenarios, design, rng)
-    sample, controls = np.vstack(batches), list(map(split.controls, estimates.values()))
+    sample, controls = np.concatenate(batches), list(map(split.controls, estimates.values()))
     relative = any(criterion.relative for criterion in criteria)
-    settings = {f"estimate {i}": split.nominal.digest(x) for i, x in enumerate(controls)}
+    settings: Any = {f"estimate {i}": split.nominal.digest(x) for i, x in enumerate(controls)}
 
     def judge(scenario: Array) -> tuple[Array, float, bool]:
         """Each estimate's cost and, if it is needed, the least cost and whether that converged."""

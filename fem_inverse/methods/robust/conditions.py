@@ -153,8 +153,9 @@ class Conditions:
 
     def controls(self, given: Any) -> Array:
         """The controls in a result, in values by name, or in the whole problem's `x`."""
+        fit: Any = given
         if isinstance(given, Result):
-            parts = given.problem.space.split(given.x)
+            parts = fit.problem.space.split(fit.x)
         else:
             parts = self.problem.space.split(self.problem.vector(given))
         check_names(self.nominal.parameters, parts)

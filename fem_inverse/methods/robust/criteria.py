@@ -99,7 +99,8 @@ def _beyond_the_sample(level: float, costs: Array) -> list[Doubt]:
 @dataclass_transform(frozen_default=True)
 def _criterion(kind: Kind) -> Kind:
     """Make a criterion plain data, which compares by value and is stored under its name."""
-    return stored(kind.__name__)(dataclass(frozen=True)(kind))
+    dataclass(frozen=True)(kind)
+    return stored(kind.__name__)(kind)
 
 
 def _check(name: str, value: Any, low: float, high: float) -> None:

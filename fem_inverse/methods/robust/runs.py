@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import InitVar
 from functools import cached_property, partial
-from typing import Any
+from typing import Any, ClassVar
 
 import numpy as np
 
@@ -89,17 +89,18 @@ class Runs(Result):
     kernel: Hyperparameters
     failures: list[str]
     live: InitVar[Conditions | None] = None
+    _live: ClassVar[Conditions | None] = None
 
     def __post_init__(self, live: Conditions | None) -> None:
         # A user's own distribution cannot be rebuilt from its name, so it is kept in memory.
-        object.__setattr__(self, "live", live)
+        object.__setattr__(self, "_live", live)
 
     @cached_property
     def _split(self) -> Conditions:
         from scipy import stats
 
-        if self.live is not None:
-            return self.live
+        if self._live is not None:
+            return self._live
 
         def thaw(family: str, arguments: tuple, keywords: dict) -> Any:
             if not isinstance(getattr(stats, family, None), stats.rv_continuous):
