@@ -110,7 +110,8 @@ class Refinement:
         number, position = place
         grid = timeline.grid(number)
         lengths = np.diff(grid)
-        halvings = np.zeros(len(lengths), int)
+        # The cause may be an error of earlier steps, so every second failure halves the longest.
+        halvings = halvings_to(lengths, lengths.max() / (1 if self.failures % 2 else 2))
         if self.failures > 1 and grid[position] >= self.failed_until:
             # The last cut helped, but only there. So the steps that follow are too long as well.
             halvings[position:] = halvings_to(lengths[position:], lengths[position] / 2)

@@ -61,6 +61,7 @@ def test_derivatives_on_the_frozen_grid_are_exact():
     check_contract(fi.Problem(tank(), DATA.with_values(VALUES, 0.05)))
 
 
+@pytest.mark.serial
 @pytest.mark.parametrize(
     "solve",
     [
@@ -73,6 +74,7 @@ def test_other_solvers_refine_the_steps_too(solve):
     assert shift(solve(fi.Problem(tank(), DATA))) < 0.1
 
 
+@pytest.mark.serial
 def test_a_method_of_many_descents_is_repeated_on_finer_steps():
     problem = fi.Problem(tank(), DATA, prior={"q": fi.Normal(0.0, 1.0)})
     fit = fi.ivanov(problem, radius=100.0)
@@ -140,6 +142,7 @@ def test_experiments_in_an_ensemble_get_grids_of_their_own():
     assert len({len(grid) for (grid,) in fit.problem.time_grids().values()}) == 2
 
 
+@pytest.mark.serial
 def test_a_field_made_of_modes_passes_the_request_for_accuracy_on():
     V, M = space(1, 4), space(1, 4, ("DG", 0))
     form = lambda u, u_t, v, p, t: (u_t + p.k * u - p.q) * v * dx

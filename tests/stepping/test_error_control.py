@@ -54,6 +54,7 @@ def test_without_data_the_relative_error_is_1e_4_and_steps_share_factorisations(
     assert len(grid) < 50
 
 
+@pytest.mark.serial
 def test_steps_grade_into_a_sudden_start():
     pde, times = quenched(), np.geomspace(1e-5, 0.02, 6)
     depths = np.sqrt(times)
@@ -64,6 +65,7 @@ def test_steps_grade_into_a_sudden_start():
     assert len(np.unique(np.log2(np.diff(grid)).round(6))) < 16
 
 
+@pytest.mark.serial
 def test_a_solution_is_accurate_at_any_time_that_is_asked_for():
     pde = quenched()
     solution, x = pde.solve(), pde.V.tabulate_dof_coordinates()[:, 0]
@@ -79,9 +81,10 @@ def test_the_grid_depends_on_neither_units_nor_ranks_nor_the_budget():
         problem = fi.Problem(quenched(clock=clock, size=size, **options), data)
         return problem.refined(problem.initial).time_grids()[""][0] / clock
 
+    expected = grid()
     others = [grid(1e12, 1e-12), grid(1e-12, 1e12), grid(comm=MPI.COMM_SELF)]
     for other in [*others, grid(budget=fi.Budget(states=30))]:
-        assert other == pytest.approx(grid(), rel=1e-9)
+        assert other == pytest.approx(expected, rel=1e-9)
 
 
 @pytest.mark.parametrize("width", [0.01, 1e-12])
@@ -102,6 +105,7 @@ def test_steps_meet_the_times_at_which_a_condition_switches():
         assert pde.predict(fi.Points([0.5], [0.3715, 1])) == pytest.approx(expected, rel=1e-8)
 
 
+@pytest.mark.serial
 def test_an_oscillation_is_not_damped_away_by_long_steps():
     V = space(1, 2, ("P", 1, (2,)))
     form = lambda u, u_t, v, p, t: ((u_t[0] - u[1]) * v[0] + (u_t[1] + u[0]) * v[1]) * dx
@@ -109,6 +113,7 @@ def test_an_oscillation_is_not_damped_away_by_long_steps():
     assert pde.predict(fi.Points([0.5], component=0)) == pytest.approx(1, abs=2e-4)
 
 
+@pytest.mark.serial
 def test_a_step_that_fails_is_cut_unless_the_solution_ends(monkeypatch):
     growth = lambda u, t: u**2  # the solution is 1 / (1 - t)
     assert rate(growth, [0, 0.95], initial=1.0).predict(MIDDLE) == pytest.approx(20, rel=2e-4)
@@ -123,6 +128,7 @@ def test_an_accuracy_that_is_out_of_reach_is_refused(monkeypatch):
         rate(lambda u, t: -3 * u, initial=1.0).predict(MIDDLE)
 
 
+@pytest.mark.serial
 def test_readings_that_vanish_or_hold_the_time_are_right_too():
     pde = rate(lambda u, t: -3 * u, initial=1.0)
     with fi.count() as counts:
