@@ -13,6 +13,7 @@ from fem_inverse.ensemble import Ensemble
 from fem_inverse.errors import SolveError
 from fem_inverse.maps import Linearization, Stack, Stacked, Sum
 from fem_inverse.optimize.descent import Descent, Iterate, descend
+from fem_inverse.optimize.time_grids import with_checked_steps
 from fem_inverse.problem.objective import Objective, Point
 from fem_inverse.problem.priors.prior import Penalties
 from fem_inverse.problem.problem import Problem
@@ -85,6 +86,7 @@ def missed_minima(converged: Sequence[bool]) -> list[Doubt]:
     return [Doubt("scenario_fits", message)] if missed else []
 
 
+@with_checked_steps
 def calibrate(
     problem: Problem,
     conditions: Distributions,
@@ -246,6 +248,7 @@ def _fit_jointly(costs: ScenarioCosts, x: Array, minimize: Minimizer) -> Optimum
     return (split.controls(descent.point.x), costs, descent.doubts, descent.checked)
 
 
+@with_checked_steps
 def pareto_front(
     problem: Problem,
     conditions: Distributions,

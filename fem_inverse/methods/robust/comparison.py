@@ -131,6 +131,7 @@ def compare(
     rng = np.random.default_rng([int(np.random.default_rng(seed).integers(2**32)), 1])
     batches = _fresh_scenarios(split, scenarios, design, rng)
     sample, controls = np.concatenate(batches), list(map(split.controls, estimates.values()))
+    split = split.refined(controls)
     relative = any(criterion.relative for criterion in criteria)
     settings: Any = {f"estimate {i}": split.nominal.digest(x) for i, x in enumerate(controls)}
 

@@ -1,8 +1,9 @@
 """The split of a problem's unknowns into controls, which we choose, and conditions, which vary."""
 
 import itertools
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from dataclasses import replace
+from functools import reduce
 from typing import Any
 
 import numpy as np
@@ -65,7 +66,7 @@ class Conditions:
         check_names(distributions, problem.parameters)
         if len(distributions) == len(problem.parameters):
             raise ValueError("Every unknown is a condition, so none is left to calibrate.")
-        self.problem = problem
+        self.problem, self.distributions = problem, distributions
         self.space = Space(problem.comm, {n: problem.space.blocks[n] for n in distributions})
         self.labels = labels(self.space)
         self.marginals = [m for n, d in distributions.items() for m in self._marginals(n, d)]
@@ -160,6 +161,11 @@ class Conditions:
             parts = self.problem.space.split(self.problem.vector(given))
         check_names(self.nominal.parameters, parts)
         return self.nominal.space.join({name: parts[name] for name in self.nominal.parameters})
+
+    def refined(self, controls: Iterable[Array]) -> "Conditions":
+        """The same, with time steps that are accurate at these controls and mean conditions."""
+        problem = reduce(Problem.refined, map(self.join, controls), self.problem)
+        return self if problem is self.problem else Conditions(problem, self.distributions)
 
     def surrogate_doubts(self, controls: Array) -> tuple[Doubt, ...]:
         """The doubts of a model that stands in for another, at mean conditions.

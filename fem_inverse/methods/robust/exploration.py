@@ -71,7 +71,7 @@ def explore(
     if not size + 2 <= initial <= runs:
         raise ValueError(f"The design needs from {size + 2} to all {runs} runs, not {initial}.")
     check_memory(problem.comm, 24.0 * (size + 4) * runs**2, "Kriging", "Use fewer runs.")
-    rng = np.random.default_rng(seed)
+    split, rng = split.refined([(space.lower + space.upper) / 2]), np.random.default_rng(seed)
     shares, stream = unit_design(design, initial, size, rng), int(rng.integers(2**32))
     controls = space.lower + shares[:, : space.size] * (space.upper - space.lower)
     points = pairs(controls, split.quantiles(shares[:, space.size :]))

@@ -420,6 +420,20 @@ def test_karhunen_loeve_makes_a_field_an_uncertain_condition():
     assert fit["power"] == pytest.approx((y @ data.values).sum() / (y**2).sum(), rel=1e-5)
 
 
+def test_time_steps_are_chosen_for_the_scenarios():
+    # The reading is gain exp(-k), so the mean cost is least at exp(2 - k) = E gain / E gain².
+    decay = lambda u, u_t, v, p, t: (u_t + p.k * u) * v * ufl.dx
+    unknowns = {"k": fi.Scalar(1.0, bounds=(1, 3)), "gain": fi.Scalar(1.0)}
+    model = fi.Transient(decay, space(1, 4), unknowns, times=[0, 1], initial=1.0)
+    sensor = fi.Points([0.5], [1.0], of=lambda u, p: p.gain * u)
+    problem = fi.Problem(model, fi.Measurements(sensor, [np.exp(-2)], 1e-3))
+    gain, given = {"gain": stats.uniform(0.5, 1)}, {"gain": [0.9, 1.1]}
+    fit = fi.calibrate(problem, gain, scenarios=given)
+    assert fit.converged and fit["k"] == pytest.approx(2 + np.log(1.01), abs=1e-3)
+    table = fi.compare(problem, gain, {"true": {"k": 2.0}}, [C.Mean()], scenarios=given)
+    assert table.values["Mean()"]["true"] == pytest.approx((100 * np.exp(-2)) ** 2 / 2, rel=0.01)
+
+
 def test_both_routes_find_the_least_mean_of_a_scan_of_the_tidal_channel():
     channel = tidal_channel(COMM, cells=8, duration=20)
     gauges = fi.Points([30.0, 90.0], np.arange(1, 21), component=0)
