@@ -19,6 +19,7 @@ dependencies:
   - scikit-learn=1.9
   - arviz=1.3
   - pytest
+  - pytest-xdist
   - hypothesis
   - ruff=0.16
   - mypy=1.20
