@@ -3,7 +3,7 @@
 from .runtime import requirements  # noqa: F401 (first: it explains what is missing)
 
 # isort: split
-from . import errors, models
+from . import errors, models, noise
 from .ensemble import Ensemble
 from .errors import SolveError
 from .fem.boundary import dirichlet
@@ -62,6 +62,7 @@ from .problem.noise.independent import IndependentNoise
 from .problem.noise.noise import Noise
 from .problem.observations import Functional, Patches, Points, WholeField
 from .problem.priors.distributions import Distribution, IndependentPrior
+from .problem.priors.multivariate import MultivariateNormal, SmoothInTime
 from .problem.priors.prior import Normal, Prior
 from .problem.problem import Problem
 from .problem.unknowns import Scalar
@@ -105,6 +106,7 @@ __all__ = [
     "Matern",
     "Measurements",
     "Model",
+    "MultivariateNormal",
     "Network",
     "Noise",
     "Normal",
@@ -118,6 +120,7 @@ __all__ = [
     "Result",
     "Scalar",
     "Scan",
+    "SmoothInTime",
     "SolveError",
     "Space",
     "Steady",
@@ -151,6 +154,7 @@ __all__ = [
     "models",
     "multistart",
     "network_term",
+    "noise",
     "nonlinearity_samples",
     "nonsmooth_descent",
     "parameterize",

@@ -2,6 +2,8 @@
 
 from . import pom1
 from .allen_cahn import allen_cahn, double_well, semilinear, tracking
+from .aquifer import pumping_test
+from .cell_migration import scratch_assay
 from .heat import heat_conduction, laser_flash
 from .membrane import membrane
 from .parabolic import parabolic_source
@@ -20,6 +22,8 @@ __all__ = [
     "membrane",
     "parabolic_source",
     "pom1",
+    "pumping_test",
+    "scratch_assay",
     "semilinear",
     "shallow_water",
     "thin_plate",

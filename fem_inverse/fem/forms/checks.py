@@ -90,7 +90,7 @@ def suspects(form: Form) -> Iterator[tuple[ufl.Integral, Expr, Expr, str]]:
         if isinstance(node, classes.Division):
             yield integral, node, ufl.eq(node.ufl_operands[1], 0), "divides by zero"
         elif isinstance(node, powers | classes.MathFunction):
-            finite = abs(node) <= np.finfo(float).max  # false for NaN too
+            finite = abs(node) <= 1e308  # false for NaN too; C would read the true limit as inf
             yield integral, node, ufl.Not(finite), "is undefined or overflows"
     for integral, node in found:
         if isinstance(node, powers) and may_be_steep(node):
