@@ -62,7 +62,7 @@ def _of_equation(workspace: Workspace, equation: Equation) -> list[Any]:
     # The scale of an operator for boundary values is zero on the entries that it does not set.
     marks = [np.isin(np.arange(workspace.halo(workspace.V).size), equation.fixed)]
     marks += [g.scale != 0 for g in operators[1:-1]]
-    places = [_of_entries(workspace.V, mark) for mark in marks]
+    places = [_of_entries(workspace.V, mark.astype(float)) for mark in marks]
     return [*(operator.identity() for operator in operators if operator), *places]
 
 

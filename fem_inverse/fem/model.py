@@ -89,8 +89,11 @@ class PDEModel(Model):
         if later.V is not self.V:
             raise ValueError("The stages of a sequence must share one function space object.")
         before, after = self.phases[-1].grid, later.phases[0].grid
-        timed = before is not None and after is not None
-        if timed and after[0] - before[-1] > rounding(before, after):
+        if (
+            before is not None
+            and after is not None
+            and after[0] - before[-1] > rounding(before, after)
+        ):
             raise ValueError(
                 f"One stage ends at t = {before[-1]:.15g}, but the next starts at "
                 f"t = {after[0]:.15g}. Start it where the other ends, or fill the gap."
@@ -162,7 +165,8 @@ class PDEModel(Model):
     def for_accuracy(self, accuracy: Accuracy) -> Self:
         if not self.chooses_steps:
             return self
-        before, previous = self._accuracy, lambda: None
+        before = self._accuracy
+        previous: Callable[[], Timeline | None] = lambda: None
         if before is not None and accuracy.purpose == "start":
             if set(accuracy.observations.values()) <= set(before.observations.values()):
                 return self

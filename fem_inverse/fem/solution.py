@@ -36,7 +36,9 @@ class Solution:
     ) -> None:
         self._V, self._timeline, self._solve = V, timeline, solve
         self._moments = {
-            number: np.union1d(phase.times, np.linspace(*phase.times[[0, -1]], EVEN_MOMENTS + 1))
+            number: np.union1d(
+                phase.times, np.linspace(phase.times[0], phase.times[-1], EVEN_MOMENTS + 1)
+            )
             for number, phase in enumerate(timeline.phases)
             if phase.grid is not None
         }

@@ -51,6 +51,8 @@ def on_checked_grids(
             run.save(f"time grid {number}", found := problem.refined(x, purpose), force=True)
         return found
 
+    if (old := run.load("descent")) is not None:  # format 1 kept one descent, on the user's times
+        x = old.x
     if rough := problem.fitted_at is None:
         problem = refined(problem, x, "rough", 0)
     descent = Descent(None, [])

@@ -50,7 +50,7 @@ class Check(NamedTuple):
     tolerance: float
 
 
-def sampled(times: Array) -> Array:
+def sampled(times: np.ndarray) -> np.ndarray:
     """Some of these increasing times: the first few, and others evenly among the rest."""
     if len(times) <= 2 * SAMPLES:
         return times

@@ -8,6 +8,8 @@ from .schemes import bracket
 
 STENCILS = ((1, 1), (2, 0), (0, 2), (1, 0), (0, 1))
 """How many times before and after a step join its two ends in an interpolation, best first."""
+RESOLUTION = 1024
+"""No step is shorter than so many spacings of floating-point numbers, which leaves three digits."""
 LARGEST_WEIGHTS = 3.0
 """An interpolation is used only if the sizes of its weights add up to less. A cubic on even steps
 has at most 1.63, but beside a much shorter step it would magnify every error."""
@@ -27,7 +29,7 @@ def merged(grid: Array, more: Array) -> Array:
 def subdivided(grid: Array, halvings: Indices | int) -> Array:
     """The grid with each step halved so many times, as far as floating-point numbers allow."""
     lengths = np.diff(grid)
-    resolution = 1024 * np.spacing(np.maximum(np.abs(grid[:-1]), np.abs(grid[1:])))
+    resolution = RESOLUTION * np.spacing(np.maximum(np.abs(grid[:-1]), np.abs(grid[1:])))
     possible = np.floor(np.log2(np.maximum(lengths / resolution, 1)))
     counts = 2 ** np.minimum(halvings, possible).astype(int)
     step = np.repeat(np.arange(len(counts)), counts)
@@ -46,10 +48,8 @@ def halvings_to(lengths: Array, longest: Array | float) -> Indices:
 def graded(grid: Array, first: float) -> Array:
     """The grid whose steps double in length from the start, where they are at most `first`."""
     length = grid[1] - grid[0]
-    shortest = max(first, 1024 * np.spacing(abs(grid[0])))
-    return np.union1d(
-        grid, grid[0] + length / 2.0 ** np.arange(1, halvings_to(length, shortest) + 1)
-    )
+    count = int(halvings_to(length, max(first, RESOLUTION * np.spacing(abs(grid[0])))))
+    return np.union1d(grid, grid[0] + length / 2.0 ** np.arange(1, count + 1))
 
 
 def balanced(grid: Array, stops: Array) -> Array:

@@ -175,6 +175,7 @@ def _iterate(
 
     def correct(r: Array, share: float) -> Array:
         """The Newton correction, for a state that has this share of the gap left."""
+        assert jacobian is not None
         if gap is None or not share:
             return jacobian.solve(r)
         return share * gap + jacobian.solve(r - share * gap_load)

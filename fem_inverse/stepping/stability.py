@@ -70,7 +70,9 @@ class StabilityWatch:
             )
 
 
-def _ritz_values(segment: Segment, level: int, start: Array, weights: Array) -> tuple[Array, Array]:
+def _ritz_values(
+    segment: Segment, level: int, start: Array, weights: Array
+) -> tuple[np.ndarray, Array]:
     """Estimates of `z` for a second stage, and their residuals, by Arnoldi's iteration.
 
     `weights` define an inner product in which each component of the state has unit size.

@@ -144,7 +144,8 @@ class Timeline:
 
     def place(self, probe: Probe, times: Array | None, stage: int | None) -> Probe:
         """The probe that reads the steps, from one whose levels are positions in `times`."""
-        levels, weights = (part[probe.levels] for part in self.interpolation(times, stage))
+        levels, weights = self.interpolation(times, stage)
+        levels, weights = levels[probe.levels], weights[probe.levels]
         entry, node = np.nonzero(weights)
         return replace(
             probe,
