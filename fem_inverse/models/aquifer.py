@@ -15,13 +15,17 @@ INNER, OUTER = 1e-3, 1e4
 """The radii of the well and of the aquifer, relative to the nearest and the farthest piezometer.
 The well is then a line, and the cone of depression reaches the rim in no real test."""
 
+STEPS, EARLIER = 4, 2
+"""The time steps in each doubling of time, and the doublings before the first reading. They give
+Theis's solution to about 1e-4 of the fall of the head."""
+
 
 def pumping_test(
     comm: MPI.Comm,
     thickness: float,
     rate: float,
     distances: Any,
-    duration: float,
+    times: Any,
     parameters: dict[str, Scalar],
     *,
     cells: int = 36,
@@ -33,12 +37,12 @@ def pumping_test(
 
     Args:
         thickness, rate: The aquifer's thickness H, and the volume pumped in unit time.
-        distances, duration: Those of the piezometers, and the last time at which one is read.
+        distances, times: Those of the piezometers, and the times at which they are read.
         parameters: The conductivity "k", the specific storage "Ss" and, if the cover leaks, its
             resistance "c".
         cells: The number of cubic elements, which grow in proportion to the distance.
     """
-    near, far = np.min(distances), np.max(distances)
+    near, far, duration = np.min(distances), np.max(distances), np.max(times)
     if not (
         min(thickness, near, duration) > 0 and np.isfinite([thickness, far, duration, rate]).all()
     ):
@@ -58,4 +62,10 @@ def pumping_test(
         return (flow + leak) * r * ufl.dx + Q / (2 * np.pi) * v * ufl.ds
 
     held = dirichlet(V, 0.0, lambda x: x[0] > rim * (1 - 1e-9))
-    return Transient(form, V, parameters, times=[0, duration], bcs=[held])
+    # The cone grows alike in each doubling of time, whatever the aquifer, and so do these steps.
+    first = np.min(times, where=np.greater(times, 0), initial=duration)
+    ends = duration / 2.0 ** np.arange(np.ceil(np.log2(duration / first)) + EARLIER, -1, -1)
+    steps = np.interp(
+        np.arange(STEPS * len(ends) + 1) / STEPS, np.arange(len(ends) + 1), [0, *ends]
+    )
+    return Transient(form, V, parameters, times=steps, bcs=[held], scheme="sdirk3")

@@ -1,6 +1,7 @@
 """Every solver, on every kind of prior and of noise, and resumed from its checkpoint."""
 
 from functools import cache, partial
+from itertools import cycle
 
 import numpy as np
 import pytest
@@ -111,6 +112,47 @@ def test_every_solver_reaches_the_same_minimum_or_refuses(prior, noise, bounded)
         ball = fi.ivanov(problem, max(size, 1e-3), tolerance=1e-6)
         assert ball.converged
         assert ball.cost + penalty == pytest.approx(fits["newton"].cost, abs=1e-4)
+
+
+LEVEL, N = fi.Scalar(0.3, log=True), fi.noise
+BUILT_IN = {  # each with the truth for its own unknowns
+    "Relative": (N.Relative(LEVEL, 0.02), {"relative": 0.03}),
+    "Power": (N.Power(LEVEL, fi.Scalar(1.0)), {"sigma": 0.03}),
+    "LogNormal": (N.LogNormal(LEVEL), {"sigma": 0.03}),
+    "StudentT": (N.StudentT(LEVEL), {"scale": 0.05}),
+    "Laplace": (N.Laplace(LEVEL), {"scale": 0.05}),
+    "Poisson": (N.Poisson(), {}),
+    "NegativeBinomial": (N.NegativeBinomial(LEVEL), {"size": 2.0}),
+    "Censored": (N.Censored(N.Gaussian(LEVEL), 1.1), {"sigma": 0.05}),
+    "Correlated": (N.Correlated(np.eye(75) + 0.3, LEVEL), {"sigma": 0.05}),
+    "AR1": (N.AR1(LEVEL, fi.Scalar(0.0, bounds=(-1, 1))), {"sigma": 0.05, "rho": 0.6}),
+    "Exponential": (N.Exponential(LEVEL, fi.Scalar(2.0, log=True)), {"sigma": 0.05, "tau": 1.0}),
+}
+
+
+@cache
+def relaxation():
+    V = space(1, 3, ("P", 2))
+    form = lambda u, ut, v, p, t: (ut + 4 * u - 4 * p.f) * v * ufl.dx
+    steps = {"times": [0, 1, 2, 3], "scheme": "backward_euler", "initial": 2.0}
+    return V, fi.Transient(form, V, {"f": fi.Field(V, 2.0, bounds=(0.5, None))}, **steps)
+
+
+@pytest.mark.serial
+@pytest.mark.parametrize(
+    ("name", "prior"), list(zip(BUILT_IN, cycle(["TotalVariation", "Matern"])))
+)
+def test_every_solver_reaches_the_same_minimum_under_each_noise(name, prior):
+    (V, pde), (noise, own) = relaxation(), BUILT_IN[name]
+    truth = own | {"f": lambda x: 2 + np.tanh(8 * x[0] - 4)}
+    data = fi.simulate(pde, fi.Points(SENSORS, [1, 2, 3]), truth, noise=noise, seed=0)
+    problem = fi.Problem(pde, data, prior=PRIORS[prior](V))
+    least = fi.minimize(problem)
+    for method, solver in SOLVERS.items():
+        fit = solver(problem)
+        assert fit.converged, method
+        assert fit.cost == pytest.approx(least.cost, abs=1e-6), method
+        assert close(fit.x, least.x, 1e-4), method
 
 
 @pytest.mark.parametrize("solver", ["all_at_once", "sqp", "semismooth"])
