@@ -3,7 +3,7 @@
 The search itself is in `stepping/error_control.py`. All functions here are collective.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Iterable, Iterator, Mapping
 from contextlib import suppress
 from dataclasses import replace
 from typing import TYPE_CHECKING, Any
@@ -31,6 +31,7 @@ from .forms.symbolic import Expr
 if TYPE_CHECKING:
     from .model import PDEModel
 
+COMPARISONS = (ufl.classes.LT, ufl.classes.LE, ufl.classes.GT, ufl.classes.GE)
 SWITCH_SAMPLES = 129
 """A condition on the time is evaluated at so many even times, and at the user's own."""
 NUDGE = 1e-3
@@ -48,10 +49,10 @@ def _holds_time(operator: FormOperator) -> bool:
     return form is not None and operator.symbols.t in form.constants()
 
 
-def _switch_times(
-    operator: FormOperator, times: Array, values: Mapping[str, Array]
-) -> Iterator[float]:
-    """The times at which a condition on nothing but `t` and known numbers changes."""
+def _zeros(
+    operator: FormOperator, expressions: Iterable[Expr], times: Array, values: Mapping[str, Array]
+) -> Iterator[list[float]]:
+    """For each of these expressions that holds only `t` and numbers, where its sign changes."""
     t, parameters = operator.symbols.t, operator.symbols.p
     known: dict[Expr, Any] = {
         data: data.value[()]
@@ -64,22 +65,20 @@ def _switch_times(
         if isinstance(parameters[n], fem.Constant)
     }
     samples = np.union1d(np.linspace(times[0], times[-1], SWITCH_SAMPLES), times)
-    comparisons = (ufl.classes.LT, ufl.classes.LE, ufl.classes.GT, ufl.classes.GE)
-    for condition in extract_type(operator.functional, comparisons):
-        difference = condition.ufl_operands[0] - condition.ufl_operands[1]
-        terminals = extract_type(difference, ufl.classes.Terminal)
+    for expression in expressions:
+        terminals = extract_type(expression, ufl.classes.Terminal)
         literal = (ufl.classes.ConstantValue, ufl.classes.MultiIndex)
         if {s for s in terminals if not isinstance(s, literal)} - known.keys() != {t}:
             continue
 
-        def margin(time: float, difference: Expr = difference) -> float:
-            return float(difference.evaluate((), known | {t: float(time)}, (), StackDict()))
+        def margin(time: float, expression: Expr = expression) -> float:
+            return float(expression.evaluate((), known | {t: float(time)}, (), StackDict()))
 
-        # A condition may be undefined at times when another one keeps it from counting.
+        # An expression may be undefined at times when a condition keeps it from counting.
         with suppress(ArithmeticError, ValueError):
             above = np.array([margin(time) > 0 for time in samples])
-            for start, end in (samples[i : i + 2] for i in np.flatnonzero(np.diff(above))):
-                yield brentq(margin, start, end, xtol=1e-300, maxiter=1100)
+            brackets = (samples[i : i + 2] for i in np.flatnonzero(np.diff(above)))
+            yield [brentq(margin, *ends, xtol=1e-300, maxiter=1100) for ends in brackets]
 
 
 def barriers(equation: Equation, times: Array, values: Mapping[str, Array]) -> Array:
@@ -89,19 +88,34 @@ def barriers(equation: Equation, times: Array, values: Mapping[str, Array]) -> A
     """
     found = [operator.knots for operator in _operators(equation)]
     for operator in filter(_holds_time, _operators(equation)):
-        found.append(np.array(list(_switch_times(operator, times, values))))
+        operands = (c.ufl_operands for c in extract_type(operator.functional, COMPARISONS))
+        found += _zeros(operator, (left - right for left, right in operands), times, values)
     return merged(times[[0, -1]], np.concatenate(found))
 
 
+def _centres(equation: Equation, times: Array, values: Mapping[str, Array]) -> Array:
+    """The times c of terms such as `t - c`, around which a smooth pulse or step may be built.
+
+    A narrow pulse could fall between all steps. If one ends at its centre, the error shows.
+    """
+    found = []
+    for operator in filter(_holds_time, _operators(equation)):
+        sums = extract_type(operator.functional, ufl.classes.Sum)
+        scalars = (term for term in sums if not term.ufl_shape and not term.ufl_free_indices)
+        found += [zeros[0] for zeros in _zeros(operator, scalars, times, values) if len(zeros) == 1]
+    return np.array(found)
+
+
 def _with_stops(phase: Phase, values: Mapping[str, Array], readings: Array) -> Phase:
-    """The phase with the times that its steps must meet.
+    """The phase with the times that its steps must meet, and with a grid to start from.
 
     The user's times say where something may jump, so they count only if `t` is in the equation.
     """
     found = barriers(phase.equation, phase.times, values)
     timed = any(map(_holds_time, _operators(phase.equation)))
     stops = merged(merged(found, phase.times) if timed else found, readings)
-    return replace(phase, barriers=found, stops=stops, grid=stops)
+    grid = merged(stops, _centres(phase.equation, phase.times, values))
+    return replace(phase, barriers=found, stops=stops, grid=grid)
 
 
 def choose_steps(

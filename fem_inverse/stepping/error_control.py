@@ -77,9 +77,9 @@ class Refinement:
     def first(self, timeline: Timeline) -> Solved:
         """The solution on a few even steps between the stops, graded into each sudden start."""
         even = {}
-        for number, phase in timeline.adaptive.items():
-            longest = np.ptp(phase.stops) / FIRST_STEPS
-            even[number] = subdivided(phase.stops, halvings_to(np.diff(phase.stops), longest))
+        for number in timeline.adaptive:
+            grid = timeline.grid(number)
+            even[number] = subdivided(grid, halvings_to(np.diff(grid), np.ptp(grid) / FIRST_STEPS))
         plain = self.solved(timeline.on(even))
         grids = {}
         for number in (n for n in even if _starts_suddenly(plain, n)):

@@ -97,6 +97,12 @@ def test_a_pulse_between_two_times_delivers_its_energy(width):
     assert found == pytest.approx([1 / 8, 1 / 2, 1], abs=1e-4)
 
 
+@pytest.mark.serial
+def test_a_narrow_smooth_pulse_delivers_its_energy():
+    gaussian = lambda u, t: ufl.exp(-(((t - 0.3712) / 1e-4) ** 2)) / (1e-4 * np.sqrt(np.pi))
+    assert rate(gaussian, initial=1.0).predict(MIDDLE) == pytest.approx(2, abs=3e-4)
+
+
 def test_steps_meet_the_times_at_which_a_condition_switches():
     start, end = (fem.Constant(line().mesh, 0.0) for _ in range(2))
     pde = rate(lambda u, t: ufl.conditional(ufl.And(t >= start, t < end), 1, 0), [0, 0.1 + 0.2, 1])
