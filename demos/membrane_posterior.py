@@ -33,7 +33,8 @@ else:
     data = simulated_readings(ensemble.comm, 4 * cells, regions)
 
 posterior = fi.sample(
-    fi.Problem(pde, data, prior={"theta": PRIOR}),
+    # The published benchmark is the posterior of this discrete model.
+    fi.Problem(pde, data, prior={"theta": PRIOR}, discrete_truth=True),
     method="hamiltonian",
     ess=args.ess or ess,
     seed=args.seed,

@@ -20,7 +20,7 @@ args = parser.parse_args()
 
 ensemble = fi.Ensemble(MPI.COMM_WORLD)
 problem = (
-    pom1.measured(ensemble.comm, args.data, steps=32)
+    pom1.measured(ensemble.comm, args.data, steps=32).replace(discrete_truth=True)
     if args.data
     else pom1.simulated(ensemble.comm, steps=16)
 )

@@ -32,7 +32,7 @@ if folder:
     data = fi.read_measurements(folder / "measurements.csv", {"value": "z"}, sigma=SIGMA)
 else:
     data = simulated_readings(MPI.COMM_SELF)
-problem = fi.Problem(membrane(MPI.COMM_SELF), data, prior={"theta": PRIOR})
+problem = fi.Problem(membrane(MPI.COMM_SELF), data, prior={"theta": PRIOR}, discrete_truth=True)
 problem.at().hessian(problem.initial)  # compiles the forms
 
 start = time.perf_counter()

@@ -72,7 +72,7 @@ def peer(fit, method="adaptive_step_order_1", **options):
 def measure(side, **options):
     comm = MPI.COMM_SELF
     fit = fi.minimize(
-        pom1.measured(comm, Path(DATA, "pom1"), steps=32)
+        pom1.measured(comm, Path(DATA, "pom1"), steps=32).replace(discrete_truth=True)
         if DATA
         else pom1.simulated(comm, steps=16)
     )

@@ -38,6 +38,8 @@ class Measurements:
         skipped: How many readings were dropped before, for want of a value.
         sensor: The label of each reading's sensor.
         file, lines: The table that the readings came from, and the line of each in it.
+        simulated_on: Set by `simulate`, to the discretisation of its model. The copies that
+            `with_values` and `subset` make keep it, so give real readings to new Measurements.
     """
 
     def __init__(
@@ -53,6 +55,7 @@ class Measurements:
         sensor: ArrayLike | None = None,
         file: str | None = None,
         lines: ArrayLike | None = None,
+        simulated_on: Any = None,
     ) -> None:
         if isinstance(where, Observation) and times is not None:
             raise ValueError("Give the times to the observation, not to Measurements.")
@@ -73,7 +76,7 @@ class Measurements:
         self.experiment = None if experiment is None else np.array(experiment, dtype=str).ravel()
         self.sensor = None if sensor is None else np.array(sensor, dtype=str).ravel()
         self.lines = None if lines is None else np.array(lines, dtype=int).ravel()
-        self.skipped, self.file = skipped, file
+        self.skipped, self.file, self.simulated_on = skipped, file, simulated_on
         for name, each in {"sensor": self.sensor, "lines": self.lines}.items():
             if each is not None and np.shape(self.values) != each.shape:
                 raise ValueError(f"{name}= must have one entry for each of the values.")
@@ -106,7 +109,8 @@ class Measurements:
     def _origins(self, rows: Any = slice(None)) -> dict[str, Any]:
         """The arguments that say where some of the readings came from."""
         each = {"experiment": self.experiment, "sensor": self.sensor, "lines": self.lines}
-        return {name: v[rows] for name, v in each.items() if v is not None} | {"file": self.file}
+        whole = {"file": self.file, "simulated_on": self.simulated_on}
+        return {name: v[rows] for name, v in each.items() if v is not None} | whole
 
     def subset(self, keep: Mask) -> "Measurements":
         """Some of the readings, where each has a row of its own, as those from a file do."""
@@ -264,7 +268,8 @@ def simulate(
         sigma, noise: As for `Measurements`. The noise's own unknowns may be named in `truth`.
     """
     observation = where if isinstance(where, Observation) else Points(where)
-    data, truth = Measurements(observation, [], sigma, noise=noise), dict(truth or {})
+    made_on, truth = model.exact.discretization(), dict(truth or {})
+    data = Measurements(observation, [], sigma, noise=noise, simulated_on=made_on)
     if data.noise is None:
         raise TypeError("simulate needs sigma= or noise=. For exact readings give sigma=0.")
     own = {n: p.flatten(truth.pop(n, p.initial)) for n, p in data.noise.parameters.items()}

@@ -7,6 +7,7 @@ from functools import cache
 from typing import Any, Self, TypeAlias, TypeVar
 
 import numpy as np
+from mpi4py import MPI
 
 from fem_inverse.ensemble import Ensemble
 from fem_inverse.maps import Composition, Exponential, Map, Stack, Sum, select
@@ -16,7 +17,7 @@ from fem_inverse.spaces import Array, Mask, Space
 
 from . import fingerprint
 from .accuracy import Accuracy, Purpose
-from .identity import check_same_on_all_ranks, digest
+from .identity import check_same_on_all_ranks, digest, same
 from .measurements import Measurements
 from .model import Model
 from .noise.noise import NegativeLogLikelihood, Noise
@@ -253,7 +254,7 @@ class Problem(Objective):
         entries, noise, models = self.entries(x), cache(lambda: self.noise_at(x)), {}
         for name, model in self.models.items():
             wanted = (self.observations_of(name), {n: entries[n] for n in model.parameters})
-            shares, given = len(self.models), grids and grids[name]
+            shares, given = len(self.models), None if grids is None else grids[name]
             accuracy = Accuracy(*wanted, lambda space, readings: noise(), purpose, shares, given)
             models[name] = model.for_accuracy(accuracy)
         return models
@@ -275,7 +276,8 @@ class Problem(Objective):
     def on_grids(self, x: Array, grids: Mapping[str, Sequence[Array]]) -> "Problem":
         """The problem on these time grids, which are taken to be accurate at `x`."""
         models = self._models_for(x, "optimum", grids)
-        changes = {"model": models.get("", models), "_fitted": self.space.split(np.array(x))}
+        changes: dict[str, Any] = {"model": models.get("", models)}
+        changes["_fitted"] = self.space.split(np.array(x))
         problem = Problem(**self._arguments | changes, _data_checked=True)
         problem.origin = self.origin
         return problem
@@ -418,6 +420,16 @@ class Problem(Objective):
     def richer(self, degrees: int = 1, halvings: int = 0) -> "Problem":
         """The problem on richer models, with the same `x`; see `Model.richer`."""
         return self._with_each(lambda model: model.exact.richer(degrees, halvings))
+
+    def simulated(self) -> set[str]:
+        """The blocks of readings that `simulate` made with this problem's own discretisation."""
+        found = set()
+        for name, data in self.data.items():
+            if self.everyone.allreduce(data.simulated_on is not None, MPI.LAND):
+                own = self.models[self.experiments[name]].exact.discretization()
+                if self.everyone.allreduce(same(own, data.simulated_on), MPI.LAND):
+                    found.add(name)
+        return found
 
     def _with_each(self, change: Callable[[Model], Model]) -> "Problem":
         """The problem with each model changed, or itself if none is."""

@@ -38,7 +38,7 @@ def test_a_result_opens_with_its_numbers_and_its_verdict(old, name):
 @pytest.mark.parametrize("name", CHECKPOINTED)
 def test_a_checkpoint_resumes(old, name):
     kind, method, number = CASES[name]
-    result = method(problem(kind), checkpoint=old / name)
+    result = method(problem(kind).replace(discrete_truth=True), checkpoint=old / name)
     # A fit goes on to the optimum for today's data. The other methods had finished.
     expected = number(method(problem(kind))) if kind == "simulated" else known(old, name)[0]
     assert number(result) == pytest.approx(expected, rel=1e-5)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fem_inverse.methods.discretization.shift import Shift, shift_of
 from fem_inverse.methods.regularization.ivanov import IvanovFit
 from fem_inverse.optimize.fit import Fit, minimize
 from fem_inverse.problem.observations import Observation
@@ -26,7 +27,15 @@ from fem_inverse.spectrum import Spectrum
 from .centre import spent_readings, unknown_levels
 from .existence import find_open_tail
 from .low_rank import LowRankGaussian, curvatures, informed
-from .summaries import SURROGATE_TESTS, Prediction, named, shortened, surrogate_doubts
+from .summaries import (
+    SURROGATE_TESTS,
+    Prediction,
+    named,
+    normal_reach,
+    numerical_lines,
+    shortened,
+    surrogate_doubts,
+)
 from .target import TargetDensity
 
 EXACT_UP_TO = 20_000
@@ -51,6 +60,8 @@ class Laplace(Result):
         x: Its centre, which is the fit.
         spectrum: The eigenpairs of the data's Hessian against the prior's precision.
         scalars: For each Scalar, its fitted entries and their standard deviations.
+        shift: How far the discretisation error moves the fit. `interval` and `predict` take that
+            in, while `std`, `covariance` and `sample` are those of the discrete model.
     """
 
     problem: Problem
@@ -58,6 +69,7 @@ class Laplace(Result):
     spectrum: Spectrum
     scalars: dict[str, tuple[Array, Array]]
     _curvatures: dict[str, Array]
+    shift: Shift | None = None
 
     @property
     def eigenvalues(self) -> Array:
@@ -112,14 +124,14 @@ class Laplace(Result):
         return named(self.problem, self._deviation)
 
     def interval(self, name: str, level: float = 0.95) -> Array:
-        """The ends of a Scalar's equal-tailed credible interval."""
-        from scipy.special import ndtri
-
+        """The ends of a Scalar's equal-tailed credible interval, widened by its shift."""
         check_names([name], self.scalars)
-        if not 0 < level < 1:
-            raise ValueError(f"level must lie between 0 and 1, not {level}.")
+        ends = self._gaussian_interval(name, level)
+        return self.shift.widen(name, ends) if self.shift else ends
+
+    def _gaussian_interval(self, name: str, level: float) -> Array:
         parameter, (value, std) = self.problem.parameters[name], self.scalars[name]
-        reach = np.outer([-1, 1], ndtri((1 + level) / 2) * std)
+        reach = normal_reach(level) * std
         ends = value * np.exp(reach / value) if parameter.log else value + reach
         return np.array([parameter.wrap(end, name) for end in ends])
 
@@ -138,11 +150,11 @@ class Laplace(Result):
             units = (np.eye(min(CHUNK, size - i), size, i) for i in range(0, size, CHUNK))
             rows = map(linear.adjoint, units)
             variance = np.concatenate([row_pairs(space, w, self.covariance(w)) for w in rows])
-            return Prediction(linear.value, np.sqrt(variance.clip(0.0)), 0, doubts=self.doubts)
+            return Prediction.of(self, readings, linear.value, np.sqrt(variance.clip(0.0)), 0)
         rng, rounds = np.random.default_rng(0), -(-SAMPLES // CHUNK)
         changes = (linear.tangent(self._gaussian.deviations(rng, CHUNK)) for _ in range(rounds))
         variance = np.mean([np.square(change).mean(axis=0) for change in changes], axis=0)
-        return Prediction(linear.value, np.sqrt(variance), rounds * CHUNK, doubts=self.doubts)
+        return Prediction.of(self, readings, linear.value, np.sqrt(variance), rounds * CHUNK)
 
     def lines(self) -> list[str]:
         lines = [f"Laplace approximation of rank {self.rank}"]
@@ -150,7 +162,8 @@ class Laplace(Result):
             (first, last), above = self.eigenvalues[[0, -1]], np.sum(self.eigenvalues > 1)
             lines.append(f"eigenvalues from {first:.4g} to {last:.4g}, {above} of them above 1")
         rows = self.to_frame().itertuples()
-        return lines + shortened([f"{label}  {mean:.6g} ± {std:.3g}" for label, mean, std in rows])
+        lines += shortened([f"{label}  {mean:.6g} ± {std:.3g}" for label, mean, std in rows])
+        return lines + numerical_lines(self.shift, self.scalars, self._gaussian_interval)
 
     def to_frame(self) -> Any:
         """The mean and standard deviation of each entry of the Scalars."""
@@ -228,7 +241,9 @@ def laplace(
         own = [Doubt(kind, text, "laplace") for kind, text in _doubts(result, checked)]
         if problem.exact is not problem and fit.converged:
             own += surrogate_doubts(problem, problem.space.clip(result.sample(SURROGATE_TESTS)))
-        return run.finish(replace(result, doubts=(*fit.doubts, *own), checked=checked))
+        shift = shift_of(fit)
+        doubts = (*fit.doubts, *shift.doubts, *own)
+        return run.finish(replace(result, shift=shift, doubts=doubts, checked=checked))
 
 
 def _unjudged(fit: Fit, run: Run, exact: bool, **options: Any) -> Laplace:

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from fem_inverse.methods.discretization.shift import Shift
 from fem_inverse.problem.observations import Observation
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import Named, entry_labels
@@ -16,7 +17,7 @@ from fem_inverse.spaces import Array, Space, Vector
 
 from .chains import ChainRunner, Chains, RunningMoments
 from .diagnostics import diagnose, judge_mixing
-from .summaries import Prediction, named
+from .summaries import Prediction, named, numerical_lines
 
 PRINTED_ROWS = 12
 EVENTS = {
@@ -48,6 +49,8 @@ class Posterior(Result):
         work: The numbers of "evaluations" and "gradients", warm-up included, and the same for
             "coarse ...".
         title: Says what the chains ran on, if a surrogate's error had to be corrected.
+        shift: How far the discretisation error moves the mode. `interval` and `predict` take that
+            in, while the draws and their `table` are those of the discrete model.
     """
 
     problem: Problem
@@ -60,6 +63,7 @@ class Posterior(Result):
     tally: dict[str, int]
     work: dict[str, int]
     title: str = "chains"
+    shift: Shift | None = None
 
     @classmethod
     def of(cls, runner: ChainRunner, method: str, chains: Chains, ess: float, limit: str) -> Self:
@@ -124,9 +128,13 @@ class Posterior(Result):
         return named(self.problem, self._deviation)
 
     def interval(self, name: str, level: float = 0.95) -> Array:
-        """The ends of a Scalar's equal-tailed credible interval."""
+        """The ends of a Scalar's equal-tailed credible interval, widened by its shift."""
         if name not in self.draws or not 0 < level < 1:
             raise ValueError(f"Choose one of {list(self.draws)}, and a level between 0 and 1.")
+        ends = self._quantiles(name, level)
+        return self.shift.widen(name, ends) if self.shift else ends
+
+    def _quantiles(self, name: str, level: float) -> Array:
         return np.quantile(self.draws[name], [(1 - level) / 2, (1 + level) / 2], axis=(0, 1))
 
     def predict(self, observation: Observation, experiment: str | None = None) -> Prediction:
@@ -134,9 +142,9 @@ class Posterior(Result):
 
         The full model is solved even if the chains ran on a surrogate.
         """
-        readings = self.problem.exact.observe(observation, experiment).values(self.samples)
-        spread = readings.std(axis=0, ddof=1)
-        return Prediction(readings.mean(axis=0), spread, len(readings), doubts=self.doubts)
+        readings = self.problem.exact.observe(observation, experiment)
+        rows = readings.values(self.samples)
+        return Prediction.of(self, readings, rows.mean(axis=0), rows.std(axis=0, ddof=1), len(rows))
 
     def to_arviz(self) -> Any:
         """The chains as ArviZ's DataTree. A field is there by its mean and its probes."""
@@ -153,7 +161,8 @@ class Posterior(Result):
         counts = ", ".join(f"{n} {kind}" for kind, n in (self.tally | self.work).items())
         table = self.table[:-1].to_string(float_format="{:.4g}".format, max_rows=PRINTED_ROWS)
         headline = f"{chains} {self.title}, {steps} steps each, {self.method}{delayed}"
-        return [headline, f"{self.acceptance:.0%} accepted: {counts}", *table.splitlines()]
+        lines = [headline, f"{self.acceptance:.0%} accepted: {counts}", *table.splitlines()]
+        return lines + numerical_lines(self.shift, self.draws, self._quantiles)
 
     def to_frame(self) -> Any:
         return self.table

@@ -9,6 +9,7 @@ import numpy as np
 
 from fem_inverse.ensemble import Ensemble
 from fem_inverse.errors import collectively
+from fem_inverse.methods.discretization.shift import shift_at, shift_of
 from fem_inverse.optimize.fit import Fit, minimize
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results.run import Run
@@ -77,6 +78,8 @@ def sample(
         ensemble: Shares the chains out between its groups. The draws do not depend on the groups.
         checkpoint: A folder in which to keep the chains, and from which to resume or extend them.
     """
+    # The shift of a fit serves the chains too, unless it was found under a constraint.
+    fit = problem if type(problem) is Fit else None
     if isinstance(problem, Fit):
         start, problem = problem.x if start is None else start, problem.problem
     _check_problems(problem, coarse)
@@ -96,7 +99,7 @@ def sample(
         "step_size": step_size,
         "subchain": subchain,
     }
-    sampler = Sampler(method, steps, max_steps, ess, correct_surrogate, **tuning)
+    sampler = Sampler(method, steps, max_steps, ess, correct_surrogate, fit, **tuning)
     settings = tuning | {"sampler": method, "seed": entropy}
     if checkpoint is not None:
         settings["start"] = problem.digest(starts)
@@ -119,6 +122,7 @@ class Sampler:
     max_steps: int | None
     ess: float
     correct_surrogate: bool
+    fit: Fit | None
     chains: int
     warmup: int | None
     step_size: float | None
@@ -179,7 +183,12 @@ class Sampler:
         posterior = self._draw(runner, self._warm_up(runner, state, kernel, inner), kernel)
         if (biased := surrogate_doubts(problem, posterior.samples)) and self.correct_surrogate:
             return None
-        return replace(posterior, doubts=improper + biased + posterior.doubts)
+        is_fitted = self.fit is not None and self.fit.problem is posterior.problem
+        shift = (
+            shift_of(self.fit) if self.fit and is_fitted else shift_at(posterior.problem, mode.x)
+        )
+        doubts = improper + biased + shift.doubts + posterior.doubts
+        return replace(posterior, shift=shift, doubts=doubts)
 
     def _warm_up(
         self, runner: ChainRunner, state: Chains, kernel: TransitionKernel, inner: TransitionKernel

@@ -1,13 +1,23 @@
 """What the Laplace approximation and the chains both give: values, predictions and doubts."""
 
+from collections.abc import Callable, Iterable
+from dataclasses import field
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 from mpi4py import MPI
 
+from fem_inverse.maps import Map
+from fem_inverse.methods.discretization.shift import Shift
+from fem_inverse.methods.discretization.widening import (
+    MARGIN,
+    numerical_share,
+    share_in_words,
+    widened,
+)
 from fem_inverse.problem.problem import Problem
-from fem_inverse.problem.unknowns import Named
+from fem_inverse.problem.unknowns import Named, entry_labels
 from fem_inverse.results import plot
 from fem_inverse.results.result import Result
 from fem_inverse.runtime.doubts import Doubt
@@ -29,6 +39,40 @@ def shortened(rows: list[str], most: int = 12) -> list[str]:
     return rows if len(rows) <= most else [*rows[:most], f"and {len(rows) - most} more"]
 
 
+def normal_reach(level: float) -> Array:
+    """The ends of a standard normal interval, as a column."""
+    from scipy.special import ndtri
+
+    if not 0 < level < 1:
+        raise ValueError(f"level must lie between 0 and 1, not {level}.")
+    return ndtri((1 + level) / 2) * np.array([[-1.0], [1.0]])
+
+
+def numerical_lines(
+    shift: Shift | None, names: Iterable[str], interval: Callable[[str, float], Array]
+) -> list[str]:
+    """The 95% intervals that the discretisation error widens, and the notes on its check.
+
+    Args:
+        interval: Gives the interval of a Scalar at a level, before it is widened.
+    """
+    if shift is None:
+        return []
+    lines = []
+    for name in names if not shift.exemption else ():
+        plain = interval(name, 0.95).reshape(2, -1)
+        wide, labels = (
+            shift.widen(name, plain),
+            entry_labels({name: shift.problem.parameters[name]}),
+        )
+        for label, low, high, share in zip(
+            labels, *wide, numerical_share(plain, wide), strict=True
+        ):
+            if words := share_in_words(share):
+                lines.append(f"95% interval of {label}  [{low:.6g}, {high:.6g}]{words}")
+    return shortened(lines) + shift.notes()
+
+
 def surrogate_doubts(problem: Problem, samples: Array) -> tuple[Doubt, ...]:
     """The doubts at the first of a few of the samples where a surrogate is off. Collective."""
     if problem.exact is problem:
@@ -44,17 +88,44 @@ class Prediction(Result):
     It has the doubts of the posterior that it comes from.
 
     Attributes:
+        std: It includes the discretisation error: the squares of the posterior's deviation and of
+            1.5 times `shift` are added. So `mean ± 2 std` can be trusted. `interval` is tighter.
         samples: The number of samples that they were estimated from; zero if they are exact.
+        shift: How far the discretisation error moves `mean`; see `discretization_shift`.
+        notes: What could not be checked.
     """
 
     mean: Array
     std: Array
     samples: int
+    shift: Array | float = 0.0
+    notes: list[str] = field(default_factory=list)
+
+    @classmethod
+    def of(cls, posterior: Any, readings: Map, mean: Array, deviation: Array, samples: int) -> Self:
+        """The prediction with its discretisation error, and with its posterior's doubts."""
+        own: Shift | None = posterior.shift
+        if own is None:
+            return cls(mean, deviation, samples, doubts=posterior.doubts)
+        (shift,), unchecked = own.of([readings])
+        std, notes = np.hypot(deviation, MARGIN * shift), own.caveats + unchecked
+        return cls(mean, std, samples, shift, notes, doubts=posterior.doubts)
+
+    def _ends(self, level: float) -> tuple[Array, Array]:
+        """The normal intervals, before and after they are widened."""
+        variance = np.maximum(self.std**2 - (MARGIN * self.shift) ** 2, 0.0)
+        plain = self.mean + normal_reach(level) * np.sqrt(variance)
+        return plain, widened(plain, self.shift)
+
+    def interval(self, level: float = 0.95) -> Array:
+        """The lower and the upper ends of normal intervals, which take in the shift."""
+        return self._ends(level)[1]
 
     def lines(self) -> list[str]:
-        rows = [f"{mean:.6g} ± {std:.3g}" for mean, std in zip(self.mean, self.std, strict=True)]
+        columns = zip(self.mean, self.std, numerical_share(*self._ends(0.95)), strict=True)
+        rows = [f"{mean:.6g} ± {std:.3g}{share_in_words(share)}" for mean, std, share in columns]
         source = f" from {self.samples} samples" if self.samples else ""
-        return [f"prediction{source}", *shortened(rows)]
+        return [f"prediction{source}", *shortened(rows), *self.notes]
 
     def to_frame(self) -> Any:
         import pandas as pd

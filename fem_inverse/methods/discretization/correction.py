@@ -52,7 +52,7 @@ class Correction:
     def __init__(
         self, problem: Problem, x: Array, simulated: Collection[str], ivanov: IvanovFit | None
     ) -> None:
-        self.problem, self.exact, self.x = problem, problem.exact, x
+        self.problem, self.x = problem, x
         self.space = space = problem.forward.codomain
         self.real = space.join({name: 1.0 for name in space.blocks if name not in simulated})
         self.costs = space.join({name: 1.0 for name in space.blocks if name not in problem.data})
@@ -75,9 +75,11 @@ class Correction:
             linear = problem.forward.at(x)
             return np.append(linear.value, linear.adjoint(self.costs) if self.has_costs else 0 * x)
 
-        is_known = x is self.x and self.exact is self.problem and not self.has_costs
-        values = np.append(self.space.join(self.predicted), 0 * x) if is_known else read(self.exact)
-        return reading_errors(self.exact, read, values, self.size)
+        is_known = x is self.x and not self.has_costs
+        values = (
+            np.append(self.space.join(self.predicted), 0 * x) if is_known else read(self.problem)
+        )
+        return reading_errors(self.problem, read, values, self.size)
 
     def readings(self, change: Array) -> dict[str, Array]:
         """The part of a change that is added to the readings, by the name of their block."""
@@ -87,12 +89,14 @@ class Correction:
     def size(self, change: Array) -> float:
         """The norm of a change in units of the noise.
 
-        A term of `cost=` has no noise to be judged by, so any change of it counts as that large.
+        A change in the gradient of `cost=` counts as the step of steepest descent that it causes.
         """
         parts = self.readings(change).items()
         white = self.space.join({name: self.whitening[name].at(part).value for name, part in parts})
-        changed = self.space.pair(self.costs, 1.0 * (change[: self.space.size] != 0))
-        return float(np.sqrt(self.space.pair(white, white) + changed))
+        squares, slope = self.space.pair(white, white), change[self.space.size :]
+        if self.has_costs and (length := self.length(direction := slope / self.start.metric)):
+            squares += (self.problem.space.pair(slope, direction) / length) ** 2
+        return float(np.sqrt(squares))
 
     def length(self, step: Array) -> float:
         """The length of a step in standard deviations, without the unknowns of the noise."""
@@ -127,7 +131,7 @@ class Correction:
 
     def _optimum(self, change: Array, guess: Array) -> Array:
         """The unknowns that minimise the corrected cost."""
-        if not (size := self.size(change)):
+        if not (size := self.size(change)) and not self.has_costs:
             return self.x
         space, start, offsets = self.program.space, self.start, self.readings(change)
         # The gradient that is left at x, as by the fit's tolerance, is no part of the shift.

@@ -1,11 +1,10 @@
 """The discretisation error of readings, from the readings of richer models.
 
 The errors of the mesh and of the time steps are found one at a time and added up, since they may
-have opposite signs. For each, the model is made richer twice, and all further changes are taken to
-add up to the second. That is Richardson's extrapolation where each change is half of the last, as
-for backward Euler. It also fits the slow convergence in the degree at a singular corner: see I.
-Babuška and M. Suri, "The p and h-p versions of the finite element method, basic principles and
-properties", SIAM Review 36 (1994). Where convergence is fast, the second change hardly counts.
+have opposite signs. For each, the model is made richer twice, and the ratio of the two changes says
+how much is still to come. One degree more would not do at a singular corner, where the error falls
+only like a power of the degree: see I. Babuška and M. Suri, "The p and h-p versions of the finite
+element method, basic principles and properties", SIAM Review 36 (1994).
 """
 
 from collections.abc import Callable, Mapping
@@ -21,6 +20,11 @@ SOURCES = {"the mesh": (1, 0), "the time steps": (0, 1)}
 NEGLIGIBLE = 0.1
 """A first change of up to this size, in units of the noise, can move no estimate by more than a
 tenth of its standard deviation. The second and dearer model is then not solved."""
+TAIL = 3.0
+"""All further changes add up to the second times this multiple of the ratio of the second to the
+first, or at most to the second itself. That is Richardson's extrapolation for backward Euler, whose
+ratio is 1/2. It fits a re-entrant corner, where the ratio is 0.2 to 0.35 and the tail 0.7 to 1.05
+times the second change. For a smooth solution the ratio is small, and so is the tail."""
 
 
 class ReadingError(NamedTuple):
@@ -78,6 +82,8 @@ def reading_errors(
             caveat = f"The error of {source} is from one richer model, and may be larger: {cause}."
             return ReadingError(found[1] - found[0], caveat)
         first, second = np.diff(found, axis=0)
-        return ReadingError(first + 2 * second, diverges=size(second) > max(size(first), 1.0))
+        before, after = size(first), size(second)
+        tail = min(TAIL * after / before, 1.0) * second
+        return ReadingError(first + second + tail, diverges=after > max(before, 1.0))
 
     return {source: error(source, *rise) for source, rise in SOURCES.items()}

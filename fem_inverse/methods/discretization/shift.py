@@ -25,8 +25,8 @@ from .correction import Correction
 from .extrapolation import reading_errors, total
 from .widening import widened
 
-ROUNDING = 1e-9
-"""A prediction that a richer model changes by a smaller share than this has no error to find."""
+ROUNDING = 1e-8
+"""A prediction that a richer model changes by less than about this share has no error to find."""
 _known: "WeakKeyDictionary[Fit, Shift]" = WeakKeyDictionary()
 
 
@@ -53,6 +53,7 @@ class Shift(Result):
             time steps".
         exemption: Why there was nothing to check, or else empty.
         caveats: What could not be checked, and why.
+        support: For each Scalar, the lowest and the highest values that bounds and priors allow.
     """
 
     problem: Problem
@@ -63,6 +64,7 @@ class Shift(Result):
     sources: dict[str, float] = field(default_factory=dict)
     exemption: str = ""
     caveats: list[str] = field(default_factory=list)
+    support: dict[str, Array] = field(default_factory=dict)
 
     @property
     def _natural(self) -> Array:
@@ -81,7 +83,8 @@ class Shift(Result):
     def widen(self, name: str, ends: Array) -> Array:
         """The intervals of a Scalar's entries with their shifts taken in. It is not collective."""
         parameter, step = self.problem.parameters[name], self.step[self.problem.space.slices[name]]
-        wide = widened(np.reshape(ends, (2, -1)), step, parameter.log, parameter.limits)
+        support = self.support.get(name, parameter.limits)
+        wide = widened(np.reshape(ends, (2, -1)), step, parameter.log, support)
         return wide.reshape(np.shape(ends))
 
     def of(self, maps: Sequence[Map]) -> PredictedShift:
@@ -96,12 +99,13 @@ class Shift(Result):
         @cache
         def readings(f: Observed) -> tuple[Map, Map]:
             """The readings before and after the shift, as Maps that need no further solve."""
+            exact = problem.observe(f.observation, f.experiment)
             read = lambda other: other.observe(f.observation, f.experiment).at(moved).value
-            before, after, space = f.at(self.x).value, f.at(moved).value, f.codomain
+            before, after, space = exact.at(self.x).value, exact.at(moved).value, f.codomain
             norm = lambda y: float(np.sqrt(space.pair(y, y)))
-            size = lambda change: np.inf if norm(change) > ROUNDING * norm(before) else 0.0
-            values = after if problem is self.problem else read(problem)
-            errors = reading_errors(problem, read, values, size)
+            # There is no noise to judge by, so only a change within rounding is negligible.
+            size = lambda change: norm(change) / (ROUNDING * norm(before) or 1e-100)
+            errors = reading_errors(problem, read, after, size)
             caveats.extend(e.caveat for e in errors.values() if e.caveat not in ["", *self.caveats])
             return _Constant(f, before), _Constant(f, after + total(errors))
 
@@ -194,12 +198,12 @@ def shift_of(fit: Fit) -> Shift:
 
 def shift_at(problem: Problem, x: Array, ivanov: IvanovFit | None = None) -> Shift:
     """The shift of estimates `x`, which are an optimum or the centre of a posterior. Collective."""
-    simulated: set[str] = set()
+    simulated = problem.simulated()
     if problem.discrete_truth or simulated == set(problem.observations):
         declared = "the discrete model is declared to be the truth"
         why = declared if problem.discrete_truth else "the readings were simulated on it"
         return Shift(problem, x, 0 * x, exemption=why)
-    model = Correction(problem, x, simulated, ivanov)
+    model = Correction(problem.exact, x, simulated, ivanov)
     errors = model.errors_at(x)
     doubts = tuple(_divergence(source) for source, error in errors.items() if error.diverges)
     caveats = [error.caveat for error in errors.values() if error.caveat]
@@ -212,7 +216,15 @@ def shift_at(problem: Problem, x: Array, ivanov: IvanovFit | None = None) -> Shi
         )
     sources = {source: model.size(error.change) for source, error in errors.items()}
     found = (step, model.length(step), model.readings(total(errors)), sources)
-    return Shift(problem, x, *found, caveats=caveats, doubts=doubts)
+    return Shift(problem, x, *found, "", caveats, _support(problem), doubts=doubts)
+
+
+def _support(problem: Problem) -> dict[str, Array]:
+    small = [name for name, block in problem.space.blocks.items() if block.distributed is None]
+    ends = {
+        name: np.array([(law := problem.distribution(name)).lower, law.upper]) for name in small
+    }
+    return {name: np.exp(e) if problem.parameters[name].log else e for name, e in ends.items()}
 
 
 def _divergence(source: str) -> Doubt:

@@ -5,6 +5,13 @@ from typing import Any
 
 import numpy as np
 
+from fem_inverse.methods.discretization.shift import Shift, shift_of
+from fem_inverse.methods.discretization.widening import (
+    MARGIN,
+    numerical_share,
+    share_in_words,
+    widened,
+)
 from fem_inverse.methods.regularization.ivanov import IvanovFit
 from fem_inverse.optimize.constrained.program import Node
 from fem_inverse.optimize.fit import Fit
@@ -29,8 +36,9 @@ DEPENDENT = 1e-12
 
 
 def _known_noise(old: Fields) -> Fields:
-    """Format 1 took every interval from χ²."""
-    return old | {"pivots": [Pivot()] * len(old["names"])}
+    """Format 1 took every interval from χ², and did not widen it."""
+    count = len(old["names"])
+    return old | {"pivots": [Pivot()] * count, "shifts": np.zeros(count)}
 
 
 @record("Ellipsoid", _known_noise)
@@ -43,6 +51,8 @@ class Ellipsoid(Result):
         matrix: Which curvature was used.
         pivots: For each quantity, the distribution of its interval: normal, or Student's if σ is
             estimated. `covariance` is then the unbiased one.
+        shifts: How far the discretisation error moves `centre`. Intervals and regions take that in.
+        shift: The same for the unknowns; see `discretization_shift`.
     """
 
     problem: Problem
@@ -54,6 +64,8 @@ class Ellipsoid(Result):
     matrix: str
     notes: list[str]
     pivots: list[Pivot]
+    shifts: Array
+    shift: Shift | None = None
 
     def joint_quantile(self, rows: list[int], level: float | None = None) -> float:
         """The squared radius of the joint region of the quantities with these numbers."""
@@ -63,14 +75,18 @@ class Ellipsoid(Result):
 
     def intervals(self, level: float | None = None) -> dict[str, tuple[float, float]]:
         """The interval of each quantity on its own, on the natural scale."""
-        found, level = {}, self.level if level is None else level
-        for row, (name, pivot) in enumerate(zip(self.names, self.pivots, strict=True)):
-            half = np.sqrt(pivot.quantile(level) * self.covariance[row, row])
-            ends = natural(self.centre[row] + np.array([-half, half]), self.logs[row])
-            if pivot.is_noise_level:
-                ends = natural(self.centre[row], self.logs[row]) * pivot.noise_factors(level)
-            found[name] = (float(ends[0]), float(ends[1]))
-        return found
+        level = self.level if level is None else level
+        found = {name: self._ends(row, level)[1] for row, name in enumerate(self.names)}
+        return {name: (float(low), float(high)) for name, (low, high) in found.items()}
+
+    def _ends(self, row: int, level: float) -> tuple[Array, Array]:
+        """The interval of one quantity, before and after it is widened."""
+        pivot, log = self.pivots[row], self.logs[row]
+        half = np.sqrt(pivot.quantile(level) * self.covariance[row, row])
+        ends = natural(self.centre[row] + np.array([-half, half]), log)
+        if pivot.is_noise_level:
+            ends = natural(self.centre[row], log) * pivot.noise_factors(level)
+        return ends, widened(ends, self.shifts[row], log)
 
     def contains(self, values: Mapping[str, float], level: float | None = None) -> bool:
         """Whether values of some or all quantities lie in their joint confidence region.
@@ -97,14 +113,20 @@ class Ellipsoid(Result):
                 "has no inside. Leave it out."
             )
         offset = (given - self.centre[rows]) / std
+        # The region is swept along the shift, so the nearest centre on that way counts.
+        way = MARGIN * self.shifts[rows] / std
+        if way.any():
+            dual = np.linalg.solve(correlation, way)
+            offset -= np.clip(dual @ offset / (dual @ way), 0, 1) * way
         distance = offset @ np.linalg.solve(correlation, offset)
         return bool(distance <= self.joint_quantile(rows, level))
 
     def lines(self) -> list[str]:
         lines = [f"{100 * self.level:g}% intervals by the {self.matrix}"]
         width = max(map(len, self.names))
-        for name, value, low, high in self.to_frame().itertuples():
-            note = "" if np.isfinite(high) else "  not determined"
+        for row, (name, value, low, high) in enumerate(self.to_frame().itertuples()):
+            share = float(numerical_share(*self._ends(row, self.level)))
+            note = share_in_words(share) if np.isfinite(high) else "  not determined"
             lines.append(f"{name:{width}}  {value:<11.6g}  [{low:.6g}, {high:.6g}]{note}")
         return lines + self.notes
 
@@ -140,11 +162,12 @@ def ellipsoid(
     """The confidence region of a quadratic approximation to the cost. Collective.
 
     It is exact for a linear model with Gaussian noise, and ignores bounds. Otherwise see `profile`.
+    It is widened to take in the discretisation error; see `discretization_shift`.
 
     Args:
         of: The quantities, as for `profile`. They are linearised at the optimum.
         fisher: Use the Fisher matrix, which leaves out the model's second derivatives, in place of
-            the full Hessian.
+            the full Hessian. Noise whose density has a kink always takes it.
     """
     Pivot().quantile(level)  # This refuses a bad level before any work is done.
     if isinstance(fit, IvanovFit):
@@ -157,7 +180,7 @@ def ellipsoid(
     # One at a time, as each point of a prediction holds a solution and its factorisation.
     points = (Point(quantity.map, fit.x, counted=False) for quantity in wanted)
     centre, rows = map(np.array, zip(*((p.value, p.gradient) for p in points), strict=True))
-    optimum = optimum_of(fit, program)
+    optimum, fisher = optimum_of(fit, program), fisher or not problem.has_smooth_noise
     matrix = covariance(optimum, rows, exact=not fisher)
     if np.isnan(matrix.diagonal()).any():
         raise ValueError(
@@ -173,6 +196,8 @@ def ellipsoid(
     region = (names, logs, centre, growth * matrix * growth[:, None], level)
     used = "Fisher matrix" if fisher else "full Hessian"
     with Run("ellipsoid", problem) as run:
-        return run.finish(
-            Ellipsoid(problem, *region, used, caveats(fit), distributions, doubts=doubts)
-        )
+        shift = shift_of(fit)
+        moves, unchecked = shift.of([quantity.map for quantity in wanted])
+        notes, doubts = [*caveats(fit), *shift.notes(), *unchecked], doubts + shift.doubts
+        rest = (used, notes, distributions, np.concatenate(moves), shift)
+        return run.finish(Ellipsoid(problem, *region, *rest, doubts=doubts))

@@ -1,11 +1,13 @@
 """Pictures of profiles and of confidence ellipsoids."""
 
+from dataclasses import replace
 from functools import partial
 from itertools import combinations
 from typing import Any
 
 import numpy as np
 
+from fem_inverse.methods.discretization.widening import MARGIN, VISIBLE_SHARE
 from fem_inverse.results import plot
 
 from .quantities import natural, scalars
@@ -42,6 +44,10 @@ def profile(axes: Any, result: Any) -> None:
         if end.closed_by != "threshold":
             place = {"xycoords": "axes fraction", "ha": side, "color": colour}
             axes.annotate(end.closed_by, (0.07 if side == "left" else 0.93, 0.93), **place)
+    if interval.numerical >= VISIBLE_SHARE:
+        side = int(result.shift > 0)
+        span = [list(one)[side] for one in (replace(result, shift=0.0).interval(), interval)]
+        axes.axvspan(*span, color="C2", alpha=0.2, label="numerical")
     low = min(0.0, 2 * rises.min()) - 0.05 * limit
     axes.set(ylim=(low, 1.3 * limit), ylabel="twice the rise of the cost")
     axes.legend(fontsize="small", loc="center", bbox_to_anchor=(0.5, 0.55))
@@ -79,6 +85,10 @@ def _ellipse(axes: Any, result: Any, pair: list[int]) -> None:
     variances, turn = np.linalg.eigh(covariance)
     radii = np.sqrt(result.joint_quantile(pair) * np.maximum(variances, 0))
     outline = result.centre[pair, None] + turn * radii @ [np.cos(angles), np.sin(angles)]
+    if (way := MARGIN * result.shifts[pair]).any():
+        # The half of the outline that faces the shift is carried along with it.
+        facing = (way @ turn / radii.clip(1e-300)) @ [np.cos(angles), np.sin(angles)] > 0
+        outline = outline + way[:, None] * facing
     x, y = map(natural, outline, logs)
     axes.plot(x, y)
     axes.set_title(f"{100 * result.level:g}% joint region", fontsize="medium")
@@ -93,6 +103,8 @@ def _parabola(axes: Any, result: Any) -> None:
     values = natural(result.centre[0] + z * np.sqrt(result.covariance[0, 0]), result.logs[0])
     axes.plot(values, z**2)
     axes.axhline(limit, color="k", linewidth=0.8)
+    for end in filter(np.isfinite, result.intervals()[result.names[0]]):
+        axes.axvline(end, color="0.4", linestyle=":", linewidth=1)
     axes.set(xlabel=plot.plain(result.names[0]), ylabel="twice the rise of the cost")
 
 

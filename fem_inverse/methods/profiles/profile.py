@@ -7,6 +7,7 @@ from typing import Any
 import numpy as np
 
 from fem_inverse.ensemble import Ensemble
+from fem_inverse.methods.discretization.shift import shift_of
 from fem_inverse.methods.regularization.ivanov import IvanovFit
 from fem_inverse.optimize.all_at_once import AllAtOnce
 from fem_inverse.optimize.constrained.program import Node
@@ -42,6 +43,8 @@ def profile(
     checkpoint: str | Path | None = None,
 ) -> Profiles:
     """Confidence intervals from profile likelihoods. Collective.
+
+    They are widened to take in the discretisation error; see `discretization_shift`.
 
     Args:
         fit: The result of `minimize`, or of `ivanov`, whose constraint then holds throughout.
@@ -98,17 +101,21 @@ def profile(
         # A branch that was kept for the threshold of χ² would be too short for Student's.
         outcomes = run.map(branch, tasks, "Student" if problem.noise_unknowns else None)
         branches, stds, work, *_ = zip(*outcomes, strict=False)
-        profiles = {}
+        profiles, shift = {}, shift_of(fit)
+        moves, unchecked = shift.of([quantity.map for quantity in wanted])
         for i, (q, pivot) in enumerate(zip(wanted, distributions, strict=True)):
             lower, upper = branches[2 * i : 2 * i + 2][:: (-1) ** i]
             std = stds[2 * i] * np.sqrt(pivot.inflation)
-            profiles[q.name] = Profile(q.name, q.log, std, level, q.bounds, lower, upper, pivot)
+            curve = (q.name, q.log, std, level, q.bounds, lower, upper)
+            profiles[q.name] = Profile(*curve, pivot, float(moves[i][0]))
         best = min(branches, key=lambda branch: branch.rises.min())
         is_better = best.rises.min() < -CLEARLY_LOWER * tolerance
         better = best.x[best.rises.argmin()] if is_better else None
-        doubts = [*fit.doubts, *doubts_about(profiles.values(), is_better)]
+        doubts = [*fit.doubts, *shift.doubts, *doubts_about(profiles.values(), is_better)]
         if problem.exact is not problem:  # A surrogate must hold out to the ends too.
             doubts += [doubt for branch in branches for doubt in problem.doubts_at(branch.x[-1])]
         counts = Counts(*map(sum, zip(*map(astuple, [setup, *work]), strict=True)))
-        notes, unique = caveats(fit), tuple({(d.kind, d.source): d for d in doubts}.values())
-        return run.finish(Profiles(problem, profiles, method, better, notes, counts, doubts=unique))
+        notes = [*caveats(fit), *shift.notes(), *unchecked]
+        unique = tuple({(d.kind, d.source): d for d in doubts}.values())
+        found = (profiles, method, better, notes, counts, shift)
+        return run.finish(Profiles(problem, *found, doubts=unique))

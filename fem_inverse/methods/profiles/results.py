@@ -6,6 +6,8 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
+from fem_inverse.methods.discretization.shift import Shift
+from fem_inverse.methods.discretization.widening import numerical_share, share_in_words, widened
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results.plot import Panel
 from fem_inverse.results.result import Result
@@ -88,11 +90,16 @@ class End(NamedTuple):
 @stored("Interval")
 @dataclass(frozen=True)
 class Interval:
-    """A confidence interval. It unpacks as `low, high`."""
+    """A confidence interval. It unpacks as `low, high`.
+
+    Attributes:
+        numerical: The share of its width that allows for the discretisation error.
+    """
 
     lower: End
     upper: End
     level: float
+    numerical: float = 0.0
 
     @property
     def low(self) -> float:
@@ -111,7 +118,8 @@ class Interval:
     def __repr__(self) -> str:
         ends = f"below: {self.lower}; above: {self.upper}"
         same = str(self.lower) == str(self.upper)
-        return f"[{self.low:.6g}, {self.high:.6g}]  {self.lower if same else ends}"
+        closed = f"{self.lower if same else ends}{share_in_words(self.numerical)}"
+        return f"[{self.low:.6g}, {self.high:.6g}]  {closed}"
 
 
 @record("Profile")
@@ -126,6 +134,8 @@ class Profile:
         bounds: The bounds of an unknown, on the natural scale.
         lower, upper: The points below and above the estimate.
         pivot: The distribution that gives the threshold: χ², or Student's if σ is estimated.
+        shift: How far the discretisation error moves the estimate, or its logarithm. Intervals
+            take that in, while the branches are those of the discrete model.
     """
 
     name: str
@@ -136,6 +146,7 @@ class Profile:
     lower: Branch
     upper: Branch
     pivot: Pivot = Pivot()
+    shift: float = 0.0
 
     @property
     def estimate(self) -> float:
@@ -164,7 +175,11 @@ class Profile:
         roots = self.pivot.roots(level)
         if level > self.level:
             raise ValueError(f"It was followed to {self.level:g}. Profile with level={level:g}.")
-        return Interval(self._end(roots[0]), self._end(roots[1]), level)
+        ends = [self._end(root) for root in roots]
+        plain = [end.value for end in ends]
+        wide = widened(plain, self.shift, self.log, self.bounds)
+        lower, upper = map(_moved, ends, wide.tolist())
+        return Interval(lower, upper, level, float(numerical_share(plain, wide)))
 
     def curve(self, count: int = 20) -> tuple[Array, Array]:
         """Values of the quantity, `count` to a step, and the rise of the cost there."""
@@ -191,6 +206,11 @@ class Profile:
 
     def __repr__(self) -> str:
         return f"{self.name}  {self.estimate:.6g}  {self.interval()}"
+
+
+def _moved(end: End, value: float) -> End:
+    """An end that has been widened to this value. One that is not known stays as it is."""
+    return end._replace(value=value, reached=value) if end.value == end.reached else end
 
 
 def doubts_about(profiles: Iterable[Profile], found_better: bool) -> list[Doubt]:
@@ -220,6 +240,7 @@ class Profiles(Result):
         better: The best point that was met, if its cost is below the fit's. Fit again from there.
         notes: Why the intervals may mislead, such as a model that does not fit.
         counts: The work of all branches together. The optimum counts once in any ensemble.
+        shift: The shift of the unknowns by the discretisation error; see `discretization_shift`.
     """
 
     problem: Problem
@@ -228,6 +249,7 @@ class Profiles(Result):
     better: Vector | None
     notes: list[str]
     counts: Counts
+    shift: Shift | None = None
 
     def __getitem__(self, name: str) -> Profile:
         if name not in self.profiles:

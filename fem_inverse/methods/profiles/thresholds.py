@@ -108,7 +108,9 @@ def pivots(optimum: Node, problem: Problem, wanted: list[Quantity]) -> list[Pivo
 
     def pivot(quantity: Quantity) -> Pivot:
         for name, count, freedom in zip(names, counts, freedoms, strict=True):
-            is_level = any(name == noise.level for noise in problem.noise.values())
+            # Only the σ of Gaussian noise that has no other unknown follows χ².
+            own = [noise for noise in problem.noise.values() if noise.level == name]
+            is_level = own and all(noise.gaussian and len(noise.parameters) == 1 for noise in own)
             if is_level and quantity.entry == problem.space.slices[name].start:
                 return Pivot(count / freedom, freedom, True)
         row = quantity.map.at(x).adjoint(np.ones(1))

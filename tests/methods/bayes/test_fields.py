@@ -154,7 +154,7 @@ def test_the_membrane_gives_the_benchmarks_test_vectors(reference_data):
         pd.read_csv(reference_data / "aristoff_bangerth" / f"{name}.csv") for name in names
     )
     data = fi.Measurements(SENSORS, measured.z, SIGMA)
-    problem = fi.Problem(membrane(COMM), data, prior={"theta": PRIOR})
+    problem = fi.Problem(membrane(COMM), data, prior={"theta": PRIOR}, discrete_truth=True)
     for case in densities.itertuples():
         x = problem.pack(theta=thetas[f"theta_{case.case}"].to_numpy())
         assert np.abs(problem.forward.at(x).value - zs[f"z_{case.case}"]).max() < 1e-9

@@ -1,0 +1,115 @@
+"""Intervals hold the truth of the PDE, and say how much of their width is numerical."""
+
+from functools import cache
+
+import exact_problems as exact
+import numpy as np
+import pytest
+from support import COMM
+from ufl import dx
+
+import fem_inverse as fi
+from fem_inverse.methods.discretization.widening import widened
+
+SIGMA = 0.002
+ENERGY = fi.Functional(lambda u, p: u.dx(0) ** 2 * dx)
+METHODS = {
+    "profile": (fi.profile, lambda result: tuple(result["k"].interval())),
+    "ellipsoid": (fi.ellipsoid, lambda result: result.intervals()["k"]),
+    "laplace": (fi.laplace, lambda result: tuple(result.interval("k"))),
+    "sample": (lambda fit: fi.sample(fit, ess=60), lambda result: tuple(result.interval("k"))),
+}
+
+
+@cache
+def case(cells=6):
+    return exact.poisson(cells, 1)
+
+
+@cache
+def fitted(discrete_truth=False):
+    return fi.minimize(case().problem(SIGMA, 0, discrete_truth=discrete_truth))
+
+
+@cache
+def result(name, discrete_truth=False):
+    return METHODS[name][0](fitted(discrete_truth))
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_an_interval_holds_the_truth_and_keeps_its_widening_in_a_file(name, folder):
+    ends = METHODS[name][1]
+    (low, high), plain = ends(result(name)), ends(result(name, True))
+    assert plain[1] < 1 < high and low == pytest.approx(plain[0])
+    assert f"{1 - np.ptp(plain) / (high - low):.0%} of the width is numerical" in str(result(name))
+    assert "numerical" not in str(result(name, True))
+    again = fi.load(fi.save(result(name), folder / "result.h5"), fitted().problem)
+    assert ends(again) == (low, high) and again.shift["k"] == result(name).shift["k"]
+
+
+def test_chains_from_a_problem_find_their_own_shift():
+    shift = fi.sample(fitted().problem, ess=60).shift
+    assert shift["k"] == pytest.approx(result("laplace").shift["k"], rel=0.01)
+
+
+@pytest.mark.parametrize("name", METHODS)
+def test_a_prediction_takes_in_its_own_error(name):
+    """The fit makes the energy too high, and the mesh too low. The truth is π²/2."""
+
+    def interval(discrete_truth):
+        if name in ("laplace", "sample"):
+            return result(name, discrete_truth).predict(ENERGY).interval()[:, 0]
+        return tuple(METHODS[name][0](fitted(discrete_truth), ENERGY).intervals()["quantity"])
+
+    (low, high), plain = interval(False), interval(True)
+    assert low < np.pi**2 / 2 < plain[0] and high == pytest.approx(plain[1])
+    assert (plain[0] - low) / 1.5 == pytest.approx(np.mean(plain) - np.pi**2 / 2, rel=0.2)
+
+
+def test_a_map_made_of_readings_has_their_error():
+    readings = fitted().problem.observe(ENERGY)
+    direct = fi.ellipsoid(fitted(), ENERGY).shifts
+    logged = fi.ellipsoid(fitted(), fi.maps.Exponential(readings.codomain, ["readings"]) @ readings)
+    assert logged.shifts == pytest.approx(logged.centre * np.expm1(direct))
+
+
+def test_two_deviations_of_a_prediction_hold_the_truth():
+    prediction = result("laplace").predict(ENERGY)
+    assert abs(prediction.mean[0] - np.pi**2 / 2) < 2 * prediction.std[0]
+
+
+def test_a_joint_region_is_swept_along_the_shift():
+    nonlinear = exact.nonlinear(dimension=1)
+    wide, plain = (
+        fi.ellipsoid(fi.minimize(nonlinear.problem(2e-4, discrete_truth=t))) for t in (False, True)
+    )
+    assert wide.contains(nonlinear.truth) and not plain.contains(nonlinear.truth)
+    opposite = np.exp(wide.centre - wide.shifts)
+    assert not wide.contains(dict(zip(wide.names, opposite, strict=True)))
+    assert (wide.plot() is None) == (COMM.rank > 0)
+
+
+@pytest.mark.serial
+def test_intervals_cover_the_truth_and_are_hardly_wider_on_a_fine_mesh():
+    def interval(cells, seed, **options):
+        fit = fi.minimize(case(cells).problem(0.02, seed, **options))
+        return fi.ellipsoid(fit).intervals()["k"]
+
+    covers = lambda **options: [
+        np.less(*np.sign(np.subtract(interval(4, seed, **options), 1))) for seed in range(20)
+    ]
+    assert sum(covers(discrete_truth=True)) < 10 and sum(covers()) >= 19
+    assert np.ptp(interval(48, 0)) < 1.05 * np.ptp(interval(48, 0, discrete_truth=True))
+
+
+def test_widening_holds_the_interval_and_its_shifted_copy_within_the_bounds():
+    rng = np.random.default_rng(0)
+    ends, shift = np.sort(rng.uniform(1, 2, (2, 50)), axis=0), rng.normal(0, 0.5, 50)
+    for log in (False, True):
+        low, high = widened(ends, shift, log, (0.9, 2.1))
+        moved = np.clip(ends * np.exp(shift) if log else ends + shift, 0.9, 2.1)
+        assert (low >= 0.9).all() and (high <= 2.1).all()
+        assert (low <= np.minimum(ends, moved)[0]).all() and (
+            high >= np.maximum(ends, moved)[1]
+        ).all()
+    assert widened([0.0, np.inf], -1.0, True).tolist() == [0.0, np.inf]
