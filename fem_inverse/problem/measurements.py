@@ -15,6 +15,7 @@ from fem_inverse.tables.table import Markers
 
 from .accuracy import Accuracy
 from .model import Model
+from .noise.correlated import Correlated
 from .noise.gaussian import GaussianNoise
 from .noise.noise import Noise
 from .observations import Observation, Points
@@ -33,6 +34,8 @@ class Measurements:
         sigma: The standard deviation of the noise, as one number or one for each reading. To
             estimate it, give a `Scalar`, which becomes the unknown "sigma", or `{name: Scalar}`.
         noise: Another `Noise`, in the place of `sigma`.
+        covariance: That of correlated Gaussian noise, with a row and a column for each reading.
+            It takes the place of `sigma`; to estimate a factor on it, see `noise.Correlated`.
         times: With coordinates: the time of each reading.
         experiment: With point readings: the name of each one's experiment.
         skipped: How many readings were dropped before, for want of a value.
@@ -49,6 +52,7 @@ class Measurements:
         sigma: Sigma | None = None,
         *,
         noise: Noise | None = None,
+        covariance: ArrayLike | None = None,
         times: ArrayLike | None = None,
         experiment: ArrayLike | None = None,
         skipped: int = 0,
@@ -70,6 +74,10 @@ class Measurements:
         self.sigma: Any = {"sigma": sigma} if isinstance(sigma, Scalar) else sigma
         if self.sigma is not None and not isinstance(self.sigma, Mapping):
             self.sigma = real_array(sigma, "sigma")
+        if covariance is not None:
+            if sigma is not None or noise is not None:
+                raise TypeError("covariance= is the whole noise. Leave out sigma= and noise=.")
+            noise = Correlated(covariance)
         if noise is not None and (sigma is not None or not isinstance(noise, Noise)):
             raise TypeError("Give either sigma=, or an instance of a Noise as noise=.")
         self.noise = noise if sigma is None else GaussianNoise(self.sigma)
@@ -98,6 +106,8 @@ class Measurements:
             what += f", σ = {' to '.join(ends)}"
         elif self.sigma is not None:
             what += ", σ to be estimated"
+        elif self.noise is not None:
+            what += f", {type(self.noise).__name__.removesuffix('Noise')} noise"
         return what + (f"; {self.skipped} without a value skipped" if self.skipped else "")
 
     def with_values(self, values: Any, sigma: Sigma | None = None) -> "Measurements":
