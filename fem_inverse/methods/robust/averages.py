@@ -120,8 +120,8 @@ def calibrate(
         checkpoint: A folder in which to keep the progress, and to resume from.
     """
     criterion = criteria.Mean() if criterion is None else criterion
-    criteria.check_criterion(criterion)
     split, groups = Conditions(problem, conditions), problem.tasks(ensemble)
+    criteria.check_criterion(criterion, split.nominal)
     nominal, x = split.nominal, split.controls(start)
     if criterion.over != "mean":
         _check_room(split, criterion, x, split.count(scenarios), groups)

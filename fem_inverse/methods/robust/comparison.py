@@ -120,11 +120,11 @@ def compare(
     """
     if not isinstance(estimates, Mapping) or not estimates:
         raise TypeError('Give estimates by name, as in {"classical": fit, "robust": robust_fit}.')
+    split, groups = Conditions(problem, conditions), problem.tasks(ensemble)
     for criterion in criteria:
-        kinds.check_criterion(criterion)
+        kinds.check_criterion(criterion, split.nominal)
         if criterion.modal or criterion.over == "mean":
             raise ValueError(f"{criterion} is no statistic of the costs. Leave it out.")
-    split, groups = Conditions(problem, conditions), problem.tasks(ensemble)
     count = split.count(scenarios)
     held = 8.0 * count * (2 * RESAMPLES + 8 * len(estimates))
     check_memory(problem.comm, held, f"Resampling {count} scenarios", 'Take fewer, with "sobol".')

@@ -12,6 +12,7 @@ from typing import Any, ClassVar, dataclass_transform
 import numpy as np
 from scipy.special import ndtr
 
+from fem_inverse.problem.problem import Problem
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.records import Kind, stored
 from fem_inverse.spaces import Array
@@ -51,6 +52,7 @@ class Criterion:
         over: Which scenarios count: the "distribution", the whole "box", or the "mean" one.
         extreme: For a criterion over the box, 1 if it takes the greatest cost and -1 if the least.
         relative: Whether each cost is first divided by the least that its scenario allows.
+        needs_zero: Whether a constant that is added to all costs would change the best controls.
         modal: Whether the controls are the mode of the scenarios' own minimisers, and so do not
             minimise a statistic at all.
         stages: How many ever sharper `smooth` versions are minimised in turn.
@@ -60,6 +62,7 @@ class Criterion:
     over: ClassVar[str] = "distribution"
     extreme: ClassVar[int] = 0
     relative: ClassVar[bool] = False
+    needs_zero: ClassVar[bool] = False
     modal: ClassVar[bool] = False
     stages: ClassVar[int] = 1
     weights: Any = None
@@ -223,7 +226,7 @@ class Probability(Criterion):
     """`P[J(k, U) ≤ threshold]`, which is maximised."""
 
     threshold: float
-    stages = smoothing.STAGES
+    needs_zero, stages = True, smoothing.STAGES
 
     def __post_init__(self) -> None:
         _check("threshold", self.threshold, -np.inf, np.inf)
@@ -263,7 +266,7 @@ class RelativeRegret(Criterion):
 
     alpha: Any = None
     level: Any = None
-    relative, stages = True, smoothing.STAGES
+    relative, needs_zero, stages = True, True, smoothing.STAGES
 
     def __post_init__(self) -> None:
         if (self.alpha is None) == (self.level is None):
@@ -307,15 +310,24 @@ class MostLikelyMinimizer(Criterion):
     modal = True
 
 
-def check_criterion(criterion: Any) -> None:
+def check_criterion(criterion: Any, problem: Problem) -> None:
+    """Refuse what is no criterion, or would give other controls in other units of the problem."""
     if not isinstance(criterion, Criterion):
         raise TypeError(f"{criterion!r} is no criterion. Give one such as fi.criteria.Mean().")
+    terms = [f"the noise of {name!r}" for name, n in problem.noise.items() if not n.unitless]
+    terms += [f"the prior of {name!r}" for name, prior in problem.prior.items() if prior.natural]
+    if criterion.needs_zero and terms:
+        raise ValueError(
+            f"{criterion} would depend on your units, since {terms[0]} adds a constant such as "
+            "n log σ to the cost. Give sigma as a number and use Normal priors, or choose a "
+            "criterion that ignores constants, such as ConditionalValueAtRisk."
+        )
 
 
 def check_positive(least: Array) -> Array:
     if not (least > 0).all():
         raise ValueError(
             f"Relative regret divides by each scenario's least cost, but one is {least.min():g}. "
-            "Give sigma instead of estimating it, or choose another criterion."
+            "Choose another criterion."
         )
     return least

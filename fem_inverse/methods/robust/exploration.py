@@ -54,9 +54,9 @@ def explore(
     """
     check_scikit_learn()
     guides = [criteria] if isinstance(criteria, Criterion | str | type) else list(criteria)
-    for criterion in guides:
-        kinds.check_criterion(criterion)
     split, groups = Conditions(problem, conditions), problem.tasks(ensemble)
+    for criterion in guides:
+        kinds.check_criterion(criterion, split.nominal)
     space, size = split.nominal.space, problem.space.dimension
     if not space.replicated or size > MAX_VARIABLES:
         raise ValueError(

@@ -125,7 +125,7 @@ class Runs(Result):
         return CostPolynomial(self._split, self.points[solved], self.costs[solved])
 
     def _landscape(self, criterion: Criterion, surrogate: str = "kriging") -> Landscape:
-        kinds.check_criterion(criterion)
+        kinds.check_criterion(criterion, self._split.nominal)
         if surrogate not in ("kriging", "chaos"):
             raise ValueError(f'surrogate must be "kriging" or "chaos", not {surrogate!r}.')
         stand_in = self.chaos if surrogate == "chaos" else self.kriging

@@ -23,10 +23,10 @@ NODES = 40
 """So many nodes of the trapezoidal rule give the information on `size` to about four digits."""
 
 
-class Counts(IndependentNoise):
+class CountNoise(IndependentNoise):
     """A base for noise whose readings are whole numbers."""
 
-    normalized = True
+    normalized = unitless = True
 
     @abstractmethod
     def variance(self, mu: Array, **arguments: Array) -> Array:
@@ -63,7 +63,7 @@ def _mean(y: Array, mu: Array) -> Array:
     return np.where(y > 0, mu, _floored(mu))
 
 
-class Poisson(Counts):
+class Poisson(CountNoise):
     """Counts whose variance is their mean."""
 
     def __init__(self) -> None:
@@ -84,7 +84,7 @@ class Poisson(Counts):
         return scipy_stats().poisson(_floored(mu))
 
 
-class NegativeBinomial(Counts):
+class NegativeBinomial(CountNoise):
     """Overdispersed counts, with the variance `mean + mean² / size`.
 
     Args:

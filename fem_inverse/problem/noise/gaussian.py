@@ -33,6 +33,7 @@ class GaussianNoise(Heteroscedastic):
     def __init__(self, sigma: Argument) -> None:
         super().__init__(sigma=sigma)
         self._declared_as = self.level  # it stays when σ is fixed
+        self.unitless = self.level is None
 
     def std(self, mu: Array, **arguments: Array) -> Array:
         return arguments["sigma"]

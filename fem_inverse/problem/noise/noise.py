@@ -67,6 +67,8 @@ class Noise(ABC):
         independent: Whether the readings are independent, so that `precisions` is the whole Fisher
             information.
         normalized: Whether the cost has all its constants, so that it gives `log_likelihood`.
+        unitless: Whether the cost is the same in any units of the readings. It is not if it has a
+            term such as `n log σ`, and then only its differences have a meaning.
         smooth: False if the cost has kinks. Its Hessian then says nothing of how well the unknowns
             are determined, and intervals take the Fisher information instead.
         scale_argument: The argument, if any, to which every deviation is proportional, as to σ.
@@ -80,6 +82,7 @@ class Noise(ABC):
     gaussian = False
     independent = False
     normalized = False
+    unitless = False
     smooth = True
     scale_argument: str | None = None
 

@@ -68,3 +68,19 @@ def test_a_study_is_the_same_in_every_variant(study, variant):
     assert result.converged and original.converged
     # Descents stop at a tolerance of 1e-6, and searches on a surrogate at 1e-4 of each range.
     assert numbers == pytest.approx(expected, rel=1e-3)
+
+
+@pytest.mark.parametrize("criterion", [C.Probability(3.0), C.RelativeRegret(level=0.5)], ids=str)
+def test_a_criterion_that_a_constant_in_the_cost_would_change_is_refused(criterion):
+    plain, given = REFERENCE.problem("qb", bounded=True), conditions(REFERENCE)
+    unknown = fi.Scalar(0.1, log=True)
+    data = {name: d.with_values(d.values, unknown) for name, d in plain.data.items()}
+    estimated = plain.replace(data=data)
+    with_density = plain.replace(prior={"b": fi.Distribution(stats.norm(1.0, 5.0))})
+    for problem in (estimated, estimated.fix(sigma=0.1), with_density):
+        with pytest.raises(ValueError, match="depend on your units"):
+            fi.calibrate(problem, given, criterion)
+        with pytest.raises(ValueError, match="depend on your units"):
+            fi.compare(problem, given, {"start": {}}, [criterion])
+        with pytest.raises(ValueError, match="depend on your units"):
+            fi.explore(problem, given, criterion)
