@@ -1,7 +1,7 @@
 """Vectors as flat arrays with named blocks. A block of k vectors is an array with k rows."""
 
-from collections.abc import Callable, Mapping
-from dataclasses import dataclass
+from collections.abc import Callable, Iterable, Mapping
+from dataclasses import dataclass, replace
 from functools import cached_property
 from typing import Annotated, Any
 
@@ -18,6 +18,9 @@ Diagonal = Annotated[Array, "diagonal"]
 """The same for variances and curvatures, which keep their sign if a basis function is flipped."""
 Readings = Annotated[dict[str, Array], "readings"]
 """In a result: blocks of the problem's predicted readings."""
+Action = Callable[[Array], Array]
+"""A linear operator, as a function of a block of rows."""
+
 Indices = NDArray[np.integer]
 Mask = NDArray[np.bool_]
 Seed = int | np.random.SeedSequence | np.random.Generator
@@ -84,6 +87,10 @@ class Space:
     """The layout, bounds and metric of vectors. Methods that reduce are collective.
 
     Derivatives are dual vectors: `pair` them with a vector, or convert them with `riesz`.
+
+    Attributes:
+        scalars: The names of the blocks that every rank holds whole.
+        replicated: Whether those are all the blocks.
     """
 
     def __init__(self, comm: MPI.Comm, blocks: Mapping[str, Block]) -> None:
@@ -95,7 +102,21 @@ class Space:
             self.slices[name] = slice(self.size, self.size + block.size)
             self.size += block.size
         self.dimension = sum(block.dimension for block in self.blocks.values())
-        self.replicated = all(block.distributed is None for block in self.blocks.values())
+        self.scalars = [name for name, block in self.blocks.items() if block.distributed is None]
+        self.replicated = len(self.scalars) == len(self.blocks)
+
+    def part(self, *names: str) -> "Space":
+        """The Space of these blocks alone."""
+        return Space(self.comm, {name: self.blocks[name] for name in names})
+
+    def with_bounds(self, lower: Array, upper: Array) -> "Space":
+        """The same layout and metric, with other bounds."""
+        ends = ((name, lower[part], upper[part]) for name, part in self.slices.items())
+        return Space(self.comm, {n: replace(self.blocks[n], lower=a, upper=b) for n, a, b in ends})
+
+    def ones(self, names: Iterable[str]) -> Array:
+        """The vector that is 1 in these blocks, and 0 in the others."""
+        return self.join(dict.fromkeys(names, 1.0))
 
     def _gather(self, entry: Callable[[Block], Any]) -> Array:
         return self.join({name: entry(block) for name, block in self.blocks.items()})
@@ -125,7 +146,7 @@ class Space:
     def _counted(self) -> Array:
         return self._gather(lambda block: block.distributed is not None or self.comm.rank == 0)
 
-    def split(self, x: Array) -> dict[str, Array]:
+    def split(self, x: NDArray) -> dict[str, NDArray]:
         """Views of the blocks."""
         return {name: x[..., part] for name, part in self.slices.items()}
 
@@ -142,6 +163,12 @@ class Space:
             return a @ b.T
         a, b = (a * self._counted, b) if a.size < b.size else (a, b * self._counted)
         return allsum(self.comm, a @ b.T)[()]
+
+    def pair_rows(self, a: Array, b: Array) -> Array:
+        """The pairing of each row of `a` with the same row of `b`."""
+        if self.replicated or self.comm.size == 1:
+            return np.vecdot(a, b)
+        return allsum(self.comm, np.vecdot(a, b * self._counted))
 
     def any(self, mask: Mask) -> bool:
         """Whether any entry is true on any rank."""

@@ -4,16 +4,13 @@ The method is block Lanczos with full reorthogonalisation: Golub and Van Loan, "
 Computations", 4th edition, 2013, section 10.3.
 """
 
-from collections.abc import Callable
-
 import numpy as np
 
 from fem_inverse.errors import SolveError
 from fem_inverse.runtime.memory import check_memory
 from fem_inverse.runtime.records import record
-from fem_inverse.spaces import Array, Dual, Seed, Space, Vector
+from fem_inverse.spaces import Action, Array, Dual, Seed, Space, Vector
 
-Action = Callable[[Array], Array]
 ROUNDING = 1e-13
 """The error of an action of H relative to its largest eigenvalue: some hundred machine epsilons."""
 

@@ -1,14 +1,12 @@
 """Conjugate gradients for operators that cost PDE solves."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
 
 from fem_inverse.runtime.records import record
-from fem_inverse.spaces import Array, Dual, Mask, Space, Vector
+from fem_inverse.spaces import Action, Array, Dual, Mask, Space, Vector
 
-Action = Callable[[Array], Array]
 MEMORY = 2**26
 """The most entries that stored directions may have on one rank, on average: 512 MB."""
 

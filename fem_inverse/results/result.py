@@ -3,16 +3,26 @@
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import field, fields
+from functools import cached_property
 from pathlib import Path
 from typing import Any
 
 from mpi4py import MPI
 
 from fem_inverse.problem.problem import Problem
+from fem_inverse.problem.unknowns import Named
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.records import Fields, record
+from fem_inverse.spaces import Array
 
-from .plot import Panel, figure
+from .plot import Panel, field_panels, figure
+
+
+def data_frame(*arguments: Any, **options: Any) -> Any:
+    """A pandas DataFrame. Importing pandas is slow, so that is put off until one is needed."""
+    import pandas as pd
+
+    return pd.DataFrame(*arguments, **options)
 
 
 def _verdict_as_doubts(old: Fields) -> Fields:
@@ -86,3 +96,21 @@ class Result(ABC):
         """
         title = "" if self.converged else "NOT CONVERGED"
         return figure(self.everyone, self.panels(*args, **options), path, title)
+
+
+class PointEstimate:
+    """What the results share that hold one value, `x`, of the unknowns of a `problem`."""
+
+    problem: Problem
+    x: Array
+
+    @cached_property
+    def values(self) -> Named:
+        """The estimates by name: numbers, arrays and DOLFINx Functions."""
+        return self.problem.unpack(self.x)
+
+    def __getitem__(self, name: str) -> Any:
+        return self.values[name]
+
+    def _field_panels(self) -> list[Panel]:
+        return field_panels(self.problem, {"{}": self.problem.natural.at(self.x).value})

@@ -28,6 +28,9 @@ Task = TypeVar("Task")
 Outcome = TypeVar("Outcome")
 AnyResult = TypeVar("AnyResult", bound=Result)
 
+Folder = str | Path | None
+"""Where a method keeps its checkpoint, if it keeps one."""
+
 PACKAGE = f"{Path(__file__).parents[1]}{os.sep}"
 """Warnings point to the first caller outside this folder."""
 _enclosing: ContextVar["Run | None"] = ContextVar("enclosing run", default=None)
@@ -36,7 +39,7 @@ _enclosing: ContextVar["Run | None"] = ContextVar("enclosing run", default=None)
 class Run:
     """One call of a long method, as a context manager. All its methods are collective.
 
-        with Run("solve", problem, {"seed": seed}, checkpoint=folder, progress=progress) as run:
+        with Run("solve", problem, {"seed": seed}, checkpoint, progress) as run:
             state = run.load() or first_state()
             while not state.done:
                 state = advance(state)
@@ -53,8 +56,8 @@ class Run:
             change between the calls, such as a limit on the iterations.
         checkpoint: The folder in which progress is kept. With None, nothing is kept.
         progress: Whether to show a bar once the work has taken a few seconds.
-        total: The number of steps or tasks, if it is known.
         ensemble: The groups among which `map` shares tasks out; by default there is one.
+        total: The number of steps or tasks, if it is known.
     """
 
     def __init__(
@@ -62,11 +65,10 @@ class Run:
         method: str,
         problem: Problem | MPI.Comm,
         settings: Mapping[str, Any] | None = None,
-        *,
-        checkpoint: str | Path | None = None,
+        checkpoint: Folder = None,
         progress: bool = False,
-        total: int | None = None,
         ensemble: Ensemble | None = None,
+        total: int | None = None,
     ) -> None:
         self.method, self._start, self._batches = method, TOTAL.copy(), 0
         self._outer, self._exits = _enclosing.get(), ExitStack()

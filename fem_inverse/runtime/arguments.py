@@ -1,5 +1,6 @@
 """Checks of users' arguments that many modules share."""
 
+from collections.abc import Collection
 from typing import Any
 
 import numpy as np
@@ -23,3 +24,21 @@ def real_array(value: Any, what: str) -> NDArray[np.float64]:
     if any(isinstance(part, np.ma.MaskedArray) for part in parts):
         return np.array(np.ma.array(value, dtype=float).filled(np.nan))
     return np.array(value, dtype=float)
+
+
+def check_positive(**arguments: Any) -> None:
+    """Refuse any of these numbers that is not positive and finite. None passes."""
+    for name, value in arguments.items():
+        if value is not None and not 0 < value < np.inf:
+            raise ValueError(f"{name} must be a positive number, not {value}.")
+
+
+def check_between(name: str, value: Any, low: float, high: float) -> None:
+    """Refuse what is no number strictly between two ends."""
+    if not (isinstance(value, int | float | np.number) and low < value < high):
+        raise ValueError(f"{name} must lie between {low:g} and {high:g}, not {value!r}.")
+
+
+def check_choice(name: str, value: Any, choices: Collection[str]) -> None:
+    if value not in choices:
+        raise ValueError(f"There is no {name} {value!r}. Choose one of {list(choices)}.")

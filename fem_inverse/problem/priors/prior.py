@@ -18,10 +18,7 @@ from fem_inverse.maps import Linearization, Map, loss_at, real_line
 from fem_inverse.problem.identity import digest, entrywise, probes
 from fem_inverse.problem.unknowns import Parameter
 from fem_inverse.runtime.arguments import real_array
-from fem_inverse.spaces import Array, Mask, Space
-
-Action = Callable[[Array], Array]
-"""A linear operator, as a function of a block of rows."""
+from fem_inverse.spaces import Action, Array, Mask, Space
 
 PROBE_DISTANCES = (0.01, -0.01, 0.5, -0.5, 3.0, -3.0, 100.0, -100.0)
 """Where the default identity evaluates a prior, in units of the unknown's scale from its start.
@@ -163,7 +160,7 @@ class Quadratic(Prior):
 
     def costs(self, points: Array, space: Space) -> Array:
         offsets = points - self.mean
-        return space.pair(self.precision(offsets) * offsets, np.ones(space.size)) / 2
+        return space.pair_rows(self.precision(offsets), offsets) / 2
 
 
 class Scaled(Prior):
@@ -283,7 +280,7 @@ class Penalties(Map):
 
     def __init__(self, space: Space, penalties: Mapping[str, Prior]) -> None:
         self.domain, self.codomain, self.penalties = space, real_line(space), dict(penalties)
-        self._spaces = {name: Space(space.comm, {name: space.blocks[name]}) for name in penalties}
+        self._spaces = {name: space.part(name) for name in penalties}
 
     def at(self, x: Array) -> Linearization:
         space, one = self.domain, np.ones(1)
