@@ -23,11 +23,12 @@ def _is_record(kind: type) -> bool:
 
 
 def _annotations(kind: type) -> dict[str, Any]:
-    """The annotation of each field that a record is built from."""
+    """The annotation of each field that is stored: all but those with `stored` False as metadata."""
     if not dataclasses.is_dataclass(kind):
         found = dict(kind.__annotations__)
     else:
-        found = {field.name: field.type for field in dataclasses.fields(kind) if field.init}
+        kept = (f for f in dataclasses.fields(kind) if f.init and f.metadata.get("stored", True))
+        found = {field.name: field.type for field in kept}
     if any(isinstance(annotation, str | typing.ForwardRef) for annotation in found.values()):
         evaluated = typing.get_type_hints(kind, include_extras=True)
         return {name: evaluated[name] for name in found}

@@ -113,7 +113,12 @@ class AdjointSweep:
         kind: The name of the sweep in error messages.
         loads: Further derivatives of the cost in the states, for all-at-once methods.
         stateless: Whether the readings are free of the state, so that nothing is to be solved.
+
+    Attributes:
+        reactions: Set it to get the multipliers of the boundary values in any case.
     """
+
+    reactions = False
 
     def __init__(
         self,
@@ -151,7 +156,7 @@ class AdjointSweep:
             _accumulate(self.duals, duals)
             return Multipliers(piece, loads[window.depth :], None, probes, stateless=True)
         lifted = any(g.variables.intersection(self.names) for g in window.equation.boundary)
-        z, reaction = segment.adjoint(self.kind, loads, lifted)
+        z, reaction = segment.adjoint(self.kind, loads, lifted or self.reactions)
         _accumulate(duals, segment.residual.adjoint(z, self.names, once))
         if reaction is not None:
             for g in segment.boundary:

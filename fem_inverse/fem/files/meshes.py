@@ -57,6 +57,16 @@ class TaggedMesh:
     points: dict[int, np.ndarray]
     dP: ufl.Measure
 
+    @classmethod
+    def of(
+        cls, mesh: Mesh, tags: list[MeshTags], names: dict[str, int], points: dict[int, np.ndarray]
+    ) -> "TaggedMesh":
+        """The mesh with its tags of cells, facets and vertices, and the measures over them."""
+        cells, facets, vertices = tags
+        kinds = {"dx": cells, "ds": facets, "dS": facets, "dP": vertices}
+        dx, ds, dS, dP = (ufl.Measure(kind, mesh, subdomain_data=t) for kind, t in kinds.items())
+        return cls(mesh, cells, facets, names, dx, ds, dS, vertices, points, dP)
+
 
 class _OverlappingTags(MeshTags):
     """Tags of which an entity may have several, kept as layers of ordinary tags.
@@ -72,13 +82,17 @@ class _OverlappingTags(MeshTags):
         return np.sort(np.concatenate([layer.find(value) for layer in self.layers]))
 
 
+def tag_layers(tags: MeshTags) -> list[MeshTags]:
+    """The tags as ordinary ones, none of which holds an entity twice."""
+    return tags.layers if isinstance(tags, _OverlappingTags) else [tags]
+
+
 def tag_groups(tags: MeshTags) -> dict[int, np.ndarray]:
     """This rank's entities in each group that any rank has, by increasing tag. Collective.
 
     Unlike the tags' `values`, which hold one tag for each entity, the groups may overlap.
     """
-    layers = tags.layers if isinstance(tags, _OverlappingTags) else [tags]
-    own = np.unique(np.concatenate([layer.values for layer in layers]))
+    own = np.unique(np.concatenate([layer.values for layer in tag_layers(tags)]))
     present = np.unique(np.concatenate(tags.topology.comm.allgather(own)))
     return {tag: tags.find(tag) for tag in present.tolist()}
 
@@ -105,20 +119,17 @@ def read_mesh(
     with collectively(comm):
         if comm.rank == 0:
             points, cells, layers, description = _load(Path(path), tags)
-    shape, degree, gdim, (size, width), links, counts, names, places = comm.bcast(description)
+    shape, degree, gdim, (_, width), links, counts, names, places = comm.bcast(description)
     if comm.rank != 0:
         points, cells = np.empty((0, gdim)), np.empty((0, width), np.int64)
 
     variant = basix.LagrangeVariant.equispaced
     element = basix.ufl.element("Lagrange", shape, degree, variant, shape=(gdim,))
-    method = [_keep_on_first_rank] if size <= comm.size else []  # ParMETIS fails on a lone cell
-    partitioner = dolfinx.mesh.create_cell_partitioner(*method, GhostMode.shared_facet, links)
-    mesh = dolfinx.mesh.create_mesh(comm, cells, ufl.Mesh(element), points, partitioner, links)
+    mesh = shared_mesh(comm, cells, element, points, links)
     tdim = mesh.topology.dim
-    mesh.topology.create_connectivity(tdim - 1, tdim)
-    cell_tags = _distribute(mesh, tdim, layers[0], counts[0], "cell_tags")
-    facet_tags = _distribute(mesh, tdim - 1, layers[1], counts[1], "facet_tags")
-    point_tags = _distribute(mesh, 0, layers[2], counts[2], "point_tags")
+    cell_tags = shared_tags(mesh, tdim, layers[0], counts[0], "cell_tags")
+    facet_tags = shared_tags(mesh, tdim - 1, layers[1], counts[1], "facet_tags")
+    point_tags = shared_tags(mesh, 0, layers[2], counts[2], "point_tags")
 
     owned = int((facet_tags.indices < mesh.topology.index_map(tdim - 1).size_local).sum())
     if lost := counts[1][0] - comm.allreduce(owned):
@@ -127,18 +138,31 @@ def read_mesh(
             "embed them in the domain, and put all of the domain in physical groups.",
             stacklevel=2,
         )
-    dx = ufl.Measure("dx", mesh, subdomain_data=cell_tags)
-    ds, dS = (ufl.Measure(kind, mesh, subdomain_data=facet_tags) for kind in ("ds", "dS"))
-    dP = ufl.Measure("dP", mesh, subdomain_data=point_tags)
-    return TaggedMesh(mesh, cell_tags, facet_tags, names, dx, ds, dS, point_tags, places, dP)
+    return TaggedMesh.of(mesh, [cell_tags, facet_tags, point_tags], names, places)
+
+
+def shared_mesh(
+    comm: MPI.Comm, cells: np.ndarray, element: Any, points: np.ndarray, links: int = 2
+) -> Mesh:
+    """Partition the cells that the ranks give, with ghost cells across facets. Collective.
+
+    Args:
+        links: The most cells that share a facet.
+    """
+    is_tiny = comm.allreduce(len(cells)) <= comm.size  # ParMETIS fails on a lone cell
+    method = [_keep_on_first_rank] if is_tiny else []
+    partitioner = dolfinx.mesh.create_cell_partitioner(*method, GhostMode.shared_facet, links)
+    mesh = dolfinx.mesh.create_mesh(comm, cells, ufl.Mesh(element), points, partitioner, links)
+    mesh.topology.create_connectivity(mesh.topology.dim - 1, mesh.topology.dim)
+    return mesh
 
 
 def _keep_on_first_rank(comm: MPI.Comm, parts: int, graph: Any, ghosts: bool) -> Any:
     return dolfinx.graph.adjacencylist(np.zeros((graph.num_nodes, 1), np.int32))._cpp_object
 
 
-def _distribute(mesh: Mesh, dim: int, layers: list, counts: list[int], name: str) -> MeshTags:
-    """Turn the first rank's layers of (nodes, tags) into tags on every rank. Collective."""
+def shared_tags(mesh: Mesh, dim: int, layers: list, counts: list[int], name: str) -> MeshTags:
+    """Turn layers of (nodes, tags), which all or the first rank give, into tags. Collective."""
     mesh.topology.create_connectivity(dim, mesh.topology.dim)
     width = len(mesh.geometry.cmaps[0].create_dof_layout().entity_closure_dofs(dim, 0))
     nothing = (np.empty((0, width), np.int64), np.empty(0, np.int32))

@@ -15,6 +15,7 @@ class Halo:
     It works on plain arrays, since every DOLFINx vector holds communicators and MPI has few.
 
     Attributes:
+        V: The function space.
         width: The number of entries at each node, which DOLFINx calls the block size.
         owned, size: The number of this rank's own entries, and of those and its ghosts together.
         total, offset: The number of entries on all ranks, and on the ranks before this one.
@@ -23,7 +24,7 @@ class Halo:
 
     def __init__(self, V: fem.FunctionSpace) -> None:
         self.comm, index_map, self.width = V.mesh.comm, V.dofmap.index_map, V.dofmap.index_map_bs
-        self.owned = index_map.size_local * self.width
+        self.V, self.owned = V, index_map.size_local * self.width
         self.size = self.owned + index_map.num_ghosts * self.width
         self.total = index_map.size_global * self.width
         self.offset = index_map.local_range[0] * self.width

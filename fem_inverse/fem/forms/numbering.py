@@ -58,7 +58,7 @@ def _cell_order(mesh: Mesh) -> tuple[Indices, Indices]:
     given = given_order(mesh)
     if given is not None and not _is_refined(mesh, given, vertices):
         return given, axes
-    keys = (mesh.geometry.x * _SKEW).sum(axis=1)[vertices]
+    keys = heights(mesh.geometry.x)[vertices]
     if mesh.ufl_cell().is_simplex:
         axes = keys.argsort(axis=1)
     elif len(corners) == 2**tdim:  # the neighbours of a box's vertex differ from it in one bit
@@ -69,6 +69,11 @@ def _cell_order(mesh: Mesh) -> tuple[Indices, Indices]:
     centres = np.sort(keys, axis=1).sum(axis=1)
     owned = centres[: mesh.topology.index_map(tdim).size_local]
     return np.sort(np.concatenate(mesh.comm.allgather(owned))).searchsorted(centres), axes
+
+
+def heights(x: Array) -> Array:
+    """The coordinate of points along the direction in which positions are sorted."""
+    return (x * _SKEW[: x.shape[-1]]).sum(axis=-1)
 
 
 def given_order(mesh: Mesh) -> Indices | None:

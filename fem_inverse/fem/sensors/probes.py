@@ -132,6 +132,9 @@ def _patches(observation: Patches, symbols: Symbols) -> Sensors:
         raise ValueError(
             "Patches needs MeshTags on the cells. For facets, use a Functional with ds."
         )
+    sizes = {given.index_map(topology.dim).size_global for given in (marked.topology, topology)}
+    if len(sizes) > 1:
+        raise ValueError("The tags of Patches are of another mesh. Give those of the model's own.")
     if quantity.ufl_shape:
         raise ValueError("Patches read a scalar. Choose one with of=lambda u, p: u[0].")
     groups = tag_groups(marked)

@@ -1,0 +1,1 @@
+"""Refining the mesh until its error no longer matters to an inverse problem."""

@@ -1,0 +1,163 @@
+"""Where on the mesh the shift of a quantity of an inverse problem comes from.
+
+An error δj in the cost moves the optimum by `-H⁻¹ δj'`, where H is the Hessian. So a quantity Q
+with an error δQ of its own moves by `δQ - δj' · H⁻¹ Q'`. Both terms are errors of weighted sums of
+readings, which `cell_errors` takes apart. See R. Becker and B. Vexler, "A posteriori error
+estimation for finite element discretization of parameter identification problems", Numerische
+Mathematik 96 (2004).
+
+The weights are read off the problem's own derivatives, so any noise, cost or prior is allowed for.
+"""
+
+from collections.abc import Callable, Sequence
+from functools import cache, cached_property
+from typing import NamedTuple
+
+import numpy as np
+from dolfinx.mesh import Mesh
+
+from fem_inverse.maps import Explicit, Linearization, Map
+from fem_inverse.methods.profiles.ellipsoid import covariance
+from fem_inverse.methods.profiles.optimum import optimum_of, program_of
+from fem_inverse.methods.profiles.quantities import Quantity
+from fem_inverse.optimize.constrained.program import Node
+from fem_inverse.optimize.fit import Fit
+from fem_inverse.problem.objective import Point
+from fem_inverse.problem.problem import Observed, Problem
+from fem_inverse.spaces import Array
+from fem_inverse.stepping.sweeps import SteppedMap
+
+from .residuals import cell_errors, layout_of
+
+DIFFERENCE = 1e-2
+"""δj is differentiated by a step of this many standard deviations. The error of that is a percent
+of the model's nonlinearity over one of them, and a shorter step would magnify the solvers' own."""
+TOLERANCE = 1e-5
+"""The error that is allowed in the cost at a step of one standard deviation, where it is 1/2."""
+
+
+class Indicators(NamedTuple):
+    """The shifts of some quantities by the error of the mesh, taken apart.
+
+    Attributes:
+        values, deviations: Each quantity's estimate and standard deviation, or those of its
+            logarithm if it is an unknown with `log=True`.
+        cells: For each quantity, the signed part of each owned cell in standard deviations. It is
+            zero if the deviation is not finite.
+    """
+
+    values: Array
+    deviations: Array
+    cells: Array
+
+
+def on_problem(problem: Problem) -> Callable[[Map], Map]:
+    """Gives a Map with the readings from `observe` in it replaced by those of this problem."""
+    again = cache(lambda f: problem.observe(f.observation, f.experiment))
+    return lambda f: f.substitute(lambda g: again(g) if isinstance(g, Observed) else g)
+
+
+def indicators(fit: Fit, wanted: Sequence[Quantity], mesh: Mesh) -> Indicators:
+    """The dual-weighted residuals of quantities of a fit. Collective."""
+    # An explicit scheme has shorter steps for a higher degree, and level 0 has those steps too.
+    problem, richer = fit.problem.richer(0), fit.problem.richer(1)
+    likelihood, models = _tapped(problem.likelihood, richer.likelihood, mesh)
+    maps = [_tapped(on_problem(problem)(q.map), on_problem(richer)(q.map), mesh) for q in wanted]
+    points = [f.at(fit.x) for f, _ in maps]
+    rows = np.array([point.adjoint(np.ones(1)) for point in points])
+    node = optimum_of(fit, program_of(fit, TOLERANCE))
+    deviations = np.sqrt(covariance(node, rows, exact=False).diagonal())
+    cost = Point(likelihood, fit.x, counted=False)
+    cells = np.zeros((len(wanted), mesh.topology.index_map(mesh.topology.dim).size_local))
+    for number in np.flatnonzero(np.isfinite(deviations) & (deviations > 0)):
+        cost.hessian(_step(node, rows[number] / deviations[number]), problem.has_smooth_noise)
+        # In an ensemble, each group has evaluated only its own experiments.
+        moved = sum((tap.slope() for tap in models if tap.is_used), cells[number])
+        moved = moved if problem.ensemble is None else problem.ensemble.sum(moved)
+        own = sum(tap.errors for tap in maps[number][1] if tap.is_used)
+        cells[number] = own / deviations[number] - moved
+    values = np.array([point.value[0] for point in points])
+    return Indicators(values, deviations, cells)
+
+
+def _step(node: Node, row: Array) -> Array:
+    """`H⁻¹ row` with the Fisher matrix, for the unknowns that are not at a bound."""
+    free = (node.space.lower < node.x) & (node.x < node.space.upper)
+    reach = np.where(free, np.inf, 0.0)
+    return node.system(exact=False).solve(-row, bounds=(-reach, reach)).step
+
+
+def state_size(problem: Problem) -> int:
+    """The number of dofs in the largest state of a problem's PDE models. Collective."""
+    return max((layout_of(model).total for model in _models_in(problem.forward)), default=0)
+
+
+def _models_in(f: Map) -> list[SteppedMap]:
+    """The PDE models that a Map is composed of, in order."""
+    parts: list[Map] = []
+
+    def note(part: Map) -> Map:
+        parts.append(part)
+        return part
+
+    f.substitute(note)
+    return [part for part in parts if isinstance(part, SteppedMap)]
+
+
+def _tapped(f: Map, richer: Map, mesh: Mesh) -> tuple[Map, list["_Tap"]]:
+    """The Map with a tap on each PDE model in it, given the same Map of the richer problem."""
+    counterparts, taps = iter(_models_in(richer)), []
+
+    def tap(part: Map) -> Map:
+        if not isinstance(part, SteppedMap):
+            return part
+        taps.append(_Tap(part, next(counterparts), mesh))
+        return taps[-1]
+
+    return f.substitute(tap), taps
+
+
+class _Tap(Map):
+    """Stands in for a model at one point, and notes what the derivatives pass through it.
+
+    Attributes:
+        x, dx: The model's unknowns, and their change in the latest Hessian action.
+        weights: Those of its readings in the gradient, then their change in each Hessian action.
+        is_used: Whether it was evaluated on this rank, and its readings depend on the state.
+    """
+
+    x: Array
+    dx: Array
+
+    def __init__(self, model: SteppedMap, richer: SteppedMap, mesh: Mesh) -> None:
+        self.model, self.richer, self.mesh, self.is_used = model, richer, mesh, False
+        self.domain, self.codomain = model.domain, model.codomain
+        self.weights: list[Array] = []
+
+    def at(self, x: Array) -> Linearization:
+        if layout_of(self.model).V.mesh is not self.mesh:
+            raise ValueError(
+                "A model is not on the mesh that the function was given. Build the function space, "
+                "the measures and the conditions from its argument."
+            )
+        self.x, self.is_used, inner = x, not self.model.stateless, self.model.at(x)
+
+        def pull(w: Array) -> Array:
+            self.weights.append(w[0].copy())
+            return inner.pull(w)
+
+        def push(dx: Array) -> Array:
+            self.dx = dx[0].copy()
+            return inner.push(dx)
+
+        return Explicit(inner.value, push, pull)
+
+    @cached_property
+    def errors(self) -> Array:
+        """Each cell's part in the error of the whole Map."""
+        return cell_errors(self.model, self.richer, self.x, self.weights[0])
+
+    def slope(self) -> Array:
+        """The derivative of `errors` in the direction of the latest Hessian action."""
+        x, w = self.x + DIFFERENCE * self.dx, self.weights[0] + DIFFERENCE * self.weights[-1]
+        return (cell_errors(self.model, self.richer, x, w) - self.errors) / DIFFERENCE
