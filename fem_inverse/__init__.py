@@ -21,6 +21,7 @@ from .fem.priors.penalties import H1, H2, L2
 from .fem.priors.total_variation import TotalVariation
 from .fem.report import Report
 from .fem.series import time_series
+from .fem_methods.adaptivity.adapt import adapt
 from .fem_methods.error_studies import error_study, error_sweep
 from .fem_methods.galerkin import stochastic_galerkin
 from .fem_methods.network_terms import network_term, nonlinearity_samples
@@ -129,6 +130,7 @@ __all__ = [
     "Transient",
     "WholeField",
     "active_subspace",
+    "adapt",
     "as_expression",
     "bounding_box",
     "calibrate",

@@ -74,6 +74,16 @@ def study(p, **options):
     return fi.error_study(p, {"load": 2.0}, 3, **options)
 
 
+def adaptation(p):
+    def on(domain):
+        V = fem.functionspace(domain, ("P", 1))
+        form = lambda u, v, p: (p.k * u.dx(0) * v.dx(0) - 2 * v) * ufl.dx
+        model = fi.Steady(form, V, {"k": fi.Scalar(1.2)}, bcs=[fi.dirichlet(V, 0.0)])
+        return fi.Problem(model, p.data)
+
+    return fi.adapt(on, rod().mesh, max_meshes=2)
+
+
 chains = partial(fi.sample, steps=24, warmup=16, chains=2, method="random_walk")
 explore = partial(fi.explore, conditions=CONDITIONS, criteria=[MEAN], runs=11, initial=10)
 
@@ -117,6 +127,11 @@ CASES = {
     "control": ("bounded", fi.sqp, total),
     "nonsmooth control": ("kinked", fi.nonsmooth_descent, total),
     "check": ("scalars", partial(fi.check_derivatives, show=False), lambda r: r.remainders[0, 0]),
+}
+# The same for results that came after format 1.
+LATER = {
+    "shift": ("scalars", lambda p: fi.discretization_shift(fi.minimize(p)), lambda r: r["k"]),
+    "adaptation": ("scalars", adaptation, lambda r: r["k"]),
 }
 CHECKPOINTED = [
     "multistart",

@@ -23,7 +23,7 @@ def _is_record(kind: type) -> bool:
 
 
 def _annotations(kind: type) -> dict[str, Any]:
-    """The annotation of each field that is stored: all but those with `stored` False as metadata."""
+    """The annotation of each field that is stored: all but those whose metadata say not to."""
     if not dataclasses.is_dataclass(kind):
         found = dict(kind.__annotations__)
     else:

@@ -5,12 +5,14 @@ from functools import cache
 
 import pandas as pd
 import pytest
-from every_result import CASES, problem
+from every_result import CASES as EARLIER
+from every_result import LATER, problem
 from support import COMM
 
 import fem_inverse as fi
 
 pytestmark = pytest.mark.filterwarnings("ignore::fem_inverse.ConvergenceWarning")
+CASES = EARLIER | LATER
 DOUBT = fi.Doubt("test", "the cost is $1 too high. Pay less", "a test")
 
 

@@ -35,7 +35,8 @@ ROUNDING = 1e-13
 
 def layout_of(model: SteppedMap) -> Halo:
     """The layout of a PDE model's states, which knows their function space."""
-    assert isinstance(layout := model.plan.layout, Halo)
+    layout = model.plan.layout
+    assert isinstance(layout, Halo)
     return layout
 
 
@@ -79,7 +80,9 @@ class Transfer:
         turns = np.maximum(orientations(source.V), orientations(target.V))[owned]
         self._matrix = sparse.csr_array((target.size, source.size))
         for turn in np.unique(turns):
-            self._matrix += self._assemble(turn, self._entries[turns == turn], columns[turns == turn])
+            self._matrix += self._assemble(
+                turn, self._entries[turns == turn], columns[turns == turn]
+            )
 
     def _assemble(self, turn: int, rows: Indices, columns: Indices) -> sparse.csr_array:
         """The part of the matrix from the cells of one orientation, which have these entries."""

@@ -171,7 +171,10 @@ def gathered(fit: Fit) -> dict[str, tuple[Indices, Array]]:
     for name, entries in space.split(fit.x).items():
         block, labels = space.blocks[name], np.arange(len(entries))
         if block.labels is not None:
-            own = block.labels(), change_basis(entries, block.frame and block.frame(), "vector", True)
+            own = (
+                block.labels(),
+                change_basis(entries, block.frame and block.frame(), "vector", True),
+            )
             labels, entries = map(np.concatenate, zip(*space.comm.allgather(own), strict=True))
         found[name] = np.sort(labels), entries[labels.argsort()]
     return found
