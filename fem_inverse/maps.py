@@ -167,7 +167,7 @@ def loss_at(value: float, gradient: Array, space: Space, hessian: Callable) -> L
 
 def select(space: Space, names: Iterable[str]) -> Map:
     """The map that keeps the named blocks."""
-    part = Space(space.comm, {name: space.blocks[name] for name in names})
+    part = space.part(*names)
 
     def move(source: Space, target: Space) -> Back:
         if list(source.blocks) == list(target.blocks):
@@ -190,7 +190,7 @@ class Exponential(Map):
 
     def __init__(self, space: Space, names: Iterable[str]) -> None:
         self.domain = self.codomain = space
-        self.logs = space.join(dict.fromkeys(names, 1.0)) > 0
+        self.logs = space.ones(names) > 0
 
     def values(self, points: Array) -> Array:
         with np.errstate(over="ignore"):  # the model reports what is not finite

@@ -11,9 +11,8 @@ from scipy import sparse
 from fem_inverse.maps import Linear, Linearization, Map, Stack, on_rows
 from fem_inverse.problem.model import Model
 from fem_inverse.problem.observations import Observation, Points
-from fem_inverse.problem.priors.prior import Action
 from fem_inverse.problem.problem import Problem
-from fem_inverse.spaces import Array, Block, Indices, Mask, Space, allsum
+from fem_inverse.spaces import Action, Array, Block, Indices, Mask, Space, allsum
 
 from .fields import Field, entries_of
 from .files.output import write_paraview

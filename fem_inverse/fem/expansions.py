@@ -11,7 +11,7 @@ from scipy.sparse import csr_array
 from fem_inverse.errors import collectively
 from fem_inverse.problem.model import Model
 from fem_inverse.problem.parameterized import Coefficients, Parameterized
-from fem_inverse.problem.priors.gaussian import GaussianMeasure, row_pairs
+from fem_inverse.problem.priors.gaussian import GaussianMeasure
 from fem_inverse.problem.priors.prior import Normal, Quadratic
 from fem_inverse.problem.unknowns import check_names
 from fem_inverse.spaces import Array, Space
@@ -136,7 +136,7 @@ class KarhunenLoeve(FieldCoefficients):
         space = self._measure.space
         rows = self._measure.correlate(space.normal(0, samples))
         rows -= space.pair(rows, self._duals) @ self.modes
-        rest = row_pairs(space, self._mass(rows), rows).mean()
+        rest = space.pair_rows(self._mass(rows), rows).mean()
         return float(self.eigenvalues.sum() / (self.eigenvalues.sum() + rest))
 
 

@@ -15,6 +15,7 @@ from fem_inverse.methods.studies.rates import fit_rate
 from fem_inverse.methods.studies.results import ErrorStudy, ErrorSweep
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import check_names
+from fem_inverse.results.run import Folder
 from fem_inverse.spaces import Array
 
 from .norms import error_norms
@@ -33,7 +34,7 @@ def error_study(
     seed: int = 0,
     ensemble: Ensemble | None = None,
     progress: bool = True,
-    checkpoint: str | Path | None = None,
+    checkpoint: Folder = None,
     **options: Any,
 ) -> ErrorStudy:
     """Fit many noisy copies of the truth's readings, and measure the errors. Collective.
@@ -72,7 +73,7 @@ def error_sweep(
     theory: Mapping[str, float] | None = None,
     exact_data: bool = False,
     on: On = None,
-    checkpoint: str | Path | None = None,
+    checkpoint: Folder = None,
     **options: Any,
 ) -> ErrorSweep:
     """Run `error_study` at each value of one setting, and fit the rates. Collective.

@@ -8,7 +8,6 @@ Ghanem and Spanos, "Stochastic Finite Elements: A Spectral Approach", 1991.
 from collections.abc import Callable, Hashable, Iterable, Iterator, Mapping
 from contextlib import ExitStack, closing
 from functools import cached_property
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -23,7 +22,7 @@ from fem_inverse.methods.surrogates.triple_products import TripleProducts
 from fem_inverse.problem.observations import WholeField
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import Named
-from fem_inverse.results.run import Run
+from fem_inverse.results.run import Folder, Run
 from fem_inverse.runtime.memory import check_memory
 from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array, Seed
@@ -237,7 +236,7 @@ def stochastic_galerkin(
     outside: str = "model",
     experiment: str | None = None,
     seed: Seed = 0,
-    checkpoint: str | Path | None = None,
+    checkpoint: Folder = None,
     progress: bool = True,
 ) -> GalerkinSurrogate:
     """A polynomial surrogate from one coupled solve for all values of the unknowns. Collective.

@@ -11,9 +11,8 @@ from fem_inverse.fem.fields import Field
 from fem_inverse.fem.forms.elements import unroll
 from fem_inverse.fem.forms.workspace import Workspace
 from fem_inverse.fem.priors.penalties import H1, L2
-from fem_inverse.problem.priors.prior import Action
 from fem_inverse.problem.problem import Problem
-from fem_inverse.spaces import Array, allsum
+from fem_inverse.spaces import Action, Array, allsum
 
 
 def error_norms(problem: Problem, truth: Array) -> Callable[[Array], dict[str, Array]]:

@@ -4,14 +4,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
-from fem_inverse.spaces import Array, Space
-
-from .conjugate_gradients import Action
-
-
-def dots(space: Space, a: Array, b: Array) -> Array:
-    """The pairing of each row of `a` with that of `b`. Collective."""
-    return np.array([space.pair(*rows) for rows in zip(a, b, strict=True)])
+from fem_inverse.spaces import Action, Array, Space
 
 
 class Projection:
@@ -36,7 +29,7 @@ class Projection:
     def extend(self, new: Array) -> bool:
         """Add what is new in some directions, as far as there is room. False if nothing is."""
         space, metric, j, V = self.space, self.metric, self.count, self.rows[0]
-        lengths = np.sqrt(dots(space, metric * new, new))
+        lengths = np.sqrt(space.pair_rows(metric * new, new))
         new = new[lengths > 0] / lengths[lengths > 0, None]
         for least in (1e-20, 0.25):  # twice is enough; what shrinks again was rounding
             new = new - space.pair(metric * new, V) @ V

@@ -181,7 +181,7 @@ def _scales(problem: Problem, x: Array) -> Array:
     """
     space, scales, point = problem.space, problem.space.scales.copy(), problem.at(x)
     for name, parameter in problem.parameters.items():
-        part, ones = space.slices[name], space.join({name: 1.0})
+        part, ones = space.slices[name], space.ones([name])
         if parameter.log:
             continue
         if parameter.block.distributed is None:

@@ -4,7 +4,6 @@ from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from functools import reduce
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -14,8 +13,8 @@ from fem_inverse.ensemble import Ensemble
 from fem_inverse.errors import SolveError
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results.plot import Panel
-from fem_inverse.results.result import Result
-from fem_inverse.results.run import Run
+from fem_inverse.results.result import Result, data_frame
+from fem_inverse.results.run import Folder, Run
 from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array, Seed
 
@@ -57,12 +56,10 @@ class Multistart(Result):
 
     def to_frame(self) -> Any:
         """A row for each fit, with its cost, its verdict and its scalars."""
-        import pandas as pd
-
         rows = (
             {"cost": f.cost, "converged": f.converged, **f.to_frame().estimate} for f in self.fits
         )
-        return pd.DataFrame(rows)
+        return data_frame(rows)
 
     def panels(self) -> list[Panel]:
         return self.best.panels()
@@ -91,7 +88,7 @@ def _draw(problem: Problem, count: int, seed: Seed) -> Array:
                 spread = x[part] + ndtri(unit) / np.sqrt(weights[part])
                 starts[:, part] = np.where(np.isfinite(span), lower + unit * span, spread)
         else:
-            own = space.join({name: 1.0})
+            own = space.ones([name])
             size = space.norm(own * x) or space.pair(own, weights) ** -0.5
             for start, change in zip(starts, smooth[:, part], strict=True):
                 start[part] += 0.5 * size * change / space.norm(space.join({name: change}))
@@ -106,7 +103,7 @@ def multistart(
     seed: Seed = 0,
     ensemble: Ensemble | None = None,
     progress: bool = True,
-    checkpoint: str | Path | None = None,
+    checkpoint: Folder = None,
     **options: Any,
 ) -> Multistart:
     """Fit from several starts. Collective.

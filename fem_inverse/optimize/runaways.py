@@ -73,7 +73,7 @@ def _level_way(problem: Problem, point: Point) -> Array:
     space, x, start, none = problem.space, point.x, problem.initial, np.zeros(problem.space.size)
     small, logs = small_blocks(space), logarithms(space)
     growth = np.log(np.maximum(np.abs(x) / np.maximum(np.abs(start), space.scales), 1.0))
-    travel = np.where(logs, x - start, growth) * space.join(dict.fromkeys(small, 1.0))
+    travel = np.where(logs, x - start, growth) * space.ones(small)
     outward = np.sign(np.where(logs, travel, x))
     travel[np.isfinite(np.where(outward > 0, space.upper, space.lower))] = 0.0
     if not space.any(np.abs(travel) > FAR):

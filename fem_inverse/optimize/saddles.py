@@ -44,8 +44,8 @@ def escape(
 def _suspect_ways(direction: Direction, point: Point, origin: Array) -> Iterator[Array]:
     """A way of negative curvature, and then the unknowns in which the cost has no slope at all."""
     space, x, small = point.space, point.x, small_blocks(point.space)
-    scalars = space.join(dict.fromkeys(small, 1.0)) > 0
-    blocks = [space.join({name: 1.0}) > 0 for name in space.blocks if name not in small]
+    scalars = space.ones(small) > 0
+    blocks = [space.ones([name]) > 0 for name in space.blocks if name not in small]
     parts = [np.arange(space.size) == entry for entry in np.flatnonzero(scalars)] + blocks
     sizes, symmetric = np.abs(x[scalars]), np.zeros(space.size, bool)
     symmetric[scalars] = np.isclose(sizes, sizes[:, None], EQUAL, 0).sum(axis=1) > 1

@@ -34,7 +34,7 @@ def field_curvatures(space: Space, point: Point, names: list[str]) -> dict[str, 
     """
     if not names:
         return {}
-    ways = np.array([space.join({name: 1.0}) * space.riesz(point.gradient) for name in names])
+    ways = np.array([space.ones([name]) * space.riesz(point.gradient) for name in names])
     found = {}
     for name, way, image in zip(names, ways, point.gauss_newton(ways), strict=True):
         curvature = space.pair(image, way)
@@ -61,7 +61,7 @@ def scalar_metric(space: Space, x: Array, diagonal: Array, cost: float) -> Array
     A Scalar that starts at zero has the scale 1, whatever its units. The problem suggests another:
     its value, or the change that would account for the whole cost, given the Hessian's `diagonal`.
     """
-    linear = space.join(dict.fromkeys(small_blocks(space), 1.0)) * ~logarithms(space)
+    linear = space.ones(small_blocks(space)) * ~logarithms(space)
     default = (linear * space.weights == 1) & (diagonal > 0)
     sizes = np.maximum(np.abs(x), np.sqrt(2 * cost / np.where(default, diagonal, np.inf)))
     return space.weights / _unless_plausible(np.where(default, sizes, 1.0)) ** 2
@@ -92,10 +92,10 @@ def relative_change(space: Space, x: Array, step: Array, diagonal: Array) -> flo
     the Hessian's `diagonal`. Changing that by the usual tolerance is a matter of rounding.
     """
     small = small_blocks(space)
-    scalars = space.join(dict.fromkeys(small, 1.0)) > 0
+    scalars = space.ones(small) > 0
     effects = np.sqrt(np.maximum(diagonal[scalars], 1e-300))
     least = 1e-7 * np.linalg.norm(effects * x[scalars]) / effects
     pairs = list(zip(np.abs(step[scalars]), np.maximum(np.abs(x[scalars]), least), strict=True))
-    for own in (space.join({name: 1.0}) for name in space.blocks if name not in small):
+    for own in (space.ones([name]) for name in space.blocks if name not in small):
         pairs.append((space.norm(own * step), space.norm(own * x)))
     return max(float(change and change / max(size, change)) for change, size in pairs)

@@ -83,7 +83,7 @@ class Accuracy:
                 duals[name] = whitening.adjoint(whitening.value) * self.experiments
                 duals[name] /= NOISE_TOLERANCE**2
                 continue
-            block = Space(space.comm, {name: space.blocks[name]})
+            block = space.part(name)
             error, size = (np.sqrt(block.pair(y, y)) for y in (errors[name], readings))
             # Readings that vanish, as by symmetry, have no relative accuracy to be had. They are
             # known by an error of over a tenth where the state is 100 times better than asked.

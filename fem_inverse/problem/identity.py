@@ -55,7 +55,7 @@ def by_block(space: Space, x: Array, field: bool = True) -> dict[str, Any]:
     """The identity of each block of a vector; `field` is that of `digest`. Collective."""
     found = {}
     for name, entries in space.split(x).items():
-        block = Space(space.comm, {name: space.blocks[name]})
+        block = space.part(name)
         found[name] = entrywise(entries) if block.replicated else digest(entries, block, field)
     return found
 

@@ -11,9 +11,9 @@ from mpi4py import MPI
 from fem_inverse.errors import SolveError
 from fem_inverse.maps import Linearization, Map, Pullback, on_rows
 from fem_inverse.runtime.counters import TOTAL
-from fem_inverse.spaces import Array, Mask, Space
+from fem_inverse.spaces import Action, Array, Mask, Space
 
-from .priors.prior import Action, Penalties, Prior
+from .priors.prior import Penalties, Prior
 
 FEW = 50
 """Up to this many scalars are worth a sweep each, as for a dense Hessian."""
@@ -31,7 +31,7 @@ def small_blocks(space: Space) -> list[str]:
 
 def unit_vectors(space: Space, names: list[str]) -> Array:
     """A row for each entry of these blocks."""
-    entries = np.flatnonzero(space.join(dict.fromkeys(names, 1.0)))
+    entries = np.flatnonzero(space.ones(names))
     return 1.0 * (entries[:, None] == np.arange(space.size))
 
 

@@ -13,7 +13,7 @@ from fem_inverse.ensemble import Ensemble
 from fem_inverse.maps import Composition, Exponential, Map, Stack, Sum, select
 from fem_inverse.runtime.arguments import real_array
 from fem_inverse.runtime.doubts import Doubt
-from fem_inverse.spaces import Array, Mask, Space
+from fem_inverse.spaces import Action, Array, Mask, Space
 
 from . import fingerprint
 from .accuracy import Accuracy, Purpose
@@ -24,7 +24,7 @@ from .noise.noise import NegativeLogLikelihood, Noise
 from .objective import Objective, Point
 from .observations import Observation
 from .priors.law import Law
-from .priors.prior import Action, Penalties, Prior
+from .priors.prior import Penalties, Prior
 from .unknowns import Named, check_names, merge
 
 T = TypeVar("T")
@@ -212,7 +212,7 @@ class Problem(Objective):
         """The noise of one set of measurements, attached to its values."""
         data, declared = self.data[name], self._declared_noise[name]
         values = data.values if isinstance(data.values, np.ndarray) else model.flatten(data.values)
-        block = Space(self.comm, {name: readings.blocks[name]})
+        block = readings.part(name)
         labels = [each for each in (data.experiment, data.sensor) if each is not None]
         noise = declared.on(block, values, data.observation, data.skipped, labels).fix(self._fixed)
         if not noise.count:
@@ -440,7 +440,7 @@ class Problem(Objective):
 
     def distribution(self, name: str) -> Law:
         """What the prior and the bounds say of one unknown: its support, density and samples."""
-        block = Space(self.comm, {name: self.space.blocks[name]})
+        block = self.space.part(name)
         return Law(block, self.parameters[name], self.prior.get(name))
 
     @property

@@ -13,9 +13,9 @@ from fem_inverse.fem.fields import Field, function_of
 from fem_inverse.fem.forms.assembly import Matrix
 from fem_inverse.linalg.selected_inverse import inverse_diagonal
 from fem_inverse.problem.priors.gaussian import diagonal, square_root
-from fem_inverse.problem.priors.prior import Action, Quadratic
+from fem_inverse.problem.priors.prior import Quadratic
 from fem_inverse.runtime.arguments import real_array
-from fem_inverse.spaces import Array, Mask, Seed, Space
+from fem_inverse.spaces import Action, Array, Mask, Seed, Space
 
 from .penalties import OnField, per_geometry, subspaces
 

@@ -18,10 +18,10 @@ from fem_inverse.fem.geometry import bounding_box
 from fem_inverse.fem.solvers.engines import Options
 from fem_inverse.fem.solvers.pool import Pool
 from fem_inverse.problem.identity import digest, entrywise
-from fem_inverse.problem.priors.prior import Action, Prior, Quadratic, check_logarithmic_mean
+from fem_inverse.problem.priors.prior import Prior, Quadratic, check_logarithmic_mean
 from fem_inverse.problem.unknowns import Parameter
 from fem_inverse.runtime.arguments import real_array
-from fem_inverse.spaces import Array, Indices, Mask, Space
+from fem_inverse.spaces import Action, Array, Indices, Mask, Space
 from fem_inverse.stepping.memory import Budget
 
 JACOBI = {"ksp_type": "cg", "pc_type": "jacobi", "ksp_rtol": 1e-13, "ksp_atol": 0}

@@ -11,8 +11,7 @@ from dolfinx import fem
 from fem_inverse.fem.forms.assembly import Matrix, Pattern
 from fem_inverse.fem.forms.compiler import compile_expression
 from fem_inverse.maps import Linearization, loss_at
-from fem_inverse.problem.priors.prior import Action
-from fem_inverse.spaces import Array, Indices, Mask, Space, allsum
+from fem_inverse.spaces import Action, Array, Indices, Mask, Space, allsum
 
 from .penalties import OnField, per_geometry, places
 

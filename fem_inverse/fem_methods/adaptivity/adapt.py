@@ -22,7 +22,7 @@ from fem_inverse.methods.profiles.optimum import NO_OPTIMUM
 from fem_inverse.methods.profiles.quantities import Quantity, Wanted, quantities
 from fem_inverse.optimize.fit import Fit, minimize
 from fem_inverse.problem.problem import Problem
-from fem_inverse.results.run import Run
+from fem_inverse.results.run import Folder, Run
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Array, Indices, Mask, allsum
 
@@ -62,7 +62,7 @@ def adapt(
     start: Mapping[str, Any] | None = None,
     fit_options: Mapping[str, Any] | None = None,
     progress: bool = True,
-    checkpoint: str | Path | None = None,
+    checkpoint: Folder = None,
 ) -> Adaptation:
     """Fit on ever finer meshes, until their error no longer matters to some quantities. Collective.
 
@@ -110,7 +110,7 @@ def adapt(
                 own.save("outcome", tuple(outcome), force=True)
             return outcome
 
-    with Run("adapt", problem, settings, checkpoint=checkpoint, progress=progress) as run:
+    with Run("adapt", problem, settings, checkpoint, progress) as run:
         outcome, levels, pictures = outcome_on(problem, mesh, x, 0), [], []
         for number in count(1):
             levels.append(level := outcome.level)

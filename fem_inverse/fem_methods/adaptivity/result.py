@@ -16,7 +16,7 @@ from fem_inverse.problem.identity import same
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results import plot
 from fem_inverse.results.hdf5 import change_basis
-from fem_inverse.results.result import Result
+from fem_inverse.results.result import Result, data_frame
 from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array, Indices
 
@@ -122,8 +122,6 @@ class Adaptation(Result):
 
     def to_frame(self) -> Any:
         """A row for each mesh and quantity. Shifts are in standard deviations."""
-        import pandas as pd
-
         rows = []
         for number, level in enumerate(self.levels):
             for i, (name, log) in enumerate(zip(self.names, self.logs, strict=True)):
@@ -131,7 +129,7 @@ class Adaptation(Result):
                 found = value, level.deviations[i] * (value if log else 1), level.shifts[i]
                 rows.append((number, name, level.cells, level.dofs, *found, level.gross[i]))
         columns = ["mesh", "quantity", "cells", "dofs", "estimate", "std", "shift", "gross"]
-        return pd.DataFrame(rows, columns=columns).set_index(["mesh", "quantity"])
+        return data_frame(rows, columns=columns).set_index(["mesh", "quantity"])
 
     def panels(self) -> list[plot.Panel]:
         """The first, the middle and the last mesh, and the shifts against the number of dofs."""

@@ -40,7 +40,7 @@ class Traces:
         self.problem, space = problem, problem.space
         self.labels = entry_labels(problem.parameters)
         whole = [name for name, block in space.blocks.items() if block.distributed is None]
-        self._entries = space.join(dict.fromkeys(whole, 1.0)) > 0
+        self._entries = space.ones(whole) > 0
         probes = []
         for name in (name for name in space.blocks if name not in whole):
             block = space.blocks[name]

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fem_inverse.results.result import data_frame
 from fem_inverse.spaces import Array, Space
 
 from .chains import RunningMoments
@@ -18,7 +19,6 @@ CONSTANT_POTENTIAL = 1e-9
 
 def diagnose(draws: Array, labels: list[str]) -> Any:
     """The table of a Posterior, from an array of chains, steps and quantities."""
-    import pandas as pd
     from arviz_stats.base import array_stats as arviz
     from scipy import special, stats
 
@@ -40,7 +40,7 @@ def diagnose(draws: Array, labels: list[str]) -> Any:
         r_hat = np.nan_to_num(np.fmax(bulk, tails), nan=np.inf)
         table["mcse"] = np.where(stuck, np.nan, table["std"] * arviz.mcse(columns))
         table["ess"] = np.where(stuck, 0.0, np.nan_to_num(arviz.ess(scores, method="mean")))
-    return pd.DataFrame(table | {"r_hat": np.where(stuck, np.inf, r_hat)}, index=labels)
+    return data_frame(table | {"r_hat": np.where(stuck, np.inf, r_hat)}, index=labels)
 
 
 def judge_mixing(

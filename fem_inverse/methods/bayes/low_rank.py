@@ -9,11 +9,11 @@ from typing import Any, Self
 import numpy as np
 
 from fem_inverse.problem.objective import Objective, Point, is_few
-from fem_inverse.problem.priors.gaussian import CHUNK, GaussianMeasure, diagonal, row_pairs
-from fem_inverse.problem.priors.prior import Action, Normal
+from fem_inverse.problem.priors.gaussian import CHUNK, GaussianMeasure, diagonal
+from fem_inverse.problem.priors.prior import Normal
 from fem_inverse.results.run import Run
 from fem_inverse.runtime.records import record
-from fem_inverse.spaces import Array, Dual, Seed, Space, Vector
+from fem_inverse.spaces import Action, Array, Dual, Seed, Space, Vector
 from fem_inverse.spectrum import Spectrum, eigenpairs
 
 VAGUE = 1e-6
@@ -69,7 +69,7 @@ class LowRankGaussian:
 
     def potentials(self, points: Array) -> Array:
         """The negative log density at each row, up to a constant."""
-        return row_pairs(self.space, self.precision(points - self.mean), points - self.mean) / 2
+        return self.space.pair_rows(self.precision(points - self.mean), points - self.mean) / 2
 
     def deviations(self, seed: Seed, count: int) -> Array:
         """Samples less the mean, one in each row."""

@@ -19,7 +19,7 @@ from fem_inverse.methods.discretization.widening import (
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import Named, entry_labels
 from fem_inverse.results import plot
-from fem_inverse.results.result import Result
+from fem_inverse.results.result import Result, data_frame
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array
@@ -128,9 +128,7 @@ class Prediction(Result):
         return [f"prediction{source}", *shortened(rows), *self.notes]
 
     def to_frame(self) -> Any:
-        import pandas as pd
-
-        return pd.DataFrame({"mean": self.mean, "std": self.std}).rename_axis("reading")
+        return data_frame({"mean": self.mean, "std": self.std}).rename_axis("reading")
 
     def panels(self) -> list[plot.Panel]:
         def panel(axes: Any) -> None:

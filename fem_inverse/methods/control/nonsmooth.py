@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from fem_inverse.optimize.search import Outcome, Search, Trial, backtrack
 from fem_inverse.optimize.stopping import Distance, Stopping
 from fem_inverse.problem.objective import Point
 from fem_inverse.problem.problem import Problem
-from fem_inverse.results.run import Run
+from fem_inverse.results.run import Folder, Run
 from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array
 
@@ -135,7 +134,7 @@ def nonsmooth_descent(
     tolerance: float = 1e-6,
     max_iterations: int = 100,
     progress: bool = True,
-    checkpoint: str | Path | None = None,
+    checkpoint: Folder = None,
 ) -> NonsmoothControl:
     """Lower the cost of a steady model with kinks until it is B- and C-stationary. Collective.
 
@@ -149,9 +148,7 @@ def nonsmooth_descent(
     """
     x, stopping = first_vector(problem, start), Stopping(tolerance, max_iterations, tolerance)
     settings = {"the tolerance": tolerance, "the start": problem.digest(x)}
-    with Run(
-        "nonsmooth_descent", problem, settings, checkpoint=checkpoint, progress=progress
-    ) as run:
+    with Run("nonsmooth_descent", problem, settings, checkpoint, progress) as run:
         search = NonsmoothSearch(problem, tolerance)
         descent = iterate(search, x, stopping, run=run)
         found = {

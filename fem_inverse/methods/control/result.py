@@ -29,7 +29,7 @@ class Control(Fit):
     def of(cls, problem: Problem, descent: Descent, counts: Counts, **more: Any) -> Self:
         space, shares = problem.space, {}
         for name in space.blocks:
-            own = space.join({name: 1.0}) * space.weights
+            own = space.ones([name]) * space.weights
             lower, upper, whole = space.pair(
                 np.array([*_sides(space, descent.point.x), own > 0], float), own
             )

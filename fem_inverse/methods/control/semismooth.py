@@ -9,7 +9,6 @@ from collections.abc import Mapping
 from contextlib import suppress
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -29,7 +28,7 @@ from fem_inverse.optimize.stopping import Distance, Stopping
 from fem_inverse.optimize.time_grids import on_checked_grids
 from fem_inverse.problem.objective import Point
 from fem_inverse.problem.problem import Problem
-from fem_inverse.results.run import Run
+from fem_inverse.results.run import Folder, Run
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Array
 
@@ -154,7 +153,7 @@ def semismooth_newton(
     tolerance: float = 1e-8,
     max_iterations: int = 100,
     progress: bool = True,
-    checkpoint: str | Path | None = None,
+    checkpoint: Folder = None,
 ) -> OptimalControl:
     """Solve the KKT system for state, adjoint and control together. Collective.
 
@@ -168,9 +167,7 @@ def semismooth_newton(
     """
     x, stopping = first_vector(problem, start), Stopping(tolerance, max_iterations)
     settings = {"the tolerance": tolerance, "the start": problem.digest(x)}
-    with Run(
-        "semismooth_newton", problem, settings, checkpoint=checkpoint, progress=progress
-    ) as run:
+    with Run("semismooth_newton", problem, settings, checkpoint, progress) as run:
 
         def solve(problem: Problem, x: Array, tolerance: float, key: str) -> Descent:
             search, rule = SemismoothSearch(problem), replace(stopping, tolerance=tolerance)

@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import replace
-from pathlib import Path
 from typing import Any
 
 from fem_inverse.optimize.active_set import violation
@@ -14,7 +13,7 @@ from fem_inverse.optimize.stopping import Stopping
 from fem_inverse.optimize.time_grids import on_checked_grids
 from fem_inverse.problem.objective import Objective, Point
 from fem_inverse.problem.problem import Problem
-from fem_inverse.results.run import Run
+from fem_inverse.results.run import Folder, Run
 from fem_inverse.spaces import Array
 
 from .result import OptimalControl
@@ -59,7 +58,7 @@ def sqp(
     tolerance: float = 1e-8,
     max_iterations: int = 100,
     progress: bool = True,
-    checkpoint: str | Path | None = None,
+    checkpoint: Folder = None,
 ) -> OptimalControl:
     """Find the least cost within the bounds by SQP. Every iterate solves the model. Collective.
 
@@ -78,7 +77,7 @@ def sqp(
         raise ValueError(f'hessian is "exact" or "gauss_newton", not {hessian!r}.')
     x, stopping = first_vector(problem, start), Stopping(tolerance, max_iterations)
     settings = {"the Hessian": hessian, "the tolerance": tolerance, "the start": problem.digest(x)}
-    with Run("sqp", problem, settings, checkpoint=checkpoint, progress=progress) as run:
+    with Run("sqp", problem, settings, checkpoint, progress) as run:
 
         def solve(problem: Problem, x: Array, tolerance: float, key: str) -> Descent:
             search = SQPSearch(problem, "newton" if hessian == "exact" else hessian)

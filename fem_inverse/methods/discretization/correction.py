@@ -104,7 +104,7 @@ class Correction:
 
     def _product(self, one: Array, other: Array) -> float:
         space = self.problem.space
-        kept = 1 - space.join(dict.fromkeys(self.problem.noise_unknowns, 1.0))
+        kept = 1 - space.ones(self.problem.noise_unknowns)
         return float(space.pair(kept * one, self.start.terms[0].point.gauss_newton(kept * other)))
 
     def step(self, errors: Mapping[str, ReadingError]) -> Array:

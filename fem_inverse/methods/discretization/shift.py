@@ -15,7 +15,7 @@ from fem_inverse.optimize.fit import Fit
 from fem_inverse.problem.problem import Observed, Problem
 from fem_inverse.problem.unknowns import Named, entry_labels
 from fem_inverse.results import plot
-from fem_inverse.results.result import Result
+from fem_inverse.results.result import Result, data_frame
 from fem_inverse.results.run import Run
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.records import record
@@ -145,13 +145,11 @@ class Shift(Result):
 
     def to_frame(self) -> Any:
         """The estimate and the shift of each entry of the Scalars."""
-        import pandas as pd
-
         space = self.problem.space
         small = space.join({n: 1.0 for n, b in space.blocks.items() if b.distributed is None}) > 0
         columns = {"estimate": self.problem.natural.values(self.x[None])[0], "shift": self._natural}
         labels = entry_labels(self.problem.parameters)
-        return pd.DataFrame({title: column[small] for title, column in columns.items()}, labels)
+        return data_frame({title: column[small] for title, column in columns.items()}, labels)
 
     def panels(self) -> list[plot.Panel]:
         """The shift of each field, and the size of each source of error."""

@@ -19,7 +19,7 @@ from fem_inverse.problem.objective import Point
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import check_names
 from fem_inverse.results.plot import Panel
-from fem_inverse.results.result import Result
+from fem_inverse.results.result import Result, data_frame
 from fem_inverse.results.run import Run
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.memory import check_memory
@@ -132,9 +132,7 @@ class Ellipsoid(Result):
 
     def to_frame(self) -> Any:
         """A row for each quantity, with its estimate and its interval."""
-        import pandas as pd
-
-        table = pd.DataFrame(self.intervals(), ["low", "high"]).T
+        table = data_frame(self.intervals(), ["low", "high"]).T
         table.insert(0, "estimate", list(map(float, map(natural, self.centre, self.logs))))
         return table
 

@@ -109,7 +109,7 @@ class Follower:
         usual *= start is not None
         for name in space.blocks:
             if name not in small_blocks(space):
-                shares[f"the bounds of {name}"] = space.pair(force, space.join({name: 1.0})) - usual
+                shares[f"the bounds of {name}"] = space.pair(force, space.ones([name])) - usual
         if program.limit is not None:
             weight = move.weight - (start.weight if start else program.least)
             shares["the Ivanov ball"] = 2 * weight * program.limit - usual

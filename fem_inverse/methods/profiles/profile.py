@@ -1,7 +1,6 @@
 """Profile likelihoods: the least cost as a function of one quantity."""
 
 from dataclasses import astuple, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from fem_inverse.optimize.all_at_once import AllAtOnce
 from fem_inverse.optimize.constrained.program import Node
 from fem_inverse.optimize.fit import Fit
 from fem_inverse.optimize.merit import consistent_states, is_all_at_once
-from fem_inverse.results.run import Run
+from fem_inverse.results.run import Folder, Run
 from fem_inverse.runtime.counters import Counts, count
 from fem_inverse.runtime.memory import check_memory
 
@@ -40,7 +39,7 @@ def profile(
     max_points: int = 100,
     ensemble: Ensemble | None = None,
     progress: bool = True,
-    checkpoint: str | Path | None = None,
+    checkpoint: Folder = None,
 ) -> Profiles:
     """Confidence intervals from profile likelihoods. Collective.
 

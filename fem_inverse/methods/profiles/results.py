@@ -10,7 +10,7 @@ from fem_inverse.methods.discretization.shift import Shift
 from fem_inverse.methods.discretization.widening import numerical_share, share_in_words, widened
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results.plot import Panel
-from fem_inverse.results.result import Result
+from fem_inverse.results.result import Result, data_frame
 from fem_inverse.runtime.counters import Counts
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.records import Fields, record, stored
@@ -195,14 +195,12 @@ class Profile:
 
     def table(self) -> Any:
         """The points as a DataFrame: value, rise of the cost, residual and corrections."""
-        import pandas as pd
-
         names = {"value": "values", "rise": "rises", "residual": "residuals"}
         columns = {
             title: np.append(getattr(self.lower, name)[:0:-1], getattr(self.upper, name))
             for title, name in (names | {"corrections": "corrections"}).items()
         }
-        return pd.DataFrame(columns | {"value": natural(columns["value"], self.log)})
+        return data_frame(columns | {"value": natural(columns["value"], self.log)})
 
     def __repr__(self) -> str:
         return f"{self.name}  {self.estimate:.6g}  {self.interval()}"
@@ -277,13 +275,11 @@ class Profiles(Result):
 
     def to_frame(self) -> Any:
         """A row for each quantity: its estimate, its interval, and what closed each end."""
-        import pandas as pd
-
         rows = [
             (self[name].estimate, *ends, ends.lower.closed_by, ends.upper.closed_by)
             for name, ends in self.intervals().items()
         ]
-        return pd.DataFrame(rows, list(self), ["estimate", "low", "high", "below", "above"])
+        return data_frame(rows, list(self), ["estimate", "low", "high", "below", "above"])
 
     def panels(self, paths: bool = True) -> list[Panel]:
         """Each profile and, with `paths`, how the scalar unknowns move along it."""

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 
 from fem_inverse.optimize.time_grids import with_checked_steps
 from fem_inverse.problem.problem import Problem
-from fem_inverse.results.run import Run
+from fem_inverse.results.run import Folder, Run
 from fem_inverse.runtime.counters import count
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Array
@@ -50,7 +50,7 @@ def choose_weight(
     safety: float = 1.0,
     seed: int = 0,
     progress: bool = True,
-    checkpoint: str | Path | None = None,
+    checkpoint: Folder = None,
 ) -> WeightChoice:
     """Choose λ in `‖residual‖ₙ² + λ ‖x‖²`, and fit at it. Collective.
 
@@ -100,14 +100,14 @@ def choose_weight(
 
 
 def _choose(
-    problem: Problem, rule: Rule, on: On, progress: bool, checkpoint: str | Path | None
+    problem: Problem, rule: Rule, on: On, progress: bool, checkpoint: Folder
 ) -> tuple[WeightChoice, Run]:
     """The choice on one mesh, and the run that has yet to warn of its doubts."""
     import pandas as pd
 
     held, settings = weighable(problem), asdict(rule) | {"on": on}
     rule = replace(rule, estimated=held is not problem and rule.sigma is None)
-    with Run("choose_weight", held, settings, checkpoint=checkpoint, progress=progress) as run:
+    with Run("choose_weight", held, settings, checkpoint, progress) as run:
         family = _resumed_fits(held, on, run)
         search = WeightSearch(rule, family)
         weight, met, reason = search.run()
@@ -129,7 +129,7 @@ def sweep_weights(
     *,
     on: On = None,
     progress: bool = True,
-    checkpoint: str | Path | None = None,
+    checkpoint: Folder = None,
 ) -> WeightSweep:
     """Fit at each of several weights, sharing the work; see `choose_weight`. Collective.
 
@@ -140,7 +140,7 @@ def sweep_weights(
     wanted, held = np.array(weights, dtype=float).ravel(), weighable(problem)
     if not (len(wanted) and ((wanted > 0) & np.isfinite(wanted)).all()):
         raise ValueError(f"weights must be positive numbers, not {weights!r}.")
-    with Run("sweep_weights", held, {"on": on}, checkpoint=checkpoint, progress=progress) as run:
+    with Run("sweep_weights", held, {"on": on}, checkpoint, progress) as run:
         family = _resumed_fits(held, on, run)
         for weight in np.sort(wanted)[::-1]:  # each fit is a good start for a rougher one
             family.solve(weight)

@@ -17,11 +17,10 @@ import numpy as np
 from scipy import linalg
 
 from fem_inverse.errors import SolveError
-from fem_inverse.linalg.projection import Projection, dots
+from fem_inverse.linalg.projection import Projection
 from fem_inverse.maps import Linear
-from fem_inverse.problem.priors.prior import Action
 from fem_inverse.runtime.memory import machine_memory
-from fem_inverse.spaces import Array, Space
+from fem_inverse.spaces import Action, Array, Space
 
 RESTART_SIZE = 1500
 """The basis restarts at this many vectors, where orthogonalising costs about as much as solving."""
@@ -129,7 +128,7 @@ class KrylovBasis(Projection):
             residuals -= space.pair(residuals, V) @ V * self.metric  # that part is rounding
             directions = self._inverse[1](residuals)
             allowed = tolerance**2 * factor * penalty + ROUNDING * found.explained
-            unsolved = dots(space, residuals, directions) > allowed
+            unsolved = space.pair_rows(residuals, directions) > allowed
             if not unsolved.any() or not limit:
                 return found._replace(converged=not unsolved.any())
             limit -= 1
@@ -197,9 +196,9 @@ def _balanced_metric(space: Space, inverse: Action) -> Array:
     Otherwise the unknown with the largest numbers would drown the others when the basis is
     orthogonalised, and the answer would depend on their units.
     """
-    masks = np.array([space.join({name: 1.0}) for name in space.blocks])
+    masks = np.array([space.ones([name]) for name in space.blocks])
     duals = masks * np.sqrt(space.weights) * space.normal(0)
-    compliances = dots(space, duals, inverse(duals))
+    compliances = space.pair_rows(duals, inverse(duals))
     return space.weights / (np.where(compliances > 0, compliances, 1.0) @ masks)
 
 

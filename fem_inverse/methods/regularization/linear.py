@@ -6,7 +6,6 @@ from typing import Any
 import numpy as np
 
 from fem_inverse.errors import SolveError
-from fem_inverse.linalg.projection import dots
 from fem_inverse.problem.objective import small_blocks
 from fem_inverse.problem.problem import Problem
 from fem_inverse.spaces import Array
@@ -179,5 +178,5 @@ class LinearTikhonov(Tikhonov):
                 x[i : i + size] = found.x
                 met[i : i + size] &= found.converged
             errors = self.basis.in_blocks(self.basis.J.push, x) - clean
-            squares = dots(self.readings, errors, errors)
+            squares = self.readings.pair_rows(errors, errors)
         return SampleFits(weights, self.origin + x, self.rms(squares), met)

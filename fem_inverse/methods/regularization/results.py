@@ -8,7 +8,7 @@ from fem_inverse.optimize.fit import Fit
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import Named
 from fem_inverse.results import plot
-from fem_inverse.results.result import Result
+from fem_inverse.results.result import Result, data_frame
 from fem_inverse.runtime.counters import Counts
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.records import Fields, record
@@ -74,10 +74,8 @@ class WeightChoice(Result):
 
     def to_frame(self) -> Any:
         """One row with the weight, its factor, the residual and the norm."""
-        import pandas as pd
-
         figures = [[self.weight, self.factor, self.residual, self.norm]]
-        return pd.DataFrame(figures, [self.rule], ["weight", "factor", "residual", "norm"])
+        return data_frame(figures, [self.rule], ["weight", "factor", "residual", "norm"])
 
     def panels(self) -> list[plot.Panel]:
         """The fields, the search and the L-curve."""

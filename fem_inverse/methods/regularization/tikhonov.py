@@ -17,11 +17,11 @@ from fem_inverse.optimize.active_set import held
 from fem_inverse.optimize.descent import descend
 from fem_inverse.optimize.runaways import runaways
 from fem_inverse.problem.objective import Objective
-from fem_inverse.problem.priors.prior import Action, Penalties
+from fem_inverse.problem.priors.prior import Penalties
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import check_names
 from fem_inverse.runtime.records import record
-from fem_inverse.spaces import Array, Diagonal, Dual, Vector
+from fem_inverse.spaces import Action, Array, Diagonal, Dual, Vector
 
 from .krylov import DataSets, KrylovBasis
 
@@ -164,7 +164,7 @@ class Tikhonov:
     def smooth_direction(self, y: Array) -> tuple[Array, float]:
         """The direction `R⁻¹ Jᵀ y`, in which a large weight lets x move, and its penalty."""
         problem, J = self.problem, self._jacobian(self.start, self.whitening)
-        load = problem.space.join(dict.fromkeys(self.names, 1.0)) * J.pull(y[None])[0]
+        load = problem.space.ones(self.names) * J.pull(y[None])[0]
         penalties = Objective(self.penalty, self.penalty.penalties)
         direction = penalties.preconditioner(problem.initial, {})(load)
         return direction, problem.space.pair(load, direction)

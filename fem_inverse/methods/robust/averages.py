@@ -17,7 +17,7 @@ from fem_inverse.optimize.time_grids import with_checked_steps
 from fem_inverse.problem.objective import Objective, Point
 from fem_inverse.problem.priors.prior import Penalties
 from fem_inverse.problem.problem import Problem
-from fem_inverse.results.run import Run
+from fem_inverse.results.run import Folder, Run
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.memory import check_memory
 from fem_inverse.runtime.records import record
@@ -100,7 +100,7 @@ def calibrate(
     max_iterations: int | None = None,
     seed: Seed = 0,
     ensemble: Ensemble | None = None,
-    checkpoint: str | Path | None = None,
+    checkpoint: Folder = None,
     callback: Callable[[Point, Iterate], None] | None = None,
     progress: bool = True,
 ) -> RobustFit:
@@ -254,7 +254,7 @@ def pareto_front(
     conditions: Distributions,
     weights: Sequence[float] | None = None,
     *,
-    checkpoint: str | Path | None = None,
+    checkpoint: Folder = None,
     **options: Any,
 ) -> ParetoFront:
     """Trade the mean cost against its variance, by `calibrate` with `options`. Collective.

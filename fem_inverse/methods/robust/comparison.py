@@ -3,7 +3,6 @@
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -12,8 +11,8 @@ from fem_inverse.ensemble import Ensemble
 from fem_inverse.errors import SolveError
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results import plot
-from fem_inverse.results.result import Result
-from fem_inverse.results.run import Run
+from fem_inverse.results.result import Result, data_frame
+from fem_inverse.results.run import Folder, Run
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.memory import check_memory
 from fem_inverse.runtime.records import record
@@ -104,7 +103,7 @@ def compare(
     design: str = "random",
     seed: Seed = 0,
     ensemble: Ensemble | None = None,
-    checkpoint: str | Path | None = None,
+    checkpoint: Folder = None,
     progress: bool = True,
 ) -> Comparison:
     """Run the model at each estimate in the same fresh scenarios. Collective.
@@ -171,8 +170,6 @@ def _bootstrap(
     columns: Mapping[str, tuple[Criterion, Array]], names: list[str], batches: int, rng: Any
 ) -> tuple[Any, Any, Any, Any]:
     """Tables of each criterion of its costs and of its gaps to the first row, each with errors."""
-    import pandas as pd
-
     # Resampling one batch fewer than there are makes the variance of a mean unbiased.
     resamples, found = rng.choice(batches, (RESAMPLES, batches - 1)), {}
     for title, (criterion, costs) in columns.items():
@@ -185,7 +182,7 @@ def _bootstrap(
             # The bootstrap does not work for extremes.
             again = again * (np.nan if criterion.extreme or batches < FEWEST_BATCHES else 1.0)
             found[title] = value, again.std(0), value - value[0], (again - again[:, :1]).std(0)
-    table = lambda i: pd.DataFrame({title: four[i] for title, four in found.items()}, index=names)
+    table = lambda i: data_frame({title: four[i] for title, four in found.items()}, index=names)
     return table(0), table(1), table(2), table(3)
 
 

@@ -67,7 +67,7 @@ class Conditions:
         if len(distributions) == len(problem.parameters):
             raise ValueError("Every unknown is a condition, so none is left to calibrate.")
         self.problem, self.distributions = problem, distributions
-        self.space = Space(problem.comm, {n: problem.space.blocks[n] for n in distributions})
+        self.space = problem.space.part(*distributions)
         self.labels = labels(self.space)
         self.marginals = [m for n, d in distributions.items() for m in self._marginals(n, d)]
         self.mean = np.array([marginal.mean() for marginal in self.marginals])

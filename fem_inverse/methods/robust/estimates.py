@@ -10,7 +10,7 @@ from fem_inverse.optimize.fit import describe
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import Named
 from fem_inverse.results import plot
-from fem_inverse.results.result import Result
+from fem_inverse.results.result import Result, data_frame
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array, Space, Vector
@@ -81,11 +81,9 @@ class RobustFit(Result):
 
     def to_frame(self) -> Any:
         """A row for each scenario, with its conditions and its cost."""
-        import pandas as pd
-
-        space = Space(self.problem.comm, {n: self.problem.space.blocks[n] for n in self.scenarios})
+        space = self.problem.space.part(*self.scenarios)
         rows = np.column_stack([*self.scenarios.values(), self.costs])
-        return pd.DataFrame(rows, columns=[*labels(space), "cost"])
+        return data_frame(rows, columns=[*labels(space), "cost"])
 
     def panels(self) -> list[plot.Panel]:
         """The fields, the cost against the first six conditions, and the scenarios' minimisers."""
@@ -131,9 +129,7 @@ class ParetoFront(Result):
 
     def to_frame(self) -> Any:
         """A row for each point, with the mean and the variance of its cost."""
-        import pandas as pd
-
-        return pd.DataFrame({"mean": self.means, "variance": self.variances})
+        return data_frame({"mean": self.means, "variance": self.variances})
 
     def draw(self, axes: Any) -> None:
         """Draw the variance against the mean on a Matplotlib Axes."""

@@ -1,7 +1,6 @@
 """Robust calibration from a small budget of runs, without derivatives: for few unknowns."""
 
 from collections.abc import Iterable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -9,7 +8,7 @@ import numpy as np
 from fem_inverse.ensemble import Ensemble
 from fem_inverse.errors import SolveError
 from fem_inverse.problem.problem import Problem
-from fem_inverse.results.run import Run
+from fem_inverse.results.run import Folder, Run
 from fem_inverse.runtime.memory import check_memory
 from fem_inverse.spaces import Array, Seed
 
@@ -39,7 +38,7 @@ def explore(
     design: str = "sobol",
     seed: Seed = 0,
     ensemble: Ensemble | None = None,
-    checkpoint: str | Path | None = None,
+    checkpoint: Folder = None,
     progress: bool = True,
 ) -> Runs:
     """Spend a budget of model runs where they tell most about some criteria. Collective.

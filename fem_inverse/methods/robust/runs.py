@@ -9,7 +9,7 @@ import numpy as np
 
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results import plot
-from fem_inverse.results.result import Result
+from fem_inverse.results.result import Result, data_frame
 from fem_inverse.results.run import Run
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.records import record
@@ -214,12 +214,10 @@ class Runs(Result):
 
     def to_frame(self) -> Any:
         """A row for each run, with its controls and conditions on their natural scale, and cost."""
-        import pandas as pd
-
         nominal, size = self._split.nominal, self._split.nominal.space.size
         controls = [nominal.natural.at(k).value for k in self.points[:, :size]]
         rows = np.column_stack([controls, self.points[:, size:], self.costs])
-        return pd.DataFrame(rows, columns=[*labels(nominal.space), *self._split.labels, "cost"])
+        return data_frame(rows, columns=[*labels(nominal.space), *self._split.labels, "cost"])
 
     def panels(self, estimates: Mapping[str, RobustFit] | None = None) -> list[plot.Panel]:
         """Kriging's J(k, u) with the runs and `estimates`, its statistics, and the minimisers.

@@ -4,7 +4,6 @@ P. G. Constantine, "Active Subspaces", SIAM (2015).
 """
 
 from collections.abc import Callable
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -16,11 +15,11 @@ from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import check_names
 from fem_inverse.results import plot
 from fem_inverse.results.checkpoint import Vectors
-from fem_inverse.results.result import Result
-from fem_inverse.results.run import Run
+from fem_inverse.results.result import Result, data_frame
+from fem_inverse.results.run import Folder, Run
 from fem_inverse.runtime.memory import check_memory
 from fem_inverse.runtime.records import record
-from fem_inverse.spaces import Array, Seed, Space, Vector
+from fem_inverse.spaces import Array, Seed, Vector
 
 from .conditions import Conditions, Distributions, unit_design
 
@@ -54,11 +53,9 @@ class ActiveSubspace(Result):
 
     def to_frame(self) -> Any:
         """A row for each direction, with its eigenvalue and the share of their sum up to it."""
-        import pandas as pd
-
         shares = np.cumsum(self.eigenvalues) / self.eigenvalues.sum()
         columns = {"eigenvalue": self.eigenvalues, "share so far": shares}
-        return pd.DataFrame(columns, index=1 + np.arange(len(shares)))
+        return data_frame(columns, index=1 + np.arange(len(shares)))
 
     def panels(self) -> list[plot.Panel]:
         """The eigenvalues. A gap between them says where to cut."""
@@ -105,7 +102,7 @@ def active_subspace(
     samples: int = 32,
     seed: Seed = 0,
     ensemble: Ensemble | None = None,
-    checkpoint: str | Path | None = None,
+    checkpoint: Folder = None,
     progress: bool = True,
 ) -> ActiveSubspace:
     """The eigenvectors of `E g gᵀ`, where g is the misfit's gradient in one unknown. Collective.
@@ -136,7 +133,7 @@ def active_subspace(
         gradients = np.array([gradient.array[space.slices[name]] for gradient in found])
         # The method of snapshots: the matrix has the size of the sample, not that of the field.
         images = covariances[name](gradients)
-        gram = Space(space.comm, {name: space.blocks[name]}).pair(gradients, images)
+        gram = space.part(name).pair(gradients, images)
         values, vectors = np.linalg.eigh(gram / samples)
         kept = np.flatnonzero(values > NEGLIGIBLE * values[-1])[::-1]
         if not len(kept):

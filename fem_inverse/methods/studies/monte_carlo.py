@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import cache, partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,8 @@ from fem_inverse.methods.regularization.linear import fits_of
 from fem_inverse.methods.regularization.rules import Rule
 from fem_inverse.methods.regularization.tikhonov import Chooser, On, Tikhonov, hold_noise, weighable
 from fem_inverse.problem.problem import Problem
-from fem_inverse.results.run import Run
+from fem_inverse.results.result import data_frame
+from fem_inverse.results.run import Folder, Run
 from fem_inverse.spaces import Array
 
 from .results import ErrorStudy, failed_samples
@@ -125,12 +125,10 @@ class Resampler:
         seed: int = 0,
         ensemble: Ensemble | None = None,
         progress: bool = True,
-        checkpoint: str | Path | None = None,
+        checkpoint: Folder = None,
         **options: Any,
     ) -> ErrorStudy:
         """See `error_study`."""
-        import pandas as pd
-
         self._check(samples, weight, sigma, noise)
         problem, family, batches = self.problem, self.family, self._batches(samples)
         level = self.true.sigma if sigma is None else float(sigma)
@@ -163,7 +161,7 @@ class Resampler:
             family.on_step = partial(run.step, steps=0)
             parts = run.map(fit_batch, batches)
             columns = {k: np.concatenate([part[k] for part in parts]) for k in parts[0]}
-            table = pd.DataFrame(columns).rename_axis("sample")
+            table = data_frame(columns).rename_axis("sample")
             if weight is None and (self.estimates_noise or not family.names):
                 table["weight"] = np.nan
             doubts = failed_samples(table)

@@ -5,13 +5,12 @@ SIAM Journal on Scientific Computing 24, 2002.
 """
 
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 from fem_inverse.ensemble import Ensemble
 from fem_inverse.maps import Map
 from fem_inverse.problem.problem import Problem
-from fem_inverse.results.run import Run
+from fem_inverse.results.run import Folder, Run
 from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array, Seed
 
@@ -43,7 +42,7 @@ def polynomial_chaos(
     experiment: str | None = None,
     seed: Seed = 0,
     ensemble: Ensemble | None = None,
-    checkpoint: str | Path | None = None,
+    checkpoint: Folder = None,
     progress: bool = True,
 ) -> ChaosSurrogate:
     """A polynomial surrogate of any model whose unknowns are scalars, from runs of it. Collective.

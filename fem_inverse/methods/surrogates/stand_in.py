@@ -90,7 +90,7 @@ class PolynomialReadings(Map):
         self.surrogate, self.basis = surrogate, surrogate.basis
         self.exact, self.coefficients = exact, coefficients
         self.domain, self.codomain = exact.domain, exact.codomain
-        self.losses, self.curved = self.codomain.join(dict.fromkeys(losses, 1.0)), bool(losses)
+        self.losses, self.curved = self.codomain.ones(losses), bool(losses)
 
     def values(self, points: Array) -> Array:
         if (inside := self.basis.covers(points)).all():

@@ -20,7 +20,7 @@ from fem_inverse.problem.observations import Observation
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import entry_labels
 from fem_inverse.results.plot import Panel
-from fem_inverse.results.result import Result
+from fem_inverse.results.result import Result, data_frame
 from fem_inverse.results.run import Run
 from fem_inverse.runtime.doubts import ConvergenceWarning
 from fem_inverse.runtime.memory import check_memory
@@ -268,9 +268,7 @@ class Surrogate(Result, StandIn):
 
     def to_frame(self) -> Any:
         """The errors of each block of readings."""
-        import pandas as pd
-
-        return pd.DataFrame(self.errors.values(), index=list(self.errors))
+        return data_frame(self.errors.values(), index=list(self.errors))
 
     def panels(self) -> list[Panel]:
         """The decay of the coefficients, and the errors at each degree that was tried."""

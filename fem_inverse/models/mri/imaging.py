@@ -6,9 +6,9 @@ import numpy as np
 from mpi4py import MPI
 
 from fem_inverse.maps import Explicit, Linear, Linearization, Map
-from fem_inverse.problem.priors.prior import Action, Quadratic
+from fem_inverse.problem.priors.prior import Quadratic
 from fem_inverse.problem.unknowns import Parameter
-from fem_inverse.spaces import Array, Block, Mask, Space
+from fem_inverse.spaces import Action, Array, Block, Mask, Space
 
 TISSUE = ("T1", "T2", "rho")
 

@@ -12,11 +12,10 @@ from fem_inverse.maps import on_rows
 from fem_inverse.problem.map_model import MapModel, Output
 from fem_inverse.problem.measurements import Measurements
 from fem_inverse.problem.objective import Objective
-from fem_inverse.problem.priors.prior import Action
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import Scalar
 from fem_inverse.runtime.memory import check_memory
-from fem_inverse.spaces import Array, Mask
+from fem_inverse.spaces import Action, Array, Mask
 
 from .bloch import Bloch, LearnedBloch
 from .imaging import TISSUE, ImageH1, Magnetization, fourier_samples

@@ -16,10 +16,10 @@ from typing import NamedTuple
 import numpy as np
 from scipy import linalg
 
-from fem_inverse.linalg.conjugate_gradients import Action, capacity
+from fem_inverse.linalg.conjugate_gradients import capacity
 from fem_inverse.linalg.projection import Projection
 from fem_inverse.problem.objective import FEW, is_few, small_blocks, unit_vectors
-from fem_inverse.spaces import Array, Mask, Space
+from fem_inverse.spaces import Action, Array, Mask, Space
 
 ROUNDS = 60
 """The most active sets to try for one step; a few are usual."""

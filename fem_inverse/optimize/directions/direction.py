@@ -7,12 +7,12 @@ from typing import NamedTuple
 
 import numpy as np
 
-from fem_inverse.linalg.conjugate_gradients import Action, Conjugates
+from fem_inverse.linalg.conjugate_gradients import Conjugates
 from fem_inverse.optimize.scaling import curvatures, magnitude, relative_change
 from fem_inverse.optimize.stopping import Distance
 from fem_inverse.problem.objective import Objective, Point, small_blocks
 from fem_inverse.runtime.records import stored
-from fem_inverse.spaces import Array, Diagonal, Dual, Mask, Vector
+from fem_inverse.spaces import Action, Array, Diagonal, Dual, Mask, Vector
 
 FULL_HESSIAN_BELOW = 0.02
 """Switch from Gauss-Newton, which is safer and cheaper, to the full Hessian once a step lowers the

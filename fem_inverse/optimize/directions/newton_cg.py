@@ -8,10 +8,10 @@ from functools import partial
 
 import numpy as np
 
-from fem_inverse.linalg.conjugate_gradients import Action, Conjugates, capacity, conjugate_gradients
+from fem_inverse.linalg.conjugate_gradients import Conjugates, capacity, conjugate_gradients
 from fem_inverse.optimize.active_set import bounded_step, held
 from fem_inverse.problem.objective import Point
-from fem_inverse.spaces import Array, Mask
+from fem_inverse.spaces import Action, Array, Mask
 
 from .direction import Direction, Proposal, Step
 

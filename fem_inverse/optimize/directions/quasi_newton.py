@@ -69,5 +69,5 @@ class QuasiNewton(Direction):
         step = way * (-slope / curvature if curvature > 0 else 1.0)
         cost = digits_scale(self.objective, point.value)
         metric = scalar_metric(space, point.x, self.memory.diagonal, cost)
-        metric = metric * space.join(dict.fromkeys(small_blocks(space), 1.0))
+        metric = metric * space.ones(small_blocks(space))
         return step / max(1.0, np.sqrt(space.pair(metric * step, step)) / FIRST_RADIUS)

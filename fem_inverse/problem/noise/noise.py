@@ -293,7 +293,7 @@ class NegativeLogLikelihood(Map):
 
     def __init__(self, domain: Space, noise: Mapping[str, Noise], costs: list[str]) -> None:
         self.domain, self.codomain, self.noise = domain, real_line(domain), noise
-        self._costs = domain.join(dict.fromkeys(costs, 1.0)) if costs else None
+        self._costs = domain.ones(costs) if costs else None
 
     def with_noise(self, noise: Mapping[str, Noise]) -> Self:
         """The same sum, with the noise of each of its blocks taken from these."""

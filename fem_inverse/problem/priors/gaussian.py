@@ -8,10 +8,10 @@ import numpy as np
 from scipy.sparse.linalg import splu
 
 from fem_inverse.linalg.conjugate_gradients import conjugate_gradients
-from fem_inverse.spaces import Array, Indices, Space
+from fem_inverse.spaces import Action, Array, Indices, Space
 from fem_inverse.spectrum import eigenpairs
 
-from .prior import Action, Quadratic
+from .prior import Quadratic
 
 CHUNK = 32
 """How many vectors go through an operator at a time. More would gain little, and take memory."""

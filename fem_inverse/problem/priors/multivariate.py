@@ -8,9 +8,9 @@ from fem_inverse.problem.covariance import covariance_factor
 from fem_inverse.problem.identity import digest, entrywise
 from fem_inverse.problem.unknowns import Parameter
 from fem_inverse.runtime.arguments import real_array
-from fem_inverse.spaces import Array, Mask, Space
+from fem_inverse.spaces import Action, Array, Mask, Space
 
-from .prior import Action, Normal, Quadratic
+from .prior import Normal, Quadratic
 
 NUGGET = 1e-10
 """This share of the variance is independent from time to time. It keeps the covariance positive
