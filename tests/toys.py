@@ -63,3 +63,26 @@ def gaussian(scale=1.0, **options):
     """A linear-Gaussian problem with a prior mean that is not zero."""
     model = Linear(scale * MATRIX, {"a": fi.Scalar(np.zeros(3))}, **options)
     return problem_of(model, VALUES, SIGMA, a=fi.Normal(MEAN, STD))
+
+
+class Regression(fi.Model):
+    """Point readings `sum(unknown * term(x, t))`, for any sensors and times."""
+
+    def __init__(self, terms, **declared):
+        super().__init__(COMM, {name: declared.get(name, fi.Scalar(1.0)) for name in terms})
+        self.terms = terms
+
+    def matrix(self, where):
+        x, t = where.x[:, 0], np.zeros(1) if where.times is None else where.times
+        x, t = (x, t) if where.paired else (a.ravel() for a in np.meshgrid(x, t))
+        return np.column_stack([term(x, t) + 0 * x for term in self.terms.values()])
+
+    def observe(self, observations, losses=()):
+        domain = Space(COMM, {name: p.block for name, p in self.declared.items()})
+        matrices = {name: self.matrix(where) for name, where in observations.items()}
+        readings = Space(COMM, {name: Block(len(A)) for name, A in matrices.items()})
+        A = np.vstack(list(matrices.values()))
+        return self.with_fixed(fi.maps.Linear(domain, readings, lambda x: x @ A.T, lambda w: w @ A))
+
+    def richer(self, degrees, halvings):
+        return self

@@ -8,6 +8,9 @@ from typing import Any, Self
 
 import numpy as np
 
+from fem_inverse.diagnostics.findings import Finding, examine, too_narrow
+from fem_inverse.diagnostics.leverage import HatMatrix, SingularFisherMatrix
+from fem_inverse.diagnostics.table import residual_panels, residual_table
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import Named
 from fem_inverse.results import plot
@@ -18,6 +21,8 @@ from fem_inverse.runtime.doubts import ConvergenceWarning  # noqa: F401
 from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array, Readings, Vector, allsum
 
+from .all_at_once import AllAtOnce
+from .constrained.program import Node, Program
 from .descent import Callback, Descent, Iterate, descend
 from .runaways import Runaway, runaways
 from .time_grids import on_checked_grids
@@ -91,14 +96,68 @@ class Fit(Result):
         lines += [line.strip() for line in self._estimates]
         if noise := self.problem.noise.values():
             readings, missing = sum(n.count for n in noise), sum(n.missing for n in noise)
-            ratio = np.sqrt(self.chi2 / max(readings, 1))
             misfit = f"misfit  χ² = {self.chi2:.6g} for {readings} readings"
-            misfit += f": {ratio:.3g} times the noise"
-            misfit += " (σ is estimated)" if any(n.level for n in noise) else ""
+            # Noise that was fitted to the residuals matches their size whatever the model is.
+            if self.problem.noise_unknowns:
+                misfit = (
+                    f"misfit  {readings} readings, whose noise was estimated from the residuals"
+                )
+            else:
+                misfit += f": {np.sqrt(self.chi2 / max(readings, 1)):.3g} times the noise"
             lines.append(misfit + (f"; {missing} without a value skipped" if missing else ""))
-            if self.chi2 > readings + 5 * np.sqrt(2 * readings):
-                lines.append("The model misses the data by more than their noise explains.")
-        return lines
+        lines += [line for finding in self.findings for line in finding.lines()]
+        return lines + too_narrow(self.findings)
+
+    @cached_property
+    def findings(self) -> tuple[Finding, ...]:
+        """What the residuals say against the model and its noise. It is not collective.
+
+        Findings are no doubts: a fit that has reached its minimum is `converged` in spite of them.
+        """
+        if not self.problem.noise:
+            return ()
+        return examine(self.problem, self.x, self.predictions, self.chi2)
+
+    def program(self, tolerance: float, all_at_once: bool = False) -> Program:
+        """For the library's methods: what the fit has minimised."""
+        problem = self.problem.with_duals()
+        cost = AllAtOnce(problem.cost, problem.everyone, all_at_once)
+        return Program(problem, problem.space, cost, tolerance)
+
+    def node(self, program: Program) -> Node:
+        """For the library's methods: the fit as an iterate of its program."""
+        return Node(program, program.pack(self.x))
+
+    def hat_matrix(self) -> HatMatrix:
+        """For the library's methods: the matrix whose diagonal holds the leverages."""
+        self._check_readings()
+        return HatMatrix(self.problem, self.x, self.node(self.program(1e-7)).inverse_hessian)
+
+    def _check_readings(self) -> None:
+        if not self.problem.noise:
+            raise ValueError(
+                "This fit has only a cost and no measurements, so it has no residuals."
+            )
+
+    def residuals(self) -> Any:
+        """A DataFrame with a row for each reading, indexed by its measurements and its row in them.
+
+        The columns are experiment, sensor, time, the coordinates, value, prediction, residual,
+        leverage, and file and line if there are any. The residual is the value less the prediction,
+        standardised by the noise. The leverages of a field take solves, and are NaN if neither the
+        readings nor a prior hold it.
+        """
+        try:
+            leverages = self.hat_matrix().leverages()
+        except SingularFisherMatrix:
+            leverages = np.full(self.problem.forward.codomain.size, np.nan)
+        return residual_table(self.problem, self.x, self.predictions, leverages)
+
+    def plot_residuals(self, path: str | Path | None = None) -> Any:
+        """Draw the residuals in time or in space, against the predictions, and as a normal plot."""
+        self._check_readings()
+        panels = residual_panels(self.problem, self.x, self.predictions, self.findings)
+        return plot.figure(self.everyone, panels, path, "" if self.converged else "NOT CONVERGED")
 
     def to_frame(self) -> Any:
         """A row for each entry of the scalars, with its estimate and whether it is at a bound."""

@@ -3,15 +3,17 @@
 from collections.abc import Callable, Mapping, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 from mpi4py import MPI
 
 from fem_inverse.errors import collectively
-from fem_inverse.problem.observations import Observation, Points
+from fem_inverse.problem.measurements import Measurements
+from fem_inverse.problem.noise.markov import sensors_and_times
+from fem_inverse.problem.observations import Points
 from fem_inverse.problem.problem import Problem
-from fem_inverse.spaces import Array
+from fem_inverse.spaces import Array, Indices
 
 Panel = Callable[[Any], None]
 """Draws on one Matplotlib Axes."""
@@ -22,6 +24,8 @@ MOST_MARKERS = 20_000
 """A scatter plot is thinned to about so many readings, beyond which it looks no different."""
 MOST_SENSORS = 1000
 """More sensors than this would hide the field that they are marked on."""
+LOG_RANGE = 30
+"""Times or places must span at least this factor to get a log axis."""
 COLOURS = 10
 """The number of colours in Matplotlib's cycle, and so of series that can be told apart."""
 
@@ -116,41 +120,78 @@ def field(axes: Any, picture: Any, title: str, sensors: Array | None = None, **s
         axes.plot(*sensors.T, "ko", markersize=size, mec="w", mew=size / 8, alpha=0.8)
 
 
-def readings(
-    axes: Any, name: str, observation: Observation, measured: Array, predicted: Array
-) -> None:
+class Curves(NamedTuple):
+    """Readings arranged as series in time, or as profiles in space.
+
+    Attributes:
+        along: The time or the coordinate of each reading.
+        label, scale: The label of that axis, and "linear" or "log".
+        rows: The readings of each curve in order, by its name in the legend.
+    """
+
+    along: Array
+    label: str
+    scale: str
+    rows: dict[str, Indices]
+
+
+def curves(data: Measurements, size: int) -> Curves | None:
+    """The arrangement with the fewest curves, or None if each has more than there are colours."""
+    where, found = data.observation, []
+    sensors, times = np.arange(size), np.zeros(size)
+    if where.times is not None:
+        labels = [each for each in (data.experiment, data.sensor) if each is not None]
+        sensors, times = sensors_and_times(where, size, labels)
+    points = where if isinstance(where, Points) and size % len(where.x) == 0 else None
+
+    def sensor(row: int) -> str:
+        if data.sensor is not None:
+            return plain(data.sensor[row])
+        if points is None:
+            return f"sensor {sensors[row]}"
+        return "at " + ", ".join(f"{x:.3g}" for x in points.x[row % len(points.x)])
+
+    def arrange(along: Array, label: str, groups: Array, name: Callable[[int], str]) -> None:
+        if len(keys := np.unique(groups)) <= COLOURS:
+            rows: dict[str, Indices] = {}
+            for own in (np.flatnonzero(groups == key) for key in keys):
+                title = name(own[0])
+                title += f" ({len(rows) + 1})" if title in rows else ""
+                rows[title] = own[np.argsort(along[own], kind="stable")]
+            found.append(Curves(along, label, _scale_for(along), rows))
+
+    if np.ptp(times) > 0:
+        arrange(times, "time", sensors, sensor)
+    if points is not None and points.x.shape[1] == 1 and points.component is None:
+        x = np.tile(points.x[:, 0], size // len(points.x))
+        if np.ptp(x) > 0 or not found:
+            arrange(x, "x", times, lambda row: f"time {times[row]:.4g}")
+    return min(found, key=lambda each: len(each.rows), default=None)
+
+
+def _scale_for(along: Array) -> str:
+    """A log axis suits positive values that it spreads more evenly than a linear one does."""
+    if not 0 < LOG_RANGE * along.min() <= along.max():
+        return "linear"
+    off_centre = lambda a: abs((np.median(a) - a.min()) / np.ptp(a) - 0.5)
+    return "log" if off_centre(np.log(along)) < off_centre(along) else "linear"
+
+
+def readings(axes: Any, name: str, data: Measurements, measured: Array, predicted: Array) -> None:
     """The model over the data: against time or a single coordinate, else against each other."""
-    times = observation.times
-    x, component = (
-        (observation.x, observation.component) if isinstance(observation, Points) else (None, None)
-    )
-    sensors = np.zeros(len(measured), int)
-    if times is not None and not observation.paired:
-        sensors = np.arange(len(measured)) % (len(measured) // len(times))
-        times = np.repeat(times, len(measured) // len(times))
-    elif times is not None and x is not None:
-        keys = x if component is None else np.column_stack([x, component])
-        sensors = np.unique(keys, axis=0, return_inverse=True)[1]
-    if times is not None and np.ptp(times) > 0 and sensors.max() < COLOURS:
-        along, label = times, "time"
-    elif (
-        x is not None
-        and x.shape == (len(measured), 1)
-        and component is None
-        and (times is None or np.ptp(times) == 0)
-    ):
-        along, label, sensors = x[:, 0], "x", 0 * sensors
-    else:
+    if (found := curves(data, len(measured))) is None:
         _against_each_other(axes, name, [(measured, predicted)])
         return
-    for sensor in range(sensors.max() + 1):
-        rows = np.flatnonzero(sensors == sensor)
-        rows = rows[np.argsort(along[rows])]
-        axes.plot(along[rows], measured[rows], ".", markersize=3, color=f"C{sensor}", alpha=0.6)
+    along, several = found.along, len(found.rows) > 1
+    for number, rows in enumerate(found.rows.values()):
+        axes.plot(along[rows], measured[rows], ".", markersize=3, color=f"C{number}", alpha=0.6)
         style = "-" if np.ptp(along[rows]) else "_"  # a line through one place would not show
-        axes.plot(along[rows], predicted[rows], style, color=f"C{sensor}" if sensors.max() else "k")
-    axes.legend(axes.lines[:2], ["measured", "model"])
-    axes.set(title=plain(name), xlabel=label)
+        axes.plot(along[rows], predicted[rows], style, color=f"C{number}" if several else "k")
+    if several:
+        axes.legend(axes.lines[1::2], found.rows, fontsize="small")
+    else:
+        axes.legend(axes.lines, ["measured", "model"])
+    axes.set(title=plain(name), xlabel=found.label, xscale=found.scale)
 
 
 def convergence(axes: Any, norms: Sequence[float], label: str = "gradient norm") -> None:
@@ -198,7 +239,7 @@ def reading_panels(problem: Problem, predictions: Mapping[str, Array]) -> list[P
                 partial(
                     readings,
                     name=name,
-                    observation=data.observation,
+                    data=data,
                     measured=measured,
                     predicted=predicted,
                 )

@@ -1,17 +1,12 @@
 """The fit that intervals stand on: the program that it solved, and what to know about it."""
 
-import numpy as np
-from scipy.special import chdtrc
-
-from fem_inverse.methods.regularization.ivanov import IvanovFit, constraint
-from fem_inverse.optimize.all_at_once import AllAtOnce
+from fem_inverse.diagnostics.findings import too_narrow
+from fem_inverse.methods.regularization.ivanov import IvanovFit
 from fem_inverse.optimize.constrained.program import Node, Program
 from fem_inverse.optimize.fit import Fit
 
 NO_OPTIMUM = ("max_iterations", "stalled", "kink", "discrepancy", "branch", "stored")
 """The kinds of doubt that say that a fit is not at an optimum. Other doubts are passed on."""
-MISFIT_CHANCE = 1e-3
-"""A model is said not to fit if noise alone gives so large a χ² with less than this chance."""
 
 
 def program_of(fit: Fit, tolerance: float, all_at_once: bool = False) -> Program:
@@ -24,16 +19,12 @@ def program_of(fit: Fit, tolerance: float, all_at_once: bool = False) -> Program
     stopped_early = any(doubt.kind in NO_OPTIMUM for doubt in fit.doubts)
     if not ran.isdisjoint(fit.problem.noise_unknowns) or (stopped_early and not ran):
         raise ValueError(f"Intervals need an optimum, but the fit did not converge: {fit.reason}")
-    if isinstance(fit, IvanovFit):
-        return constraint(fit.problem, fit.radius, fit.pointwise, tolerance, all_at_once)
-    problem = fit.problem.with_duals()
-    cost = AllAtOnce(problem.cost, problem.everyone, all_at_once)
-    return Program(problem, problem.space, cost, tolerance)
+    return fit.program(tolerance, all_at_once)
 
 
 def optimum_of(fit: Fit, program: Program) -> Node:
     """The fit as an iterate of its program. Collective."""
-    node = Node(program, program.pack(fit.x, fit.factor if isinstance(fit, IvanovFit) else 0.0))
+    node = fit.node(program)
     # These limits are far above the error of any solve, and far below any threshold.
     if abs(node.value - fit.cost) > 0.01 + 1e-4 * abs(fit.cost):
         raise ValueError(
@@ -46,14 +37,7 @@ def optimum_of(fit: Fit, program: Program) -> Node:
 
 def caveats(fit: Fit) -> list[str]:
     """The assumptions that a reader must know of before trusting any interval of this fit."""
-    problem, notes, freedom = fit.problem, [], fit.problem.degrees_of_freedom
-    is_known = all(noise.gaussian and not noise.parameters for noise in problem.noise.values())
-    if is_known and freedom > 0 and chdtrc(freedom, fit.chi2) < MISFIT_CHANCE:
-        notes.append(
-            f"The model does not fit: χ² = {fit.chi2:.1f} for {freedom} degrees of freedom. The "
-            f"intervals are too narrow, by about {np.sqrt(fit.chi2 / freedom):.2g} times if the "
-            "noise is merely understated."
-        )
+    problem, notes = fit.problem, too_narrow(fit.findings)
     if problem.experiments.keys() - problem.data.keys():
         notes.append("The level holds only if the terms in cost= are negative log-likelihoods.")
     if not isinstance(fit, IvanovFit):

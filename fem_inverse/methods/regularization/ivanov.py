@@ -53,6 +53,12 @@ class IvanovFit(Fit):
         state = "active" if self.active else "inactive, so it does not regularise this fit"
         return [*super().lines(), f"Ivanov  {kind} {self.radius:.6g}: {state}"]
 
+    def program(self, tolerance: float, all_at_once: bool = False) -> Program:
+        return constraint(self.problem, self.radius, self.pointwise, tolerance, all_at_once)
+
+    def node(self, program: Program) -> Node:
+        return Node(program, program.pack(self.x, self.factor))
+
 
 def _centre(problem: Problem) -> Array:
     priors: Any = problem.prior

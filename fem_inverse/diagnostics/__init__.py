@@ -1,0 +1,1 @@
+"""What the residuals of a fit say about its model and its noise."""
