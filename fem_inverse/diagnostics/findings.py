@@ -80,7 +80,8 @@ def examine(
     Args:
         chi2: The sum of all squared residuals.
     """
-    noise = problem.noise_at(x)
+    if not (noise := problem.noise_at(x)):
+        return ()
     whole = [name for name in noise if noise[name].space.replicated]
     shared_out = 0.0
     if len(whole) < len(noise):
@@ -129,7 +130,7 @@ class _Examined:
         outliers: Their rows.
         squares: The sum of the other squared residuals.
         biases, bias_factor: The score and the words for each biased group, and its design effect.
-        products: The sum of the products of successive residuals about any biases, and its variance.
+        products: The sum of the products of successive residuals, less any bias, and its variance.
         raw_products: That sum with the biases left in, and what it is at a correlation of 1.
         pairs, series: The numbers of those products, and of the series that have any.
         level: The size of the residuals in units of a given σ; otherwise 1.

@@ -114,8 +114,6 @@ class Fit(Result):
 
         Findings are no doubts: a fit that has reached its minimum is `converged` in spite of them.
         """
-        if not self.problem.noise:
-            return ()
         return examine(self.problem, self.x, self.predictions, self.chi2)
 
     def program(self, tolerance: float, all_at_once: bool = False) -> Program:

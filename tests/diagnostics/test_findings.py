@@ -86,7 +86,8 @@ def test_a_biased_experiment_is_named_in_the_place_of_its_sensors():
 
 def test_correlation_gives_the_factor_by_which_intervals_are_too_narrow():
     values = EXACT + lfilter([0.6], [1, -0.8], normal(), axis=0)
-    white, right = fitted(values, UNKNOWN), fitted(values, noise=noise.AR1(1.0, 0.8))
+    correlated = noise.AR1(UNKNOWN, fi.Scalar(0.5, bounds=(0, 0.99)))
+    white, right = fitted(values, UNKNOWN), fitted(values, noise=correlated)
     widths = [np.ptp(fi.ellipsoid(fit).intervals()["a"]) for fit in (white, right)]
     assert kinds(white)["correlation"].factor == pytest.approx(widths[1] / widths[0], rel=0.1)
     assert "AR1" in str(white) and not right.findings
@@ -130,3 +131,17 @@ def test_one_rank_can_print_alone_and_a_stored_fit_prints_the_same(folder):
     again = fi.load(fi.save(fit, folder / "fit.h5"), fit.problem)
     if COMM.rank == 0:
         assert str(again) == str(fit) and "Overdispersion" in str(fit)
+
+
+@pytest.mark.parametrize("method", [fi.profile, fi.ellipsoid, fi.laplace, fi.sample])
+def test_every_interval_says_that_it_is_too_narrow(method, folder):
+    where = fi.Points([0.0], np.linspace(0, 1, 60))
+    values = MODEL.predict(where) + normal(3)[:60, 0]
+    for sigma in (0.25, 2.0):
+        fit = fi.minimize(fi.Problem(MODEL, fi.Measurements(where, values, sigma)))
+        result = method(fit, **({"ess": 50} if method is fi.sample else {}))
+        note = f"too narrow, by about {np.sqrt(fit.chi2 / 58):.2g} times"
+        assert result.converged and (note in str(result)) == (sigma < 1)
+        assert "too narrow" not in str(result) or sigma < 1
+        again = fi.load(fi.save(result, folder / "result.h5"), fit.problem)
+        assert (note in str(again)) == (sigma < 1)

@@ -8,6 +8,7 @@ from typing import Any
 
 import numpy as np
 
+from fem_inverse.diagnostics.findings import Finding, too_narrow
 from fem_inverse.methods.discretization.shift import Shift, shift_of
 from fem_inverse.methods.regularization.ivanov import IvanovFit
 from fem_inverse.optimize.fit import Fit, minimize
@@ -62,6 +63,7 @@ class Laplace(Result):
         scalars: For each Scalar, its fitted entries and their standard deviations.
         shift: How far the discretisation error moves the fit. `interval` and `predict` take that
             in, while `std`, `covariance` and `sample` are those of the discrete model.
+        findings: What the residuals of the fit say against the model and its noise.
     """
 
     problem: Problem
@@ -70,6 +72,7 @@ class Laplace(Result):
     scalars: dict[str, tuple[Array, Array]]
     _curvatures: dict[str, Array]
     shift: Shift | None = None
+    findings: tuple[Finding, ...] = ()
 
     @property
     def eigenvalues(self) -> Array:
@@ -163,6 +166,7 @@ class Laplace(Result):
             lines.append(f"eigenvalues from {first:.4g} to {last:.4g}, {above} of them above 1")
         rows = self.to_frame().itertuples()
         lines += shortened([f"{label}  {mean:.6g} ± {std:.3g}" for label, mean, std in rows])
+        lines += too_narrow(self.findings)
         return lines + numerical_lines(self.shift, self.scalars, self._gaussian_interval)
 
     def to_frame(self) -> Any:
@@ -243,7 +247,8 @@ def laplace(
             own += surrogate_doubts(problem, problem.space.clip(result.sample(SURROGATE_TESTS)))
         shift = shift_of(fit)
         doubts = (*fit.doubts, *shift.doubts, *own)
-        return run.finish(replace(result, shift=shift, doubts=doubts, checked=checked))
+        result = replace(result, shift=shift, findings=fit.findings)
+        return run.finish(replace(result, doubts=doubts, checked=checked))
 
 
 def _unjudged(fit: Fit, run: Run, exact: bool, **options: Any) -> Laplace:

@@ -5,6 +5,7 @@ from typing import Any, Self
 
 import numpy as np
 
+from fem_inverse.diagnostics.findings import Finding, too_narrow
 from fem_inverse.methods.discretization.shift import Shift
 from fem_inverse.problem.observations import Observation
 from fem_inverse.problem.problem import Problem
@@ -51,6 +52,7 @@ class Posterior(Result):
         title: Says what the chains ran on, if a surrogate's error had to be corrected.
         shift: How far the discretisation error moves the mode. `interval` and `predict` take that
             in, while the draws and their `table` are those of the discrete model.
+        findings: What the residuals at the mode say against the model and its noise.
     """
 
     problem: Problem
@@ -64,6 +66,7 @@ class Posterior(Result):
     work: dict[str, int]
     title: str = "chains"
     shift: Shift | None = None
+    findings: tuple[Finding, ...] = ()
 
     @classmethod
     def of(cls, runner: ChainRunner, method: str, chains: Chains, ess: float, limit: str) -> Self:
@@ -162,6 +165,7 @@ class Posterior(Result):
         table = self.table[:-1].to_string(float_format="{:.4g}".format, max_rows=PRINTED_ROWS)
         headline = f"{chains} {self.title}, {steps} steps each, {self.method}{delayed}"
         lines = [headline, f"{self.acceptance:.0%} accepted: {counts}", *table.splitlines()]
+        lines += too_narrow(self.findings)
         return lines + numerical_lines(self.shift, self.draws, self._quantiles)
 
     def to_frame(self) -> Any:

@@ -7,6 +7,7 @@ from typing import Any
 
 import numpy as np
 
+from fem_inverse.diagnostics.findings import examine
 from fem_inverse.ensemble import Ensemble
 from fem_inverse.errors import collectively
 from fem_inverse.methods.discretization.shift import shift_at, shift_of
@@ -188,7 +189,8 @@ class Sampler:
             shift_of(self.fit) if self.fit and is_fitted else shift_at(posterior.problem, mode.x)
         )
         doubts = improper + biased + shift.doubts + posterior.doubts
-        return replace(posterior, shift=shift, doubts=doubts)
+        findings = examine(problem, mode.x, problem.predictions(mode))
+        return replace(posterior, shift=shift, findings=findings, doubts=doubts)
 
     def _warm_up(
         self, runner: ChainRunner, state: Chains, kernel: TransitionKernel, inner: TransitionKernel

@@ -12,17 +12,14 @@ from typing import NamedTuple
 import numpy as np
 from scipy import special
 
+from fem_inverse.diagnostics.leverage import HatMatrix
 from fem_inverse.optimize.constrained.program import Node
-from fem_inverse.problem.objective import is_few
 from fem_inverse.problem.problem import Problem
 from fem_inverse.runtime.records import stored
 from fem_inverse.spaces import Array
 
 from .quantities import Quantity
 
-PROBES = 64
-"""With a field, the leverage of up to this many readings is exact. That of more is estimated from
-this many probes, which leaves an error of about 1% in the width for a hundred readings."""
 LEAST_FREEDOM = 0.5
 """Fewer degrees of freedom count as this many, for which an interval is already 84 times wider."""
 
@@ -74,34 +71,8 @@ def pivots(optimum: Node, problem: Problem, wanted: list[Quantity]) -> list[Pivo
     if not problem.noise_unknowns:
         return [Pivot()] * len(wanted)
     x, readings = optimum.x, problem.forward.codomain
-    forward, noise = problem.forward.at(x), problem.noise_at(x)
-    predicted = readings.split(forward.value)
-    whitening = {name: noise[name].whitening(predicted[name]).at(predicted[name]) for name in noise}
-
-    def whitened_tangent(steps: Array) -> Array:
-        changes = readings.split(forward.tangent(steps))
-        return readings.join({n: w.tangent(changes[n]) for n, w in whitening.items()}, len(steps))
-
-    def whitened_adjoint(loads: Array) -> Array:
-        parts = {n: w.adjoint(readings.split(loads)[n]) for n, w in whitening.items()}
-        return forward.adjoint(readings.join(parts, len(loads)))
-
-    def solve(rows: Array) -> Array:
-        if (found := optimum.inverse_hessian(rows, exact=False)) is None:
-            raise ValueError(
-                "The Fisher matrix could not be inverted, so the degrees of freedom of the noise "
-                "level are unknown. Give each field a prior, or give sigma a value."
-            )
-        return found[0]
-
-    # The leverage of a reading is the part of its own noise that the fit has absorbed.
-    if is_few(problem.space):
-        identity = np.eye(problem.space.size)
-        jacobian = whitened_tangent(identity)
-        leverage = (jacobian * (solve(identity) @ jacobian)).sum(axis=0)
-    else:
-        probes = _probes(problem)
-        leverage = (probes * whitened_tangent(solve(whitened_adjoint(probes)))).sum(axis=0)
+    hat = HatMatrix(problem, x, optimum.inverse_hessian)
+    leverage = hat.leverages(for_sums=True)
     names, members = _noise_groups(problem)
     counts = readings.pair(members, np.ones(readings.size))
     freedoms = np.maximum(counts - readings.pair(members, leverage), LEAST_FREEDOM)
@@ -114,9 +85,9 @@ def pivots(optimum: Node, problem: Problem, wanted: list[Quantity]) -> list[Pivo
             if is_level and quantity.entry == problem.space.slices[name].start:
                 return Pivot(count / freedom, freedom, True)
         row = quantity.map.at(x).adjoint(np.ones(1))
-        (step,) = solve(row[None])
+        (step,) = hat.solve(row[None])
         variance = problem.space.pair(row, step) or 1.0
-        shares = readings.pair(members, whitened_tangent(step[None])[0] ** 2) / variance
+        shares = readings.pair(members, hat.tangent(step[None])[0] ** 2) / variance
         unbiased = shares * counts / freedoms
         inflation, spread = 1 + np.sum(unbiased - shares), np.sum(unbiased**2 / freedoms)
         # Beyond 1e8 degrees of freedom, F and χ² agree to more digits than a profile has.
@@ -132,17 +103,3 @@ def _noise_groups(problem: Problem) -> tuple[list[str], Array]:
         if noise.parameters:
             groups.setdefault(noise.level or min(noise.parameters), {})[name] = 1.0 * noise.present
     return list(groups), np.array([problem.forward.codomain.join(g) for g in groups.values()])
-
-
-def _probes(problem: Problem) -> Array:
-    """Rows of signs in which each reading appears once, to estimate the diagonal of a matrix."""
-    readings = problem.forward.codomain
-    if readings.replicated:
-        # Dealing the readings out by their values makes their order in the file irrelevant.
-        values = readings.join({name: noise.values for name, noise in problem.noise.items()})
-        numbers = np.argsort(np.argsort(values))
-        signs = np.sign(readings.normal(0))[numbers]
-    else:
-        uniform, signs = special.ndtr(readings.normal(1)), np.sign(readings.normal(0))
-        numbers = (PROBES * uniform).astype(int)
-    return signs * (numbers % PROBES == np.arange(min(PROBES, readings.dimension))[:, None])
