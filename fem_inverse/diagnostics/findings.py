@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 from scipy import special
 
-from fem_inverse.problem.noise.counts import Counts
+from fem_inverse.problem.noise.counts import CountNoise
 from fem_inverse.problem.problem import Problem
 from fem_inverse.runtime.records import stored
 from fem_inverse.spaces import Array
@@ -240,7 +240,7 @@ def _overdispersion(
             )
             concerned = [noise[name]] if name else list(noise.values())
             remedy = "estimate the noise level, as with sigma=Scalar(0.1, log=True)"
-            if any(isinstance(each, Counts) for each in concerned):
+            if any(isinstance(each, CountNoise) for each in concerned):
                 remedy = "take noise.NegativeBinomial(size=Scalar(10, log=True))"
             yield Finding("overdispersion", message, f"If the model is right, {remedy}.", factor)
             return
