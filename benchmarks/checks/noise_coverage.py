@@ -15,22 +15,22 @@ import fem_inverse as fi
 from fem_inverse import noise
 
 
-def positive(value):
-    return fi.Scalar(value, log=True)
+def positive(value, least=None, most=None):
+    return fi.Scalar(value, log=True, bounds=(least, most))
 
 
 x = np.linspace(0.02, 0.98, 60)
 NOISES = {
-    "Relative": noise.Relative(positive(0.05), fi.Scalar(1.0, bounds=(0.01, None))),
+    "Relative": noise.Relative(positive(0.1, 1e-3), positive(1.0, 1e-2)),
     "Power": noise.Power(positive(0.3), fi.Scalar(0.5)),
     "LogNormal": noise.LogNormal(positive(0.05)),
-    "StudentT": noise.StudentT(positive(1.0), fi.Scalar(4.0, log=True, bounds=(1, 100))),
+    "StudentT": noise.StudentT(positive(1.0), positive(4.0, 1, 100)),
     "Poisson": noise.Poisson(),
-    "NegativeBinomial": noise.NegativeBinomial(fi.Scalar(20.0, log=True, bounds=(0.1, 1e4))),
+    "NegativeBinomial": noise.NegativeBinomial(positive(20.0, most=1e4)),
     "Censored": noise.Censored(noise.Gaussian(positive(2.0)), limit=20),
     "Correlated": noise.Correlated(np.exp(-np.abs(x - x[:, None]) / 0.1), positive(1.0)),
     "AR1": noise.AR1(positive(1.0), fi.Scalar(0.7, bounds=(-1, 1))),
-    "Exponential": noise.Exponential(positive(1.0), positive(0.2)),
+    "Exponential": noise.Exponential(positive(1.0), positive(0.2, 1e-3)),
     "Laplace": noise.Laplace(positive(1.0)),
 }
 
