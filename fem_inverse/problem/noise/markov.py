@@ -2,11 +2,11 @@
 
 from abc import abstractmethod
 from collections.abc import Sequence
-from functools import cache, cached_property
+from functools import cache
 from typing import Any, Self
 
 import numpy as np
-from scipy import linalg, sparse
+from scipy import linalg
 
 from fem_inverse.errors import SolveError, collectively
 from fem_inverse.maps import Linear
@@ -16,6 +16,7 @@ from fem_inverse.spaces import Array, Indices
 from .gaussian import level_information, with_level
 from .jets import differentiate
 from .noise import LOG_ROOT_TWO_PI, Argument, LocalCost, Noise
+from .series import Bidiagonal, Series
 
 
 class Markov(Noise):
@@ -68,13 +69,13 @@ class Markov(Noise):
             )
         noise._whole = order, sensors, self.clock(times)
         kept = noise.present[order]
-        noise._series = _Series(*(part[kept] for part in noise._whole), noise.space.size)
+        noise._series = Series(*(part[kept] for part in noise._whole), noise.space.size)
         return noise
 
     _whole: tuple[Any, Any, Any]
-    _series: "_Series"
+    _series: Series
 
-    def _entries(self, series: "_Series", argument: Any) -> tuple[Any, Any]:
+    def _entries(self, series: Series, argument: Any) -> tuple[Any, Any]:
         """For each lag, the factors of a reading and of the last one in their innovation."""
         phi = np.where(series.lags > 0, self.correlation(series.lags, argument), 0.0)
         own = 1 / np.sqrt((1 - phi) * (1 + phi))
@@ -105,75 +106,69 @@ class Markov(Noise):
         name, pair = self.arguments[1], self.space.pair
         entry = lambda i: differentiate(lambda a: self._entries(series, a)[i], [argument], [0])
         (own, (d_own,), ((dd_own,),)), (last, (d_last,), ((dd_last,),)) = entry(0), entry(1)
-        matrix = lambda own, last: series.matrix(own / sigma, last / sigma, weights)
+        matrix = lambda own, last: Bidiagonal(series, own / sigma, last / sigma, weights)
         W, r = matrix(own, last), predicted - self.values
-        white = W @ r
-        chi2, slope = pair(white, white), W.T @ white
+        white = W.push(r)
+        chi2, slope = pair(white, white), W.pull(white)
         value = chi2 / 2 + self.count * np.log(sigma) + self._constant(weights, own)
         if not np.isfinite(value):
             raise SolveError(
                 f"{type(self).__name__} noise has no likelihood at sigma = {sigma:g} and {name} = "
                 f"{argument[0]:g}. Give them bounds."
             )
-        precision = lambda rows: _apply(W.T, _apply(W, rows))
-        base = with_level(self, value, chi2, slope, precision, sigma)
+        base = with_level(self, value, chi2, slope, W.normal, sigma)
         if name not in self.unknown_names:
             return base
         over_lags = lambda terms: float(self.total(terms @ series.counts))
         dW, d_log = matrix(d_own, d_last), d_own / own
-        d_white = dW @ r
+        d_white = dW.push(r)
         d_chi2 = pair(white, d_white)
 
         @cache
         def border(exact: bool) -> tuple[Array | None, float, float]:
             """The second derivatives in the argument and the predictions, σ and itself."""
             if not exact:
-                d_phi = (d_last - last * d_log) / own
-                return (
-                    None,
-                    -2 * over_lags(d_log) / sigma,
-                    over_lags((d_phi * own) ** 2 + 2 * d_log**2),
-                )
-            bend = pair(d_white, d_white) + pair(white, matrix(dd_own, dd_last) @ r)
+                # The argument sets the size of the innovations, whose information is scaled like
+                # that on σ, and their regression on the last readings, which is least squares.
+                growth = level_information(chi2, self.count) / self.count
+                regressor = matrix(0 * own, d_last - last * d_log).push(r)
+                bend = pair(regressor, regressor) + 2 * growth * over_lags(d_log**2)
+                return None, -2 * growth * over_lags(d_log) / sigma, bend
+            bend = pair(d_white, d_white) + pair(white, matrix(dd_own, dd_last).push(r))
             bend += over_lags(d_log**2 - dd_own / own)
-            return dW.T @ white + W.T @ d_white, -2 * d_chi2 / sigma, bend
+            return dW.pull(white) + W.pull(d_white), -2 * d_chi2 / sigma, bend
 
         def hessian(directions: Sequence[Array], exact: bool) -> list[Array]:
             *others, da = directions
             actions, (across, with_sigma, bend) = list(base.hessian(others, exact)), border(exact)
-            # Far from the fit the information on σ is scaled, and the whole must stay positive.
-            growth = (
-                1.0 if exact or not self.level else level_information(chi2, self.count) / self.count
-            )
-            along = growth * bend * da
+            along = bend * da
             if across is not None:
                 actions[0] += across * da
                 along = along + pair(others[0], across[None])
             if self.level:
-                actions[1] = actions[1] + growth * with_sigma * da
-                along = along + growth * with_sigma * others[1]
+                actions[1] = actions[1] + with_sigma * da
+                along = along + with_sigma * others[1]
             return [*actions, along]
 
         return LocalCost(base.value, [*base.gradient, d_chi2 - over_lags(d_log)], hessian)
 
-    def _whitening_matrix(self) -> Any:
+    def _whitening_matrix(self) -> Bidiagonal:
         weights, sigma, argument = self._parts(self.known)
         own, last = self._entries(self._series, argument)
-        return self._series.matrix(own / sigma, last / sigma, weights)
+        return Bidiagonal(self._series, own / sigma, last / sigma, weights)
 
     def residuals(self, predicted: Array) -> Array:
-        return self._whitening_matrix() @ (predicted - self.values)
+        return self._whitening_matrix().push(predicted - self.values)
 
     def precisions(self, predicted: Array) -> Array:
-        W = self._whitening_matrix()
-        return np.bincount(W.indices, W.data**2, self.space.size)
+        return self._whitening_matrix().squared().pull(np.ones(self.space.size))
 
     def whitening(self, predicted: Array) -> Linear:
         W = self._whitening_matrix()
-        return Linear(self.space, self.space, lambda y: _apply(W, y), lambda w: _apply(W.T, w))
+        return Linear(self.space, self.space, W.push, W.pull)
 
     def draw(self, predicted: Array, normal: Array) -> Array:
-        series, order = _Series(*self._whole, self.space.size), self._whole[0]
+        series, order = Series(*self._whole, self.space.size), self._whole[0]
         entries = self._entries(series, self.known[self.arguments[1]])
         own, last = (entry[series.kinds[order]] for entry in entries)
         noise = np.empty_like(normal)
@@ -206,53 +201,6 @@ def sensors_and_times(
     order, sensors = np.lexsort(keys), np.zeros(size, int)
     sensors[order[1:]] = np.cumsum(np.any([np.diff(key[order]) != 0 for key in keys], axis=0))
     return sensors, times
-
-
-class _Series:
-    """For each reading, its sensor's last one and the lag since.
-
-    Args:
-        order, sensors, clock: The rows, sensors and clock of the readings that are present, sorted
-            by sensor and then by time.
-
-    Attributes:
-        previous: The row of the last reading; its own if there is none.
-        lags, counts: The distinct lags, with zero for a first reading, and how many have each.
-        kinds: For each reading, the index of its lag.
-    """
-
-    def __init__(self, order: Any, sensors: Any, clock: Array, size: int) -> None:
-        follows = np.flatnonzero(np.diff(sensors) == 0) + 1
-        self.previous, lags, self.present = np.arange(size), np.zeros(size), np.zeros(size, bool)
-        self.previous[order[follows]], self.present[order] = order[follows - 1], True
-        lags[order[follows]] = clock[follows] - clock[follows - 1]
-        self.lags = np.unique(lags)
-        self.kinds = np.searchsorted(self.lags, lags)
-        self.counts = np.bincount(self.kinds, self.present, len(self.lags))
-
-    @cached_property
-    def _pattern(self) -> tuple[Any, Any, Any]:
-        """The columns and row starts of the matrix, and each row's index in a table of entries."""
-        size = len(self.kinds)
-        columns = np.column_stack([np.arange(size), self.previous]).ravel().astype(np.int32)
-        starts = np.arange(0, 2 * size + 1, 2, dtype=np.int32)
-        return columns, starts, np.where(self.present, self.kinds, len(self.lags))
-
-    def matrix(self, own: Array, last: Array, weights: Array | None) -> Any:
-        """The sparse matrix with these entries for each lag, and its columns weighted."""
-        columns, starts, rows = self._pattern
-        table = np.vstack([np.column_stack([own, last]), np.zeros(2)])
-        entries = table.take(rows, axis=0).ravel()
-        entries = entries if weights is None else entries * weights[columns]
-        return sparse.csr_array((entries, columns, starts), shape=(len(rows), len(rows)))
-
-
-def _apply(matrix: Any, rows: Array) -> Array:
-    """A sparse matrix times each row. One at a time is fastest, as nothing is transposed."""
-    result = np.empty_like(rows)
-    for index in np.ndindex(rows.shape[:-1]):
-        result[index] = matrix @ rows[index]
-    return result
 
 
 class AR1(Markov):
