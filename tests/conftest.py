@@ -21,7 +21,14 @@ settings.register_profile(
 settings.load_profile("seeded")
 
 
+def pytest_xdist_auto_num_workers(config):
+    """Two processes share the whole suite. Chosen tests, and those under MPI, run in place."""
+    is_whole = config.args_source != config.ArgsSource.ARGS
+    return 2 if is_whole and MPI.COMM_WORLD.size == 1 else 0
+
+
 def pytest_collection_modifyitems(config, items):
+    items.sort(key=lambda item: item.path.name == "test_two_ranks.py")
     if MPI.COMM_WORLD.size > 1:
         items[:] = [item for item in items if not item.get_closest_marker("serial")]
 

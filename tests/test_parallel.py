@@ -1,7 +1,7 @@
-"""Jobs of their own: long runs, failures and the whole suite on two ranks."""
+"""Jobs of their own: long runs and failures."""
 
 import pytest
-from support import LINE, launch, script
+from support import LINE, script
 
 pytestmark = pytest.mark.serial
 
@@ -48,9 +48,3 @@ np.testing.assert_allclose(evaluate(MPI.COMM_WORLD), evaluate(MPI.COMM_SELF), rt
 """
     job = script(LINE + code, 3)
     assert job.returncode == 0, job.stderr
-
-
-def test_the_suite_on_two_ranks():
-    job = launch(["-m", "pytest", "-q", "-x", "-p", "no:cacheprovider"], 2, timeout=900)
-    assert job.returncode == 0, job.stdout + job.stderr
-    assert job.stdout.count(" passed") == 2
