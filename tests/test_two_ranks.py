@@ -1,4 +1,4 @@
-"""The whole suite again, on two ranks. It comes last, when the other tests leave both cores free."""
+"""The whole suite again, on two ranks. It comes last, when both cores are free."""
 
 import pytest
 from support import launch
