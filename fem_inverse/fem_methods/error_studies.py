@@ -51,17 +51,9 @@ def error_study(
         checkpoint: A folder in which finished samples are kept, for the same call to resume from.
         on, **options: As for `choose_weight`. "a_priori" takes the norm of the truth.
     """
-    return Resampler(problem, truth, exact_data, on, weight is not None, error_norms).study(
-        samples,
-        weight=weight,
-        sigma=sigma,
-        noise=noise,
-        seed=seed,
-        ensemble=ensemble,
-        progress=progress,
-        checkpoint=checkpoint,
-        **options,
-    )
+    sampler = Resampler(problem, truth, exact_data, on, weight is not None, error_norms)
+    options |= {"ensemble": ensemble, "progress": progress, "checkpoint": checkpoint}
+    return sampler.study(samples, weight=weight, sigma=sigma, noise=noise, seed=seed, **options)
 
 
 def error_sweep(
@@ -105,9 +97,8 @@ def error_sweep(
             built = problem(value) if callable(problem) else problem
             sampler = Resampler(built, truth, exact_data, on, weighed, error_norms)
         folder = None if checkpoint is None else Path(checkpoint, str(number))
-        study = sampler.study(
-            samples, checkpoint=folder, **options | ({name: value} if own else {})
-        )
+        swept = {name: value} if own else {}
+        study = sampler.study(samples, checkpoint=folder, **options | swept)
         forward = {"forward": study.forward} if exact_data else {}
         check_names(theory or {}, [*study.errors.columns, *forward])
         tables.append(study.table)

@@ -245,7 +245,8 @@ def stochastic_galerkin(
     the boundary and initial values and the readings in any smooth way. The arguments are those of
     `polynomial_chaos`; `checkpoint` keeps the solve of each degree, and the runs of the test.
     """
-    options = {"checkpoint": checkpoint, "progress": progress}
-    with surrogate_run("stochastic_galerkin", problem, experiment, None, **options) as run:
+    with surrogate_run(
+        "stochastic_galerkin", problem, experiment, None, checkpoint, progress
+    ) as run:
         settings = (degree, (tolerance, noise_tolerance), tests, outside, experiment, seed)
         return GalerkinSurrogate.build(run, problem, over, *settings)

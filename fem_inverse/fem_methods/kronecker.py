@@ -24,13 +24,16 @@ RESTART = 40
 """GMRES keeps this many vectors. With the preconditioner, most solves end before a restart."""
 TOLERANCE = 1e-11
 """The relative residual of GMRES, which is below the error of a surrogate of any useful degree."""
+ROUNDING = 1e-14
+"""An entry or an eigenvalue of G below this share of the largest is only rounding error."""
+
 KroneckerSum = list[tuple[Any, Matrix]]
 """Pairs of a small G, which couples the rows, and a finite element matrix K."""
 
 
 def compact(G: Array) -> Any:
     """A sparse G where most entries are mere rounding, as they are for affine coefficients."""
-    kept = np.abs(G) > 1e-14 * np.abs(G).max()
+    kept = np.abs(G) > ROUNDING * np.abs(G).max()
     return csr_array(G * kept) if len(G) > 50 and kept.mean() < 0.05 else G
 
 
@@ -101,11 +104,10 @@ class KroneckerSystem:
         mean = Matrix.sum([(G[0, 0], K) for G, K in terms])
         self.mean = solver.solver.factorize(None, lambda: mean)
         shares = allsum(solver.halo.comm, [K.data @ mean.data for _, K in terms])
-        nearest = np.zeros(terms[0][0].shape)
-        for share, (G, _) in zip(shares, terms, strict=True):
-            nearest = nearest + share * G
+        parts = (share * G for share, (G, _) in zip(shares, terms, strict=True))
+        nearest = sum(parts, np.zeros(terms[0][0].shape))
         sizes = np.linalg.eigvalsh(nearest)
-        if not sizes[0] > 1e-14 * sizes[-1]:
+        if not sizes[0] > ROUNDING * sizes[-1]:
             raise SolveError(
                 "The operator vanishes, changes its sign or varies too widely within the range. "
                 "Narrow the range, or keep coefficients positive with log=True."

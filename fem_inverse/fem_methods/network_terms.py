@@ -17,6 +17,7 @@ ACTIVATIONS: dict[str, Callable[[Expr], Expr]] = {
     "tanh": ufl.tanh,
     "logistic": lambda z: (1 + ufl.tanh(z / 2)) / 2,  # which cannot overflow
     "arctan": ufl.atan,
+    # Beyond 37, the softplus equals z to the last digit, and the exponential could overflow.
     "softplus": lambda z: ufl.conditional(z > 37, z, ufl.ln(1 + ufl.exp(z))),
     "relu": lambda z: ufl.max_value(z, 0),
 }
@@ -49,12 +50,8 @@ def network_term(network: Network, *inputs: Any, weights: Expr | None = None) ->
     numbers = network.with_parameters(np.arange(len(network.parameters)))
     for layer, (matrix, bias) in enumerate(zip(numbers.weights, numbers.biases, strict=True)):
         values = [ACTIVATIONS[network.activation](z) for z in values] if layer else values
-        values = [
-            _sum(
-                [weights[int(b)], *(weights[int(w)] * a for w, a in zip(row, values, strict=True))]
-            )
-            for row, b in zip(matrix, bias, strict=True)
-        ]
+        terms = [[weights[int(w)] * a for w, a in zip(row, values, strict=True)] for row in matrix]
+        values = [_sum([weights[int(b)], *row]) for row, b in zip(terms, bias, strict=True)]
     return values[0] if len(values) == 1 else ufl.as_vector(values)
 
 
@@ -99,9 +96,8 @@ def nonlinearity_samples(
         forms = [compile_form(integrand * ufl.dx, domain.comm) for integrand in integrands]
         volume, *moments = (halo.collect(fem.assemble_vector(form).array) for form in forms)
         x = hats.tabulate_dof_coordinates()[: halo.owned, : domain.geometry.dim * coordinates]
-        table = np.column_stack(
-            [workspace.numbering(hats).labels, x, *(moment / volume for moment in moments)]
-        )
+        means = [moment / volume for moment in moments]
+        table = np.column_stack([workspace.numbering(hats).labels, x, *means])
         table = np.concatenate(domain.comm.allgather(table[halo.collect(outer) == 0]))
         tables.append(table[np.argsort(table[:, 0]), 1:])
     if not tables:

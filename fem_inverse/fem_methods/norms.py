@@ -12,7 +12,8 @@ from fem_inverse.fem.forms.elements import unroll
 from fem_inverse.fem.forms.workspace import Workspace
 from fem_inverse.fem.priors.penalties import H1, L2
 from fem_inverse.problem.problem import Problem
-from fem_inverse.spaces import Action, Array, allsum
+from fem_inverse.problem.unknowns import entry_labels
+from fem_inverse.spaces import Action, Array
 
 
 def error_norms(problem: Problem, truth: Array) -> Callable[[Array], dict[str, Array]]:
@@ -27,11 +28,10 @@ def error_norms(problem: Problem, truth: Array) -> Callable[[Array], dict[str, A
         columns: dict[str, Array] = {}
         for name, errors in space.split(problem.natural.values(x) - true).items():
             if name not in grams:
-                indices = np.ndindex(np.shape(problem.parameters[name].wrap(errors[0], name)))
-                labels = [f"{name}{list(index)}" if index else name for index in indices]
+                labels = entry_labels({name: problem.parameters[name]})
                 columns |= zip(labels, errors.T, strict=True)
             for norm, gram in grams.get(name, {}).items():
-                squares = allsum(space.comm, np.einsum("ij,ij->i", errors, gram(errors)))
+                squares = space.part(name).pair_rows(errors, gram(errors))
                 columns[norm if len(grams) == 1 else f"{name} {norm}"] = np.sqrt(squares.clip(0))
         return columns
 

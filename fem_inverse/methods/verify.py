@@ -10,7 +10,7 @@ from fem_inverse.errors import SolveError
 from fem_inverse.maps import Map
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results.plot import Panel
-from fem_inverse.results.result import Result
+from fem_inverse.results.result import Result, data_frame
 from fem_inverse.runtime.arguments import real_array
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.records import Fields, record
@@ -75,16 +75,12 @@ class Check(Result):
         return self.converged
 
     def to_frame(self) -> Any:
-        import pandas as pd
-
-        return pd.DataFrame(
-            self.remainders.T, pd.Index(self.steps, name="step"), ["gradient", "Hessian"]
-        )
+        table = data_frame(self.remainders.T, self.steps, ["gradient", "Hessian"])
+        return table.rename_axis("step")
 
     def panels(self) -> list[Panel]:
-        return [
-            lambda axes: self.to_frame().plot(ax=axes, loglog=True, marker="o", ylabel="remainder")
-        ]
+        table = self.to_frame()
+        return [lambda axes: table.plot(ax=axes, loglog=True, marker="o", ylabel="remainder")]
 
     def lines(self) -> list[str]:
         orders = (self.gradient_order, self.hessian_order)
@@ -153,15 +149,12 @@ def _taylor_test(
             linear = change(h) - h * slope
             rounding = VALUE_ACCURACY * (size + abs(h * slope) + h * h * abs(curvature))
             rows.append([h, abs(linear), abs(linear - h * h * curvature / 2), rounding])
-        if len(rows) >= FEWEST_STEPS and (
-            len(rows) == MOST_STEPS or rows[-1][2] < ROUNDING_MARGIN * rows[-1][3]
-        ):
+        at_rounding = len(rows) >= FEWEST_STEPS and rows[-1][2] < ROUNDING_MARGIN * rows[-1][3]
+        if at_rounding or len(rows) == MOST_STEPS:
             steps, first, second, floor = np.array(rows).T
-            orders = {
-                "gradient_order": _order(first, floor),
-                "hessian_order": _order(second, floor),
-            }
-            return {"steps": steps, "remainders": np.array([first, second]), **orders}
+            found: Fields = {"steps": steps, "remainders": np.array([first, second])}
+            found["gradient_order"] = _order(first, floor)
+            return found | {"hessian_order": _order(second, floor)}
     raise SolveError("The model cannot be solved near this point. Check at another.")
 
 

@@ -9,7 +9,7 @@ from mpi4py import MPI
 
 from fem_inverse.errors import SolveError
 from fem_inverse.maps import Map
-from fem_inverse.optimize.active_set import free_gradient, held
+from fem_inverse.optimize.active_set import free_gradient
 from fem_inverse.optimize.all_at_once import AllAtOnce, KKTPoint
 from fem_inverse.problem.objective import Point
 from fem_inverse.problem.observations import WholeField
@@ -18,7 +18,12 @@ from fem_inverse.runtime.records import stored
 from fem_inverse.spaces import Array, allsum
 
 ROUNDING = 1e-9
-"""A solution this near to a kink, relative to the switching functions, is on it."""
+"""The relative accuracy of a solve. A state this near to a kink is on it, and an iteration whose
+changes are this small has settled."""
+
+PROBE_STEP = 1e-7
+"""A probe finds the side of each kink to which a change leads. It moves by this share of the
+values: far above rounding, and too little to reach a kink that the point is not on."""
 
 
 class Slope(NamedTuple):
@@ -101,12 +106,8 @@ class Kinked:
 
     def _towards(self, change: Array, h: Array, band: float) -> KKTPoint:
         """The point with the slopes on that side of each kink to which these changes lead."""
-        sizes = [
-            (self._largest(a), self._largest(b)) for a, b in ((self.state, change), (self.x, h))
-        ]
-        # The probe moves by 1e-7 of the values: far above rounding, and too little to reach a kink
-        # that the point is not on.
-        t = 1e-7 * min(((size or 1.0) / reach for size, reach in sizes if reach), default=1.0)
+        sizes = [map(self._largest, pair) for pair in ((self.state, change), (self.x, h))]
+        t = PROBE_STEP * min(((size or 1.0) / reach for size, reach in sizes if reach), default=1.0)
         return self.selection(self.state + t * change, self.x + t * h, band, None)
 
     def follow(self, h: Array, band: float) -> tuple[KKTPoint, Array]:
@@ -118,7 +119,7 @@ class Kinked:
         for _ in range(50):
             point, before = self._towards(change, h, band), change
             change = point.state_step(h)
-            if self._largest(change - before) <= 1e-9 * self._largest(change):
+            if self._largest(change - before) <= ROUNDING * self._largest(change):
                 return point, change
         raise SolveError(
             "The directional derivative was not found: the sides of the kinks do not settle. The "
@@ -127,7 +128,7 @@ class Kinked:
 
     def descent(self, point: Point) -> Array:
         """The feasible direction of steepest descent for a point's gradient."""
-        return -self.space.riesz(~held(self.space, self.x, point.gradient) * point.gradient)
+        return -self.space.riesz(free_gradient(point))
 
     def steepest(self, starts: list[KKTPoint], band: float) -> float:
         """The least slope of the cost that a search from these gradients finds."""
@@ -151,10 +152,8 @@ class Kinked:
             gain = side * (self.kinks.reaction(clarke.multipliers) - load)
             wrong += float(allsum(comm, np.sum(np.minimum(gain, 0) ** 2)))
         sign = wrong and float(np.sqrt(wrong / max(float(allsum(comm, load @ load)), wrong)))
-        B, C = (
-            abs(self.steepest(starts, band)) / scale,
-            self.space.dual_norm(free_gradient(clarke)) / scale,
-        )
+        B = abs(self.steepest(starts, band)) / scale
+        C = self.space.dual_norm(free_gradient(clarke)) / scale
         inside = (self.space.lower < self.x) & (self.x < self.space.upper)
         active = self.space.split(np.where(inside, 0.0, 1.0))
         measures = self.kinks.measure(band), *self.kinks.overlap(band, active)

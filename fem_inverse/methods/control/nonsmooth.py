@@ -61,7 +61,10 @@ class NonsmoothSearch(Search):
         probe: The state and the unknowns of the last such solution.
         width: How widely the kinks were rounded for it.
         narrow_enough: Whether all kinks were rounded then, and by no more than the tolerance.
+        measures: The distances from stationarity for that probe, once they have been computed.
     """
+
+    measures: Stationarity | None = None
 
     def __init__(self, problem: Problem, tolerance: float) -> None:
         self.objective, self.kinked = problem.with_duals(), Kinked(problem)
@@ -85,12 +88,9 @@ class NonsmoothSearch(Search):
         return WIDEST / 10 ** max(self.memory.narrowings - 1, 0)
 
     def stationarity(self) -> Stationarity:
-        self.measures = self.measures or self.kinked.stationarity(
-            self.probe, self.width, self.memory.slope_scale
-        )
+        scale = self.memory.slope_scale
+        self.measures = self.measures or self.kinked.stationarity(self.probe, self.width, scale)
         return self.measures
-
-    measures: Stationarity | None = None
 
     def examine(self, point: Point) -> Distance:
         # The measures are relative slopes. The stopping rule compares them with the tolerance.
@@ -151,10 +151,7 @@ def nonsmooth_descent(
     with Run("nonsmooth_descent", problem, settings, checkpoint, progress) as run:
         search = NonsmoothSearch(problem, tolerance)
         descent = iterate(search, x, stopping, run=run)
-        found = {
-            "stationarity": search.stationarity(),
-            "checked": f"it is B- and C-stationary to {tolerance:.0e}",
-        }
-        result = NonsmoothControl.of(problem, descent, run.counts, **found)
+        measures, checked = search.stationarity(), f"it is B- and C-stationary to {tolerance:.0e}"
+        result = NonsmoothControl.of(problem, descent, run.counts, stationarity=measures)
         doubts = tuple(doubt for doubt in result.doubts if doubt.kind != "kink")
-        return run.finish(replace(result, doubts=doubts))
+        return run.finish(replace(result, doubts=doubts, checked=checked))

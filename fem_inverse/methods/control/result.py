@@ -27,12 +27,10 @@ class Control(Fit):
 
     @classmethod
     def of(cls, problem: Problem, descent: Descent, counts: Counts, **more: Any) -> Self:
-        space, shares = problem.space, {}
+        space, sides, shares = problem.space, _sides(problem.space, descent.point.x), {}
         for name in space.blocks:
             own = space.ones([name]) * space.weights
-            lower, upper, whole = space.pair(
-                np.array([*_sides(space, descent.point.x), own > 0], float), own
-            )
+            lower, upper, whole = space.pair(np.array([*sides, own > 0], float), own)
             shares[name] = (float(lower / whole), float(upper / whole))
         return super().of(problem, descent, counts, active_shares=shares, **more)
 
@@ -91,8 +89,7 @@ class OptimalControl(Control):
         """
         space = self.problem.space
         density = space.split(space.riesz(-self.problem.at(self.x).gradient))[name]
-        scalar = space.blocks[name].distributed is None
-        density = density * (space.blocks[name].weights if scalar else 1.0)
+        density = density * (space.blocks[name].weights if name in space.scalars else 1.0)
         return self.problem.parameters[name].wrap(abs(self._signs[name]) * density, "multiplier")
 
     def lines(self) -> list[str]:

@@ -37,8 +37,11 @@ from .sqp import SQPSearch
 
 PATIENCE = 5
 """After so many steps without a new least residual, the iteration is taken to be lost."""
+SAFE_TOLERANCE = 1e-8
+"""The steps of SQP that rescue a lost iteration end early only at its own default tolerance."""
+
 MAX_RISE = 1e6
-"""So it is at once if a step raises the cost by this many times what the first one could gain."""
+"""A Newton step is dropped if it raises the cost by this many times the first step's gain."""
 
 
 class SemismoothSearch(AllAtOnceSearch):
@@ -97,7 +100,9 @@ class SemismoothSearch(AllAtOnceSearch):
         # Each time takes twice as many safe steps, so that at worst the method becomes SQP.
         self.safe_steps *= 2
         if (solved := self.cheapest(self.anchor, self.best, point.x)) is not None:
-            safe = iterate(SQPSearch(self.objective), solved, Stopping(1e-8, self.safe_steps // 2))
+            safe = iterate(
+                SQPSearch(self.objective), solved, Stopping(SAFE_TOLERANCE, self.safe_steps // 2)
+            )
             if len(safe.history) > 1:
                 return Outcome(self.start(safe.point.x), safe.history[-1].fraction)
         return Outcome(distance=self.left)

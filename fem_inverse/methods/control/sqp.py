@@ -14,6 +14,7 @@ from fem_inverse.optimize.time_grids import on_checked_grids
 from fem_inverse.problem.objective import Objective, Point
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results.run import Folder, Run
+from fem_inverse.runtime.arguments import check_choice
 from fem_inverse.spaces import Array
 
 from .result import OptimalControl
@@ -73,8 +74,7 @@ def sqp(
         tolerance: For the relative KKT residual.
         checkpoint: A folder to keep the progress in. The same call then resumes from it.
     """
-    if hessian not in ("exact", "gauss_newton"):
-        raise ValueError(f'hessian is "exact" or "gauss_newton", not {hessian!r}.')
+    check_choice("Hessian", hessian, ("exact", "gauss_newton"))
     x, stopping = first_vector(problem, start), Stopping(tolerance, max_iterations)
     settings = {"the Hessian": hessian, "the tolerance": tolerance, "the start": problem.digest(x)}
     with Run("sqp", problem, settings, checkpoint, progress) as run:

@@ -8,6 +8,7 @@ import numpy as np
 from numpy.typing import ArrayLike
 from scipy.special import expit
 
+from fem_inverse.runtime.arguments import check_choice
 from fem_inverse.runtime.records import stored
 from fem_inverse.spaces import Array, Seed
 
@@ -23,12 +24,6 @@ ACTIVATIONS: dict[str, tuple[Callable, Callable, Callable]] = {
     ),
     "relu": (lambda z: np.maximum(z, 0), lambda z, a: 1.0 * (z > 0), lambda z, a: 0 * z),
 }
-
-
-def activation_of(name: str) -> tuple[Callable, Callable, Callable]:
-    if name not in ACTIVATIONS:
-        raise ValueError(f"There is no activation {name!r}. Choose from {list(ACTIVATIONS)}.")
-    return ACTIVATIONS[name]
 
 
 @stored("Network")
@@ -52,7 +47,7 @@ class Network:
     error: float | None = None
 
     def __post_init__(self) -> None:
-        activation_of(self.activation)
+        check_choice("activation", self.activation, ACTIVATIONS)
         weights = [np.array(matrix, dtype=float) for matrix in self.weights]
         biases = [np.array(vector, dtype=float).ravel() for vector in self.biases]
         outputs = [len(vector) for vector in biases]

@@ -10,7 +10,7 @@ from numpy.typing import ArrayLike
 from fem_inverse.runtime.memory import check_memory
 from fem_inverse.spaces import Array
 
-from .network import Network, activation_of
+from .network import ACTIVATIONS, Network
 
 RIDGE = 1e-14
 """Keeps the last layer from large weights that cancel, which would put noise into a PDE."""
@@ -43,7 +43,7 @@ def train_network(
     """
     from scipy.optimize import minimize
 
-    slope, widths = activation_of(activation)[1], np.ravel(hidden).tolist()
+    widths = np.ravel(hidden).tolist()
     (x, x_mean, x_std), (y, y_mean, y_std) = _standardized(inputs), _standardized(outputs)
     if len(x) != len(y):
         raise ValueError(f"There are {len(x)} inputs but {len(y)} outputs. Give one row for each.")
@@ -70,12 +70,11 @@ def train_network(
     def loss(theta: Array) -> tuple[float, Array]:
         network, layers, errors = complete(theta)
         value = np.mean(errors**2) + (RIDGE + decay) * np.sum(network.weights[-1] ** 2)
-        value += (
-            decay * theta @ theta + np.finfo(float).eps ** 2
-        )  # an exact fit has a logarithm too
+        # The tiny constant keeps the logarithm finite for an exact fit.
+        value += decay * theta @ theta + np.finfo(float).eps ** 2
         back, parts = 2 * errors / y.size, [np.zeros(0)]
         for number in range(len(layers) - 1, 0, -1):
-            back = (back @ network.weights[number]) * slope(*layers[number])
+            back = (back @ network.weights[number]) * ACTIVATIONS[activation][1](*layers[number])
             parts = [(back.T @ layers[number - 1][1]).ravel(), back.sum(axis=0), *parts]
         # The logarithm keeps the optimiser's tests meaningful as the error falls by many orders.
         return np.log(value), (np.concatenate(parts) + 2 * decay * theta) / value

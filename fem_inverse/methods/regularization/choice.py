@@ -10,6 +10,7 @@ from numpy.typing import ArrayLike
 
 from fem_inverse.optimize.time_grids import with_checked_steps
 from fem_inverse.problem.problem import Problem
+from fem_inverse.results.result import data_frame
 from fem_inverse.results.run import Folder, Run
 from fem_inverse.runtime.counters import count
 from fem_inverse.runtime.doubts import Doubt
@@ -103,8 +104,6 @@ def _choose(
     problem: Problem, rule: Rule, on: On, progress: bool, checkpoint: Folder
 ) -> tuple[WeightChoice, Run]:
     """The choice on one mesh, and the run that has yet to warn of its doubts."""
-    import pandas as pd
-
     held, settings = weighable(problem), asdict(rule) | {"on": on}
     rule = replace(rule, estimated=held is not problem and rule.sigma is None)
     with Run("choose_weight", held, settings, checkpoint, progress) as run:
@@ -117,7 +116,7 @@ def _choose(
         doubts = [] if met else [Doubt("no_weight", reason, rule.name)]
         doubts += [failed_fit(weight)] if met and not fit.converged else []
         chosen = rule.name, family.names, weight, factor, x, fit.residual, fit.norm
-        path = pd.DataFrame(search.path).drop_duplicates(ignore_index=True)
+        path = data_frame(search.path).drop_duplicates(ignore_index=True)
         verdict: Any = {"doubts": (*doubts, *problem.doubts_at(x)), "checked": reason}
         return WeightChoice(problem, *chosen, path, run.counts, **verdict), run
 
@@ -135,8 +134,6 @@ def sweep_weights(
 
     A sweep that resumes from a `checkpoint` may have other weights: it finds the old ones there.
     """
-    import pandas as pd
-
     wanted, held = np.array(weights, dtype=float).ravel(), weighable(problem)
     if not (len(wanted) and ((wanted > 0) & np.isfinite(wanted)).all()):
         raise ValueError(f"weights must be positive numbers, not {weights!r}.")
@@ -146,7 +143,7 @@ def sweep_weights(
             family.solve(weight)
         run.save("state", family.progress, force=True)
         x, factors = zip(*(_with_noise_levels(problem, family, w) for w in wanted), strict=True)
-        table = pd.DataFrame(map(family.solve, wanted)).drop(columns=["rest", "vector"])
+        table = data_frame(map(family.solve, wanted)).drop(columns=["rest", "vector"])
         table.insert(1, "factor", factors)
         doubts = [*map(failed_fit, wanted[~table["converged"]])]
         doubts += [doubt for row in x for doubt in problem.doubts_at(row)]

@@ -8,7 +8,7 @@ from fem_inverse.optimize.fit import Fit
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import Named
 from fem_inverse.results import plot
-from fem_inverse.results.result import Result, data_frame
+from fem_inverse.results.result import PointEstimate, Result, data_frame
 from fem_inverse.runtime.counters import Counts
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.records import Fields, record
@@ -23,7 +23,7 @@ def failed_fit(weight: float) -> Doubt:
 
 
 @record("WeightChoice")
-class WeightChoice(Result):
+class WeightChoice(PointEstimate, Result):
     """The result of `choose_weight`. Printing is not collective; all else is.
 
     Attributes:
@@ -54,14 +54,6 @@ class WeightChoice(Result):
         history = [Iterate(point.value, problem.space.dual_norm(point.gradient), 0.0)]
         return Fit.of(problem, Descent(point, history, self.doubts, self.checked), self.counts)
 
-    @cached_property
-    def values(self) -> Named:
-        """The estimates by name: numbers, arrays and DOLFINx Functions."""
-        return self.problem.unpack(self.x)
-
-    def __getitem__(self, name: str) -> Any:
-        return self.values[name]
-
     def lines(self) -> list[str]:
         unmet = any(doubt.kind == "no_weight" for doubt in self.doubts)
         outcome = "NO WEIGHT FOUND, stopped at" if unmet else "weight"
@@ -79,7 +71,7 @@ class WeightChoice(Result):
 
     def panels(self) -> list[plot.Panel]:
         """The fields, the search and the L-curve."""
-        panels = plot.field_panels(self.problem, {"{}": self.problem.natural.at(self.x).value})
+        panels = self._field_panels()
         if self.rule != "self_consistent" and len(self.path):
             panels += [self._search, partial(_l_curve, table=self.path, mark=self)]
         elif len(self.path) or not panels:

@@ -9,8 +9,10 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import scipy
 
 from fem_inverse.errors import SolveError
+from fem_inverse.runtime.arguments import check_choice, check_positive
 from fem_inverse.spaces import Array
 
 from .tikhonov import Tikhonov, WeightedFit
@@ -59,11 +61,9 @@ class Rule:
     estimated: bool = False
 
     def __post_init__(self) -> None:
-        if self.name not in RULES:
-            raise ValueError(f"There is no rule {self.name!r}. Choose one of {RULES}.")
-        for option in ("start", "sigma", "norm", "decay", "safety"):
-            if (value := getattr(self, option)) is not None and not 0 < value < np.inf:
-                raise ValueError(f"{option} must be a positive number, not {value}.")
+        check_choice("rule", self.name, RULES)
+        check_positive(start=self.start, sigma=self.sigma, norm=self.norm)
+        check_positive(decay=self.decay, safety=self.safety)
         if self.bounds is not None and not 0 < self.bounds[0] < self.bounds[1] < np.inf:
             raise ValueError(f"bounds must be two positive weights, rising, not {self.bounds}.")
         if self.name == "a_priori" and self.norm is None:
@@ -155,9 +155,8 @@ class WeightSearch:
         """The balance of bias and variance for a known noise level and norm."""
         weight = self._balance(self.sigma, self.rule.norm or 0.0)
         if self.rule.bounds and not self.bounds[0] <= weight <= self.bounds[1]:
-            raise self._end(
-                np.clip(weight, *self.bounds), f"the rule gives {weight:.3g}, but stops"
-            )
+            nearest = np.clip(weight, *self.bounds)
+            raise self._end(nearest, f"the rule gives {weight:.3g}, but stops")
         return weight, "it balances the bounds on bias and variance"
 
     def self_consistent(self) -> tuple[float, str]:
@@ -189,14 +188,12 @@ class WeightSearch:
         Args:
             failure: Gives the words for an `excess` that stays above zero (True) or below.
         """
-        from scipy.optimize import brentq
-
         ends = np.log(self.bounds)
         t = np.clip(np.log(self.rule.start or self.family.scales[1] / 100), *ends)
         above = excess(t) > 0
         while (further := np.clip(t + np.log(0.1 if above else 10), *ends)) != t:
             if (excess(further) > 0) != above:
-                return float(np.exp(brentq(excess, t, further, xtol=TOLERANCE)))
+                return float(np.exp(scipy.optimize.brentq(excess, t, further, xtol=TOLERANCE)))
             t = further
         raise self._end(np.exp(t), failure(above))
 
@@ -297,8 +294,6 @@ class WeightSearch:
 
     def _least(self, score: Score, past: Past, what: str) -> float:
         """The weight of the least score: scan a grid, then refine between two of its points."""
-        from scipy.optimize import minimize_scalar
-
         low, high = self.bounds
         grid = np.geomspace(high, low, max(5, 1 + round(WEIGHTS_PER_DECADE * np.log10(high / low))))
         scores = self._scan(grid, score, past)
@@ -307,7 +302,8 @@ class WeightSearch:
         if np.isinf(scores[around]).any():
             raise NoWeight(grid[best], f"{what} where the fit interpolates the data")
         ends, options = np.log(grid[around[::-1]]), {"xatol": 10 * TOLERANCE}
-        found = minimize_scalar(lambda t: score(float(np.exp(t))), bounds=ends, options=options)
+        of_logarithm = lambda t: score(float(np.exp(t)))
+        found = scipy.optimize.minimize_scalar(of_logarithm, bounds=ends, options=options)
         # On a plateau rounding makes minima, so a true one must lie below its neighbours by more.
         if found.fun < min(scores[around]) - PLATEAU * abs(found.fun):
             return float(np.exp(found.x))

@@ -90,6 +90,7 @@ class Tikhonov:
             the readings are weighted by 1/σ², and `sigma²` is the harmonic mean.
         values: The measured values, with zero in the place of a missing one.
         whitening: Turns a change of the readings into units of the noise, as that is at the start.
+        rank: An upper bound on the rank of the Jacobian.
         on_step: Called after each step of any fit, to save progress or to answer SIGTERM.
     """
 
@@ -115,7 +116,7 @@ class Tikhonov:
         self.count = sum(n.count for n in noise.values())
         self.sigma = float(np.sqrt(self.count / total))
         self.penalty = Penalties(problem.space, {name: problem.prior[name] for name in names})
-        self.rank = min(problem.space.dimension, self.readings.dimension)  # at most
+        self.rank = min(problem.space.dimension, self.readings.dimension)
         self.fits: dict[float, WeightedFit] = {}
         self.traces: dict[float, float] = {}
         self.on_step: Callable[[], None] = lambda: None
@@ -224,9 +225,8 @@ class Tikhonov:
         nearest = min(known, key=lambda fit: abs(np.log(fit.weight / weight)), default=None)
         problem = self.weighted(weight)
         start = problem.initial if nearest is None else nearest.vector()
-        descent = descend(
-            problem, start, tolerance=FIT_TOLERANCE, callback=lambda *_: self.on_step()
-        )
+        report = lambda *_: self.on_step()
+        descent = descend(problem, start, tolerance=FIT_TOLERANCE, callback=report)
         x, predicted = descent.point.x, problem.predictions(descent.point)
         chi2 = sum(noise.chi2(predicted[name]) for name, noise in problem.noise_at(x).items())
         others = {name: prior for name, prior in problem.prior.items() if name not in self.names}

@@ -31,6 +31,10 @@ from .smoothing import Statistic
 
 CLIMBS = 4
 """The worst case is sought from so many of the worst scenarios, as the cost may have many peaks."""
+CLIMB_LIMITS = 1e-4, 50
+"""The tolerance and the most steps of each such search. The cost is level at a peak, so a rough
+position gives its height to far more digits."""
+
 WORSE_BY = 1e-3
 """A peak is a new worst case if it tops the others by this share of the costs' spread, which is
 the width over which their maximum is rounded off at last."""
@@ -74,7 +78,7 @@ class ScenarioMinimum:
 
 
 def scenario_minimum(fixed: Problem, start: Array, **options: Any) -> ScenarioMinimum:
-    """Fit the controls in one scenario. Collective."""
+    """Fit the controls in one scenario. The `options` go to `descend`. Collective."""
     descent = descend(fixed, start, **options)
     return ScenarioMinimum(descent.point.x, descent.point.value, descent.converged)
 
@@ -143,15 +147,14 @@ def calibrate(
             minimizers = np.array([minimum.x for minimum in minima])
             doubts = missed_minima([minimum.converged for minimum in minima])
             if criterion.relative:
-                units = criteria.check_positive(np.array([minimum.cost for minimum in minima]))
+                units = criteria.check_least_costs(np.array([minimum.cost for minimum in minima]))
         costs, checked = ScenarioCosts(split, sample, groups), "the mode of their fits"
         own: tuple[Doubt, ...] = ()
         if criterion.modal and minimizers is not None:
             x = mode(minimizers, nominal.space)
         elif criterion.extreme < 0:
-            with new_run(
-                shared(problem), checkpoint=checkpoint and Path(checkpoint, "all")
-            ) as joint:
+            folder = checkpoint and Path(checkpoint, "all")
+            with new_run(shared(problem), checkpoint=folder) as joint:
                 x, costs, own, checked = _fit_jointly(costs, x, partial(minimize, run=joint))
         else:
             exchange = criterion.extreme > 0 and not isinstance(scenarios, Mapping)
@@ -232,7 +235,7 @@ def _climb(split: Conditions, x: Array, scenario: Array) -> tuple[Array, float]:
     """The nearest peak of the cost in the box of conditions, and its height."""
     held = split.problem.fix(**split.nominal.entries(x))
     objective = Objective(split.confine(held.likelihood, -1.0))
-    top = descend(objective, held.pack(split.space.split(scenario)), "lbfgs", 1e-4, 50).point
+    top = descend(objective, held.pack(split.space.split(scenario)), "lbfgs", *CLIMB_LIMITS).point
     return split.space.join(held.entries(top.x)), split.nominal.penalty.at(x).value[0] - top.value
 
 
@@ -245,7 +248,7 @@ def _fit_jointly(costs: ScenarioCosts, x: Array, minimize: Minimizer) -> Optimum
     entries = problem.entries(descent.point.x)
     best = split.space.join({name: entries[name] for name in split.space.blocks})
     costs = ScenarioCosts(split, best[None], costs.ensemble)
-    return (split.controls(descent.point.x), costs, descent.doubts, descent.checked)
+    return split.controls(descent.point.x), costs, descent.doubts, descent.checked
 
 
 @with_checked_steps

@@ -8,7 +8,6 @@ from typing import Any
 import numpy as np
 
 from fem_inverse.ensemble import Ensemble
-from fem_inverse.errors import SolveError
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results import plot
 from fem_inverse.results.result import Result, data_frame
@@ -29,6 +28,9 @@ BATCHES = 8
 """The points of a design depend on each other, so this many whole designs are resampled instead."""
 FEWEST_BATCHES = 5
 """From fewer independent scenarios or designs, the bootstrap gives no standard error."""
+FIT_TOLERANCE = 1e-4
+"""For each scenario's least cost, whose relative error is then far below the sampling error."""
+
 USUAL = (kinds.Mean(), kinds.Variance(), kinds.ConditionalValueAtRisk(), kinds.WorstCase())
 
 
@@ -61,10 +63,8 @@ class Comparison(Result):
             plus = errors.map(lambda e: f" ± {e:.2g}" if np.isfinite(e) else "")
             return (values.map("{:.5g}".format) + plus).to_string()
 
-        parts = [
-            f"comparison on {self.costs.shape[1]} fresh scenarios",
-            table(self.values, self.errors),
-        ]
+        headline = f"comparison on {self.costs.shape[1]} fresh scenarios"
+        parts = [headline, table(self.values, self.errors)]
         if len(self.values) > 1:
             parts += [f"Less {self.values.index[0]}:", table(self.gaps[1:], self.gap_errors[1:])]
         return "\n".join(parts).splitlines()
@@ -137,17 +137,17 @@ def compare(
     def judge(scenario: Array) -> tuple[Array, float, bool]:
         """Each estimate's cost and, if it is needed, the least cost and whether that converged."""
         fixed = split.fix(scenario)
-        costs = np.array([_cost(fixed, x) for x in controls])
+        costs = fixed.cost.values(np.array(controls))[:, 0]
+        costs[~np.isfinite(costs)] = np.inf
         if not relative or np.isinf(costs).all():
             return costs, 1.0, True
-        least = scenario_minimum(fixed, controls[costs.argmin()], tolerance=1e-4)
+        least = scenario_minimum(fixed, controls[costs.argmin()], tolerance=FIT_TOLERANCE)
         return costs, least.cost, least.converged
 
     settings |= {"in": (sample.tolist(), relative)}
-    options: Any = {"checkpoint": checkpoint, "progress": progress, "ensemble": groups}
-    with Run("compare", problem, settings, total=len(sample), **options) as run:
+    with Run("compare", problem, settings, checkpoint, progress, groups, len(sample)) as run:
         rows, least, converged = map(np.array, zip(*run.map(judge, sample), strict=True))
-        costs, units = rows.T, kinds.check_positive(least)
+        costs, units = rows.T, kinds.check_least_costs(least)
         columns = {str(c): (c, costs / units if c.relative else costs) for c in criteria}
         if split.nominal.prior:
             penalties = np.array([split.nominal.penalty.at(x).value for x in controls])
@@ -176,9 +176,8 @@ def _bootstrap(
         parts = costs.reshape(len(names), batches, -1)
         with np.errstate(invalid="ignore"):
             value = criterion.value(costs)
-            again = np.array(
-                [criterion.value(parts[:, r].reshape(len(names), -1)) for r in resamples]
-            )
+            resampled = (parts[:, chosen].reshape(len(names), -1) for chosen in resamples)
+            again = np.array([criterion.value(sample) for sample in resampled])
             # The bootstrap does not work for extremes.
             again = again * (np.nan if criterion.extreme or batches < FEWEST_BATCHES else 1.0)
             found[title] = value, again.std(0), value - value[0], (again - again[:, :1]).std(0)
@@ -193,10 +192,3 @@ def _doubts(estimates: Mapping[str, Any], costs: Array) -> Iterator[Doubt]:
             yield from (replace(doubt, source=str(name)) for doubt in estimate.doubts)
         if failures:
             yield Doubt("failed_solves", f"the model FAILED in {failures} scenarios", str(name))
-
-
-def _cost(problem: Problem, x: Array) -> float:
-    try:
-        return problem.at(x).value
-    except SolveError:
-        return np.inf

@@ -7,11 +7,13 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
+import scipy
 
 from fem_inverse.maps import Linear, Map
 from fem_inverse.problem.problem import Problem
-from fem_inverse.problem.unknowns import check_names
+from fem_inverse.problem.unknowns import check_names, entry_labels
 from fem_inverse.results.result import Result
+from fem_inverse.runtime.arguments import check_choice
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Array, Seed, Space
 
@@ -19,25 +21,21 @@ Distributions = Mapping[str, Any]
 """A frozen SciPy distribution for each condition, on its natural scale."""
 TAIL = 1e-3
 """The probability that the box of conditions leaves out beyond an unbounded end."""
-DESIGNS = ("sobol", "lhs", "random")
 EXCHANGES = 10
 """How often a worse scenario may be found and added before the worst case counts as unsettled."""
 
 
 def unit_design(design: str, count: int, dimension: int, seed: Seed) -> Array:
     """Points in the unit cube: a scrambled Sobol sequence, a Latin hypercube, or independent."""
-    from scipy.stats import qmc
-
-    if design not in DESIGNS:
-        raise ValueError(f"There is no design {design!r}. Choose one of {DESIGNS}.")
+    check_choice("design", design, ("sobol", "lhs", "random"))
     if not isinstance(count, int | np.integer) or count < 2:
         raise ValueError(f"Give a whole number of at least 2 scenarios or runs, not {count!r}.")
     rng = np.random.default_rng(seed)
     if design == "sobol":
-        sequence = qmc.Sobol(dimension, bits=52, rng=rng)
+        sequence = scipy.stats.qmc.Sobol(dimension, bits=52, rng=rng)
         return sequence.random_base2(int(count - 1).bit_length())[:count]
     if design == "lhs":
-        return qmc.LatinHypercube(dimension, rng=rng).random(count)
+        return scipy.stats.qmc.LatinHypercube(dimension, rng=rng).random(count)
     return rng.random((count, dimension))
 
 
@@ -68,7 +66,7 @@ class Conditions:
             raise ValueError("Every unknown is a condition, so none is left to calibrate.")
         self.problem, self.distributions = problem, distributions
         self.space = problem.space.part(*distributions)
-        self.labels = labels(self.space)
+        self.labels = entry_labels({name: problem.parameters[name] for name in distributions})
         self.marginals = [m for n, d in distributions.items() for m in self._marginals(n, d)]
         self.mean = np.array([marginal.mean() for marginal in self.marginals])
         ends = np.array([marginal.support() for marginal in self.marginals])
@@ -117,7 +115,7 @@ class Conditions:
 
     @staticmethod
     def count(scenarios: Any) -> int:
-        """How many scenarios `draw` will give, or none if it will refuse."""
+        """How many scenarios `draw` will give. It is zero for an argument that `draw` refuses."""
         if isinstance(scenarios, Mapping):
             return max((len(np.atleast_1d(values)) for values in scenarios.values()), default=0)
         return int(scenarios) if isinstance(scenarios, int | np.integer) else 0
@@ -147,16 +145,14 @@ class Conditions:
 
     def join(self, controls: Array, scenario: Array | None = None) -> Array:
         """The whole problem's `x`, by default with mean conditions."""
+        space = self.problem.space
         x = self.problem.pack(self.space.split(self.mean if scenario is None else scenario))
-        for name, part in self.nominal.space.split(controls).items():
-            x[self.problem.space.slices[name]] = part
-        return x
+        return space.join(space.split(x) | self.nominal.space.split(controls))
 
     def controls(self, given: Any) -> Array:
         """The controls in a result, in values by name, or in the whole problem's `x`."""
-        fit: Any = given
         if isinstance(given, Result):
-            parts = fit.problem.space.split(fit.x)
+            parts = given.problem.space.split(given.x)  # type: ignore[attr-defined]
         else:
             parts = self.problem.space.split(self.problem.vector(given))
         check_names(self.nominal.parameters, parts)
@@ -182,15 +178,5 @@ class Conditions:
             low, high = np.log(ends) if self.problem.parameters[name].log else ends
             blocks[name] = replace(blocks[name], lower=low, upper=high, weights=(high - low) ** -2)
         signed = Linear(cost.codomain, cost.codomain, lambda y: sign * y, lambda w: sign * w)
-        return (
-            signed @ cost @ Linear(Space(cost.domain.comm, blocks), cost.domain, np.copy, np.copy)
-        )
-
-
-def labels(space: Space) -> list[str]:
-    """A name for each entry of a space of scalars."""
-    return [
-        name if block.size == 1 else f"{name}[{i}]"
-        for name, block in space.blocks.items()
-        for i in range(block.size)
-    ]
+        boxed = Space(cost.domain.comm, blocks)
+        return signed @ cost @ Linear(boxed, cost.domain, np.copy, np.copy)

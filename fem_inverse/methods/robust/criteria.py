@@ -13,6 +13,7 @@ import numpy as np
 from scipy.special import ndtr
 
 from fem_inverse.problem.problem import Problem
+from fem_inverse.runtime.arguments import check_between
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.records import Kind, stored
 from fem_inverse.spaces import Array
@@ -41,7 +42,7 @@ def expected_improvement(gain: Array, std: Array) -> Array:
     D. R. Jones, M. Schonlau and W. J. Welch, "Efficient global optimization of expensive black-box
     functions", Journal of Global Optimization 13 (1998), 455-492.
     """
-    z = gain / np.maximum(std, TINY)
+    z = gain / np.maximum(std, TINY)  # Beyond |z| = 40 the density is zero, and z² may overflow.
     return gain * ndtr(z) + std * np.exp(-(np.minimum(np.abs(z), 40) ** 2) / 2) / np.sqrt(2 * np.pi)
 
 
@@ -104,11 +105,6 @@ def _criterion(kind: Kind) -> Kind:
     """Make a criterion plain data, which compares by value and is stored under its name."""
     dataclass(frozen=True)(kind)
     return stored(kind.__name__)(kind)
-
-
-def _check(name: str, value: Any, low: float, high: float) -> None:
-    if not (isinstance(value, int | float | np.number) and low < value < high):
-        raise ValueError(f"{name} must lie between {low:g} and {high:g}, not {value!r}.")
 
 
 @_criterion
@@ -188,7 +184,7 @@ class MeanVariance(MomentSum):
     weight: float
 
     def __post_init__(self) -> None:
-        _check("weight", self.weight, 0, np.inf)
+        check_between("weight", self.weight, 0, np.inf)
 
     @property
     def weights(self) -> tuple[float, float]:
@@ -203,7 +199,7 @@ class ConditionalValueAtRisk(Criterion):
     stages = smoothing.STAGES
 
     def __post_init__(self) -> None:
-        _check("level", self.level, 0, 1)
+        check_between("level", self.level, 0, 1)
 
     def value(self, costs: Array) -> Array:
         tail = costs.shape[-1] * (1 - self.level)
@@ -229,7 +225,7 @@ class Probability(Criterion):
     needs_zero, stages = True, smoothing.STAGES
 
     def __post_init__(self) -> None:
-        _check("threshold", self.threshold, -np.inf, np.inf)
+        check_between("threshold", self.threshold, -np.inf, np.inf)
 
     def value(self, costs: Array) -> Array:
         return (costs <= self.threshold).mean(axis=-1)
@@ -272,9 +268,9 @@ class RelativeRegret(Criterion):
         if (self.alpha is None) == (self.level is None):
             raise ValueError("Give RelativeRegret either alpha= or level=.")
         if self.level is None:
-            _check("alpha", self.alpha, 1, np.inf)
+            check_between("alpha", self.alpha, 1, np.inf)
         else:
-            _check("level", self.level, 0, 1)
+            check_between("level", self.level, 0, 1)
 
     def __repr__(self) -> str:
         given = f"alpha={self.alpha}" if self.level is None else f"level={self.level}"
@@ -324,7 +320,8 @@ def check_criterion(criterion: Any, problem: Problem) -> None:
         )
 
 
-def check_positive(least: Array) -> Array:
+def check_least_costs(least: Array) -> Array:
+    """The least cost of each scenario, provided that relative regret can divide by it."""
     if not (least > 0).all():
         raise ValueError(
             f"Relative regret divides by each scenario's least cost, but one is {least.min():g}. "

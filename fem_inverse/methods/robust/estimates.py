@@ -8,14 +8,14 @@ import numpy as np
 
 from fem_inverse.optimize.fit import describe
 from fem_inverse.problem.problem import Problem
-from fem_inverse.problem.unknowns import Named
+from fem_inverse.problem.unknowns import Named, entry_labels
 from fem_inverse.results import plot
-from fem_inverse.results.result import Result, data_frame
+from fem_inverse.results.result import PointEstimate, Result, data_frame
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array, Space, Vector
 
-from .conditions import Conditions, labels
+from .conditions import Conditions
 from .criteria import Criterion
 
 MEAN_SHIFT_STEPS = 200
@@ -23,7 +23,7 @@ MEAN_SHIFT_STEPS = 200
 
 
 @record("RobustFit")
-class RobustFit(Result):
+class RobustFit(PointEstimate, Result):
     """The controls that are best by one criterion. Printing is not collective; all else is.
 
     Attributes:
@@ -72,23 +72,19 @@ class RobustFit(Result):
         unpacked = self.problem.unpack(self.x)
         return Named({name: v for name, v in unpacked.items() if name not in self.scenarios})
 
-    def __getitem__(self, name: str) -> Any:
-        return self.values[name]
-
     def lines(self) -> list[str]:
         count = f"{len(self.costs)} scenario" + "s" * (len(self.costs) > 1)
         return [f"{self.criterion} = {self.value:.6g} on {count}", *map(str.strip, self._estimates)]
 
     def to_frame(self) -> Any:
         """A row for each scenario, with its conditions and its cost."""
-        space = self.problem.space.part(*self.scenarios)
+        labels = entry_labels({name: self.problem.parameters[name] for name in self.scenarios})
         rows = np.column_stack([*self.scenarios.values(), self.costs])
-        return data_frame(rows, columns=[*labels(space), "cost"])
+        return data_frame(rows, columns=[*labels, "cost"])
 
     def panels(self) -> list[plot.Panel]:
         """The fields, the cost against the first six conditions, and the scenarios' minimisers."""
-        problem = self.problem
-        panels = plot.field_panels(problem, {"{}": problem.natural.at(self.x).value})
+        problem, panels = self.problem, self._field_panels()
 
         def against(axes: Any, label: str, values: Array) -> None:
             axes.plot(values, self.costs, ".")
@@ -163,7 +159,7 @@ def mode(points: Array, space: Space) -> Array:
         if block.distributed is None:
             grams: Iterable[Array] = (np.outer(column, column) for column in part.T)
         else:
-            grams = [Space(space.comm, {name: block}).pair(part * block.weights, part)]
+            grams = [space.part(name).pair(part * block.weights, part)]
         for each in (g for g in grams if np.trace(g) > 0):
             gram, dimension = gram + each * len(points) / np.trace(each), dimension + 1
     width = len(points) ** (-1 / (dimension + 4))  # Scott's rule

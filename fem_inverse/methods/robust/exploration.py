@@ -1,19 +1,19 @@
 """Robust calibration from a small budget of runs, without derivatives: for few unknowns."""
 
 from collections.abc import Iterable
-from typing import Any
 
 import numpy as np
 
 from fem_inverse.ensemble import Ensemble
 from fem_inverse.errors import SolveError
 from fem_inverse.problem.problem import Problem
+from fem_inverse.problem.unknowns import entry_labels
 from fem_inverse.results.run import Folder, Run
 from fem_inverse.runtime.memory import check_memory
 from fem_inverse.spaces import Array, Seed
 
 from . import criteria as kinds
-from .conditions import Conditions, Distributions, labels, unit_design
+from .conditions import Conditions, Distributions, unit_design
 from .criteria import Criterion
 from .kriging import Kriging, check_scikit_learn
 from .landscape import Landscape, pairs
@@ -62,7 +62,8 @@ def explore(
             f"explore takes up to {MAX_VARIABLES} scalars, but there are {size} values. Use "
             "calibrate, or first reduce them with KarhunenLoeve or active_subspace."
         )
-    for label, low, high in zip(labels(space), space.lower, space.upper, strict=True):
+    labels = entry_labels(split.nominal.parameters)
+    for label, low, high in zip(labels, space.lower, space.upper, strict=True):
         if not -np.inf < low < high < np.inf:
             raise ValueError(f"explore needs a range for {label}. Give it bounds=(lower, upper).")
     if initial is None:
@@ -83,8 +84,7 @@ def explore(
         except SolveError as error:
             return point, np.nan, str(error)
 
-    options: Any = {"checkpoint": checkpoint, "progress": progress, "ensemble": groups}
-    with Run("explore", problem, settings, total=runs, **options) as run:
+    with Run("explore", problem, settings, checkpoint, progress, groups, runs) as run:
         done, kernel, tuned = run.map(solve, points), None, 0
         if sum(not failure for *_, failure in done) < size + 2:
             cause = next(failure for *_, failure in done if failure)
@@ -116,9 +116,8 @@ def _round(split: Conditions, kriging: Kriging, guides: list, seed: list[int]) -
     proposals, near = [], RESOLUTION * (upper - lower)
     for number, criterion in enumerate([*guides, None]):
         if criterion is not None:
-            point = Landscape(
-                split, kriging, criterion, count, RESOLUTION, [*seed, number]
-            ).proposal()
+            landscape = Landscape(split, kriging, criterion, count, RESOLUTION, [*seed, number])
+            point = landscape.proposal()
         # A run that all but repeats another would tell nothing.
         if criterion is None or (abs(kriging.points - point) < near).all(axis=1).any():
             scale = kriging(anywhere) if kriging.kernel.log else 1.0

@@ -71,9 +71,7 @@ class Kriging:
     def tuned(cls, lower: Array, upper: Array, points: Array, costs: Array) -> "Kriging":
         """The likeliest of rough and smooth processes, for the cost and for its logarithm."""
         scales = [False, True] if costs.min() > 0 else [False]
-        kernels = [
-            Hyperparameters(smoothness, log) for smoothness in (2.5, np.inf) for log in scales
-        ]
+        kernels = [Hyperparameters(order, log) for order in (2.5, np.inf) for log in scales]
         return max((cls(lower, upper, points, costs, k) for k in kernels), key=lambda f: f.evidence)
 
     def believing(self, new: Array) -> "Kriging":

@@ -71,7 +71,7 @@ class Landscape:
         self.candidates = self.space.lower + shares * (self.space.upper - self.space.lower)
 
     def _search(self, losses: Callable[[Array], Array]) -> tuple[Array, Array]:
-        """Many minimisers at once, and their minima: the best candidates, then a pattern search.
+        """The minimisers and minima of many losses, by pattern searches from the best candidates.
 
         Args:
             losses: Takes controls with the axes (search, trial, entry) to (search, trial).
@@ -87,10 +87,8 @@ class Landscape:
             trials = space.clip(best[:, None] + radius[:, None, None] * pattern)
             found = losses(trials)
             gains = found.min(axis=1) < least
-            best[gains], least[gains] = (
-                trials[gains, found[gains].argmin(axis=1)],
-                found[gains].min(1),
-            )
+            best[gains] = trials[gains, found[gains].argmin(axis=1)]
+            least[gains] = found[gains].min(axis=1)
             radius[~gains] /= 2
         return best, least
 
@@ -186,7 +184,7 @@ class Landscape:
         k = expected_improvement(losses.min() - losses, error).argmax()
         u = criterion.interest(costs[k], std[k]).argmax()
         point = pairs(controls[k], self.scenarios[u])
-        # A ratio is in doubt through its denominator too.
+        # Regret is a ratio. If the scenario's least cost is the less certain part, run that.
         of_denominator = costs[k, u] * self._std_of_minima[u] if criterion.relative else 0.0
         if of_denominator > self.surrogate.std(point):
             return pairs(self.minima[0][u], self.scenarios[u])

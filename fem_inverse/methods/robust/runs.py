@@ -6,18 +6,21 @@ from functools import cached_property, partial
 from typing import Any, ClassVar
 
 import numpy as np
+import scipy
 
 from fem_inverse.problem.problem import Problem
+from fem_inverse.problem.unknowns import entry_labels
 from fem_inverse.results import plot
 from fem_inverse.results.result import Result, data_frame
 from fem_inverse.results.run import Run
+from fem_inverse.runtime.arguments import check_choice
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array
 
 from . import criteria as kinds
 from .chaos import CostPolynomial
-from .conditions import Conditions, labels
+from .conditions import Conditions
 from .criteria import Criterion
 from .estimates import ParetoFront, RobustFit, mode, undominated
 from .kriging import Hyperparameters, Kriging
@@ -97,18 +100,16 @@ class Runs(Result):
 
     @cached_property
     def _split(self) -> Conditions:
-        from scipy import stats
-
         if self._live is not None:
             return self._live
 
         def thaw(family: str, arguments: tuple, keywords: dict) -> Any:
-            if not isinstance(getattr(stats, family, None), stats.rv_continuous):
+            if not isinstance(getattr(scipy.stats, family, None), scipy.stats.rv_continuous):
                 raise ValueError(
                     f"A file keeps distributions by name, and scipy.stats has no {family!r}. "
                     "Take the estimates before saving, or explore again with checkpoint=."
                 )
-            return getattr(stats, family)(*arguments, **keywords)
+            return getattr(scipy.stats, family)(*arguments, **keywords)
 
         given = {name: [thaw(*d) for d in each] for name, each in self.conditions.items()}
         return Conditions(self.problem, given)
@@ -126,17 +127,14 @@ class Runs(Result):
 
     def _landscape(self, criterion: Criterion, surrogate: str = "kriging") -> Landscape:
         kinds.check_criterion(criterion, self._split.nominal)
-        if surrogate not in ("kriging", "chaos"):
-            raise ValueError(f'surrogate must be "kriging" or "chaos", not {surrogate!r}.')
+        check_choice("surrogate", surrogate, ("kriging", "chaos"))
         stand_in = self.chaos if surrogate == "chaos" else self.kriging
         return Landscape(self._split, stand_in, criterion, SCENARIOS, PRECISION, 0)
 
     def _verdict(self, used: Array, error: float, allowed: float) -> tuple[list[Doubt], str]:
         """The doubts of a result that rests on the surrogate at `used`, and what was checked."""
-        from scipy.spatial import KDTree
-
         count, span = len(self.costs), np.subtract(*box(self._split))
-        nearest = KDTree(self.points / span).query(used / span)[1]
+        nearest = scipy.spatial.KDTree(self.points / span).query(used / span)[1]
         checked = f"{count} runs leave an error of about {error:.2g}"
         doubts = [doubt for doubt in self.doubts if doubt.kind != "failed_solves"]
         if np.isnan(self.costs[nearest]).any():
@@ -161,7 +159,7 @@ class Runs(Result):
         landscape, split = self._landscape(criterion, surrogate), self._split
         modal = criterion.modal
         if criterion.relative:
-            kinds.check_positive(self.costs[~np.isnan(self.costs)])
+            kinds.check_least_costs(self.costs[~np.isnan(self.costs)])
         minimizers = landscape.minima[0] if modal or criterion.relative else None
         k = mode(landscape.minima[0], split.nominal.space) if modal else landscape.sharpened()
         value = None
@@ -179,8 +177,8 @@ class Runs(Result):
         # Ranks on unlike processors may round differently, and must not answer differently.
         k, value, doubts = self.problem.comm.bcast((k, value, doubts + criterion.doubts(costs)))
         sample = landscape.scenarios, costs * landscape.units, minimizers
-        with Run("estimate", self.problem) as run:
-            return run.finish(RobustFit.of(split, criterion, k, value, *sample, doubts, checked))
+        result = RobustFit.of(split, criterion, k, value, *sample, doubts, checked)
+        return Run("estimate", self.problem).finish(result)
 
     def pareto_front(self, surrogate: str = "kriging", tolerance: float = 0.02) -> ParetoFront:
         """The front of mean and variance among many controls, its concave parts included."""
@@ -201,8 +199,7 @@ class Runs(Result):
         x = np.array([self._split.join(k) for k in self.problem.comm.bcast(front)])
         means, variances, doubts = self.problem.comm.bcast((means, variances, tuple(doubts)))
         result = ParetoFront(self.problem, x, means, variances, doubts=doubts, checked=checked)
-        with Run("pareto_front", self.problem) as run:
-            return run.finish(result)
+        return Run("pareto_front", self.problem).finish(result)
 
     def lines(self) -> list[str]:
         shape = "Gaussian" if np.isinf(self.kernel.smoothness) else "Matérn"
@@ -215,9 +212,10 @@ class Runs(Result):
     def to_frame(self) -> Any:
         """A row for each run, with its controls and conditions on their natural scale, and cost."""
         nominal, size = self._split.nominal, self._split.nominal.space.size
-        controls = [nominal.natural.at(k).value for k in self.points[:, :size]]
+        controls = nominal.natural.values(self.points[:, :size])
         rows = np.column_stack([controls, self.points[:, size:], self.costs])
-        return data_frame(rows, columns=[*labels(nominal.space), *self._split.labels, "cost"])
+        labels = [*entry_labels(nominal.parameters), *self._split.labels, "cost"]
+        return data_frame(rows, columns=labels)
 
     def panels(self, estimates: Mapping[str, RobustFit] | None = None) -> list[plot.Panel]:
         """Kriging's J(k, u) with the runs and `estimates`, its statistics, and the minimisers.
@@ -230,7 +228,7 @@ class Runs(Result):
         ks[:, 0] = np.linspace(space.lower[0], space.upper[0], 101)
         us[:, 0] = np.linspace(split.lower[0], split.upper[0], 101)
         log = next(iter(split.nominal.parameters.values())).log
-        label = "log " * log + plot.plain(labels(space)[0])
+        label = "log " * log + plot.plain(entry_labels(split.nominal.parameters)[0])
         marks = {name: split.controls(e)[0] for name, e in (estimates or {}).items()}
 
         def surface(axes: Any) -> None:

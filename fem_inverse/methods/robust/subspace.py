@@ -3,7 +3,6 @@
 P. G. Constantine, "Active Subspaces", SIAM (2015).
 """
 
-from collections.abc import Callable
 from typing import Any
 
 import numpy as np
@@ -19,7 +18,7 @@ from fem_inverse.results.result import Result, data_frame
 from fem_inverse.results.run import Folder, Run
 from fem_inverse.runtime.memory import check_memory
 from fem_inverse.runtime.records import record
-from fem_inverse.spaces import Array, Seed, Vector
+from fem_inverse.spaces import Action, Array, Seed, Vector
 
 from .conditions import Conditions, Distributions, unit_design
 
@@ -34,7 +33,7 @@ class ActiveSubspace(Result):
     """The result of `active_subspace`. Printing is not collective; all else is.
 
     Attributes:
-        name: The unknown that it is of.
+        name: The unknown whose directions these are.
         eigenvalues: The mean squared slope of the misfit along each direction, largest first.
         centre: The `x` that holds that unknown's mean.
         directions: Changes of `x`, one standard deviation long and uncorrelated.
@@ -127,8 +126,7 @@ def active_subspace(
             "or, for scalars, bounds."
         )
     settings = {"samples": samples, "the points": problem.digest(xs)}
-    options: Any = {"checkpoint": checkpoint, "progress": progress, "ensemble": groups}
-    with Run("active_subspace", problem, settings, total=samples, **options) as run:
+    with Run("active_subspace", problem, settings, checkpoint, progress, groups, samples) as run:
         found = run.map(lambda x: Vectors(problem.likelihood.at(x).adjoint(np.ones(1))), xs)
         gradients = np.array([gradient.array[space.slices[name]] for gradient in found])
         # The method of snapshots: the matrix has the size of the sample, not that of the field.
@@ -147,24 +145,22 @@ def active_subspace(
 
 def _spread(
     problem: Problem, split: Conditions | None, samples: int, rng: np.random.Generator
-) -> tuple[Array, Array, dict[str, Callable[[Array], Array]]]:
+) -> tuple[Array, Array, dict[str, Action]]:
     """Samples of `x`, their mean, and the action of the covariance of each unknown that varies."""
     shares = unit_design("lhs", samples, split.space.size if split else 1, rng)
     xs, centre = np.tile(problem.initial, (samples, 1)), problem.initial.copy()
-    covariances: dict[str, Callable[[Array], Array]] = {}
+    covariances: dict[str, Action] = {}
     for key, part in problem.space.slices.items():
         law = problem.distribution(key)
         if split is not None and key in split.space.blocks:
             scale = np.log if problem.parameters[key].log else np.asarray
             grid = (np.arange(QUANTILES)[:, None] + np.full(split.space.size, 0.5)) / QUANTILES
-            draws, fine = (
-                scale(split.space.split(split.quantiles(s))[key]) for s in (shares, grid)
-            )
-            xs[:, part], centre[part], covariances[key] = draws, fine.mean(0), fine.var(0).__mul__
+            xs[:, part] = scale(split.space.split(split.quantiles(shares))[key])
+            fine = scale(split.space.split(split.quantiles(grid))[key])
+            centre[part], covariances[key] = fine.mean(0), fine.var(0).__mul__
         elif prior := law.gaussian:
-            xs[:, part] = law.space.clip(
-                prior.mean + prior.correlate(law.space.normal(rng, samples))
-            )
+            deviations = prior.correlate(law.space.normal(rng, samples))
+            xs[:, part] = law.space.clip(prior.mean + deviations)
             centre[part], covariances[key] = prior.mean, prior.covariance
         elif law.space.replicated and np.isfinite(span := law.upper - law.lower).all():
             xs[:, part] = law.lower + span * rng.random((samples, len(span)))

@@ -5,6 +5,7 @@ from functools import cache, partial
 from typing import Any
 
 import numpy as np
+from scipy.special import ndtr
 
 from fem_inverse.ensemble import Ensemble
 from fem_inverse.methods.regularization.krylov import BLOCK_ENTRIES
@@ -56,9 +57,8 @@ class Resampler:
         predicted = fitted.forward.at(self.x).value
         self.exact = self.true.values if exact_data else predicted
         # Rules take their search range from the family's data, which should look like samples.
-        self.family = fits_of(
-            fitted.with_readings(self.exact) if self.true.gaussian else fitted, on
-        )
+        typical = fitted.with_readings(self.exact) if self.true.gaussian else fitted
+        self.family = fits_of(typical, on)
         self.measure = norms(fitted, self.x)
         miss = self.true.chi2(predicted - self.exact)
         self.forward = self.true.rms(miss) if exact_data else np.nan
@@ -82,8 +82,6 @@ class Resampler:
 
     def _readings(self, numbers: range, sigma: float, law: Any, seed: int) -> Array:
         """The noisy readings of these samples, as rows. Each sample has a stream of its own."""
-        from scipy.special import ndtr
-
         readings = self.true.readings
         streams = (np.random.SeedSequence(seed, spawn_key=(number,)) for number in numbers)
         rows = np.array([readings.normal(stream) for stream in streams])
@@ -154,10 +152,8 @@ class Resampler:
         settings: dict[str, Any] = {"the truth": problem.digest(self.truth), "seed": seed}
         settings |= {"weight": weight, "sigma": level, "noise": law, "on": family.names} | options
         settings |= {"samples": samples, "exact_data": not np.isnan(self.forward)}
-        shown: Any = {"progress": progress, "total": len(batches), "checkpoint": checkpoint}
-        with Run(
-            "error_study", problem, settings, ensemble=problem.tasks(ensemble), **shown
-        ) as run:
+        groups, total = problem.tasks(ensemble), len(batches)
+        with Run("error_study", problem, settings, checkpoint, progress, groups, total) as run:
             family.on_step = partial(run.step, steps=0)
             parts = run.map(fit_batch, batches)
             columns = {k: np.concatenate([part[k] for part in parts]) for k in parts[0]}

@@ -5,6 +5,7 @@ from typing import NamedTuple
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fem_inverse.runtime.arguments import check_between
 from fem_inverse.runtime.records import stored
 
 
@@ -32,8 +33,7 @@ def fit_rate(values: ArrayLike, errors: ArrayLike, level: float = 0.95) -> Rate:
     squares = np.square(np.array(errors, dtype=float))
     if len(np.unique(x)) < 2 or not (x > 0).all() or squares.shape[:1] != x.shape:
         raise ValueError("A rate needs two or more positive values that differ, each with errors.")
-    if not 0 < level < 1:
-        raise ValueError(f"level must lie between 0 and 1, not {level}.")
+    check_between("level", level, 0, 1)
     squares = squares.reshape(len(x), -1)
     if not (np.nansum(squares, axis=1) > 0).all():
         return Rate(np.nan, np.nan, np.nan)

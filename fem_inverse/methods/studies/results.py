@@ -5,13 +5,14 @@ from functools import partial
 from typing import Any
 
 import numpy as np
+import scipy
 from mpi4py import MPI
 from numpy.typing import ArrayLike
 
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import check_names
 from fem_inverse.results import plot
-from fem_inverse.results.result import Result
+from fem_inverse.results.result import Result, data_frame
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.records import Fields, record
 from fem_inverse.spaces import Array
@@ -69,15 +70,11 @@ class ErrorStudy(Result):
 
     def tail(self, error: str, thresholds: ArrayLike, level: float = 0.95) -> Any:
         """`P(|error| ≥ threshold)` for each threshold, with Clopper and Pearson's interval."""
-        import pandas as pd
-        from scipy.stats import binomtest
-
         check_names([error], self.errors.columns)
         sizes, limits = self.errors[error].abs(), np.ravel(thresholds)
-        tests = [binomtest(int((sizes >= limit).sum()), len(sizes)) for limit in limits]
+        tests = [scipy.stats.binomtest(int((sizes >= limit).sum()), len(sizes)) for limit in limits]
         rows = [(test.statistic, *test.proportion_ci(level)) for test in tests]
-        index = pd.Index(limits, name="threshold")
-        return pd.DataFrame(rows, index, ["probability", "low", "high"])
+        return data_frame(rows, limits, ["probability", "low", "high"]).rename_axis("threshold")
 
     def lines(self) -> list[str]:
         rows = self.summary.to_string(float_format="{:.4g}".format).splitlines()
@@ -104,9 +101,7 @@ def _histogram(axes: Any, values: Array, name: str) -> None:
 
 
 def _quantiles(axes: Any, values: Array, name: str) -> None:
-    from scipy.special import ndtri
-
-    normal = ndtri((np.arange(len(values)) + 0.5) / len(values))
+    normal = scipy.special.ndtri((np.arange(len(values)) + 0.5) / len(values))
     axes.plot(normal, np.sort(values), ".", markersize=3)
     if len(values):
         axes.plot(normal, values.mean() + values.std() * normal, "k", linewidth=0.8)

@@ -1,1 +1,1 @@
-"""Polynomial surrogates. The stochastic Galerkin method, which needs forms, is in `fem`."""
+"""Polynomial surrogates. Stochastic Galerkin, which needs forms, is in `fem_methods`."""

@@ -62,7 +62,8 @@ def polynomial_chaos(
         ensemble: Shares the runs out between its groups.
         checkpoint: A folder that keeps finished runs.
     """
-    options = {"checkpoint": checkpoint, "progress": progress}
-    with surrogate_run("polynomial_chaos", problem, experiment, ensemble, **options) as run:
+    with surrogate_run(
+        "polynomial_chaos", problem, experiment, ensemble, checkpoint, progress
+    ) as run:
         settings = (degree, (tolerance, noise_tolerance), tests, outside, experiment, seed)
         return ChaosSurrogate.build(run, problem, over, *settings)

@@ -8,6 +8,9 @@ from fem_inverse.spaces import Array
 
 from .polynomials import Basis
 
+LEAST_FREEDOM = 1e-10
+"""A run whose leverage is within this of 1 is interpolated, and has no leave-one-out error."""
+
 
 @record("Expansion")
 class Expansion:
@@ -43,7 +46,7 @@ class Expansion:
         coefficients = np.tensordot(projection, runs, 1)
         freedom = 1 - np.einsum("ij,ji->i", terms, projection)
         misses = (runs - np.tensordot(terms, coefficients, 1)).T
-        misses = misses / np.where(freedom > 1e-10, freedom, np.nan)
+        misses = misses / np.where(freedom > LEAST_FREEDOM, freedom, np.nan)
         shares = np.broadcast_to(1.0 if weights is None else weights, len(terms))
         return cls(basis, coefficients, np.sqrt(misses**2 @ shares / shares.sum()).T)
 
@@ -75,9 +78,8 @@ class Expansion:
 
     def __repr__(self) -> str:
         basis, misses = self.basis, self.leave_one_out
-        text = (
-            f"Expansion of degree {basis.degree} in {len(basis.log)} variables, {len(basis)} terms"
-        )
+        size = f"{len(basis.log)} variables, {len(basis)} terms"
+        text = f"Expansion of degree {basis.degree} in {size}"
         if misses is None:
             return text
         error = f"{np.max(misses):.1e}" if np.isfinite(misses).all() else "unknown (too few runs)"

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 from mpi4py import MPI
 from numpy.typing import ArrayLike
+from scipy.linalg import eigvalsh_tridiagonal, qr
 
 from fem_inverse.runtime.memory import check_memory
 from fem_inverse.runtime.records import record
@@ -16,6 +17,10 @@ from fem_inverse.spaces import Array, Indices, Mask
 
 TAIL = 3.2e-5
 """The probability beyond each end of the region of an unbounded variable: 4 normal deviations."""
+
+ROUNDING = 1e-12
+"""A singular value below this share of the largest, or a distance below this share of a range, is
+taken for rounding error. It is some thousand machine epsilons."""
 
 
 @record("Basis")
@@ -107,8 +112,6 @@ class Basis:
 
     def rules(self, count: int) -> tuple[Array, Array]:
         """The nodes and weights of each variable's Gauss rule, as columns."""
-        from scipy.linalg import eigvalsh_tridiagonal
-
         if not 0 < count <= self.a.shape[1]:
             raise ValueError(
                 f"This basis has no rule of {count} nodes. Make it with nodes={count}."
@@ -134,8 +137,6 @@ class Basis:
         They are the tensor Gauss rule while that is small, and the fit is then the projection.
         Otherwise pivoted QR picks from that rule two points for each term.
         """
-        from scipy.linalg import qr
-
         side, axes = self.degree + 1, np.arange(len(self.log))
         if side ** len(axes) <= max(3 * len(self), 64):
             return self.gauss()
@@ -160,7 +161,7 @@ class Basis:
         if not (np.isfinite(terms).all() and np.isfinite(roots).all()):
             raise ValueError("Points must be finite and within the support, and weights positive.")
         left, sizes, right = np.linalg.svd(roots[:, None] * terms, full_matrices=False)
-        if len(terms) < len(self) or sizes[-1] < 1e-12 * sizes[0]:
+        if len(terms) < len(self) or sizes[-1] < ROUNDING * sizes[0]:
             raise ValueError(
                 f"These {len(terms)} points do not determine the {len(self)} terms of degree "
                 f"{self.degree}. Give more runs, or lower the degree."
@@ -169,7 +170,7 @@ class Basis:
 
     def covers(self, points: Array) -> Mask:
         """Which points lie in the region, up to rounding."""
-        slack = 1e-12 * (self.upper - self.lower)
+        slack = ROUNDING * (self.upper - self.lower)
         return ((points >= self.lower - slack) & (points <= self.upper + slack)).all(axis=-1)
 
 

@@ -4,6 +4,7 @@ from collections.abc import Iterable, Mapping
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import Parameter, check_names
@@ -42,8 +43,6 @@ def distributions(problem: Problem, names: Iterable[str], over: Mapping[str, Any
 
 
 def _entries(name: str, parameter: Parameter, given: Any) -> list[Any]:
-    from scipy import stats
-
     if hasattr(given, "dist"):  # its own parameters may be arrays, with one entry for each
         shapes = [parameter.flatten(np.squeeze(value)) for value in given.args]
         named = {key: parameter.flatten(np.squeeze(value)) for key, value in given.kwds.items()}
@@ -64,7 +63,7 @@ def _entries(name: str, parameter: Parameter, given: Any) -> list[Any]:
         raise ValueError(
             f"The range of {name!r} must be finite, with lower < upper, and positive if log=True."
         )
-    pairs = zip(lower, upper, strict=True)
+    pairs, stats = zip(lower, upper, strict=True), scipy.stats
     return [stats.loguniform(a, b) if parameter.log else stats.uniform(a, b - a) for a, b in pairs]
 
 
@@ -78,16 +77,14 @@ class ValidationPoints(NamedTuple):
 
 def trials(variables: list[Any], count: int, seed: Seed) -> ValidationPoints:
     """A weighted Latin hypercube sample, and the far tails along each axis."""
-    from scipy.stats import norm, qmc
-
-    dimension = len(variables)
-    shares = qmc.LatinHypercube(dimension, rng=np.random.default_rng(seed)).random(count)
+    dimension, rng = len(variables), np.random.default_rng(seed)
+    shares = scipy.stats.qmc.LatinHypercube(dimension, rng=rng).random(count)
     # Most of the error of an unbounded variable lies in its tails, which plain draws would miss.
     unbounded = np.array([np.isinf(v.support()).any() for v in variables])
     spread = 1 + unbounded / np.sqrt(max(1, unbounded.sum()))
-    z = spread * norm.ppf(shares)
+    z = spread * scipy.special.ndtri(shares)
     weights = np.exp(np.square(z) @ (spread**-2 - 1) / 2)
-    shares = np.clip(norm.cdf(z), TAIL, 1 - TAIL)
+    shares = np.clip(scipy.special.ndtr(z), TAIL, 1 - TAIL)
     drawn = np.column_stack([v.ppf(s) for v, s in zip(variables, shares.T, strict=True)])
     middle, axes = [v.median() for v in variables], np.eye(dimension, dtype=bool)
     ends = [np.where(axes, [v.ppf(q) for v in variables], middle) for q in (TAIL, 1 - TAIL)]

@@ -22,6 +22,7 @@ from fem_inverse.problem.unknowns import entry_labels
 from fem_inverse.results.plot import Panel
 from fem_inverse.results.result import Result, data_frame
 from fem_inverse.results.run import Run
+from fem_inverse.runtime.arguments import check_choice
 from fem_inverse.runtime.doubts import ConvergenceWarning
 from fem_inverse.runtime.memory import check_memory
 from fem_inverse.runtime.records import Fields, record
@@ -38,6 +39,9 @@ DEGREES = (1, 2, 3, 4, 6, 8, 11, 15, 20)
 """The degrees that are tried in turn. They grow by a third, so the last takes most of the work."""
 MAX_TERMS = 500
 """The degree is not raised beyond this many terms, which take about a thousand runs."""
+SAME = 1e-10
+"""Stored points that agree to this relative accuracy differ only by another machine's rounding."""
+
 GRID_TRIALS = 4
 """Chosen time steps are checked at so many of the test points. Each check costs three solves."""
 
@@ -47,13 +51,12 @@ class ExtrapolationWarning(UserWarning):
 
 
 def surrogate_run(
-    method: str, problem: Problem, experiment: str | None, ensemble: Ensemble | None, **options: Any
+    method: str, problem: Problem, experiment: str | None, ensemble: Ensemble | None, *options: Any
 ) -> Run:
-    """The Run in which a surrogate is built."""
+    """The Run in which a surrogate is built. The `options` are its checkpoint and progress."""
     if not isinstance(problem, Problem):
         raise TypeError("A surrogate is built for a Problem. Give Problem(model, data).")
-    groups = problem.tasks(ensemble)
-    return Run(method, problem, {"experiment": experiment}, ensemble=groups, **options)
+    return Run(method, problem, {"experiment": experiment}, *options, problem.tasks(ensemble))
 
 
 @record("ChaosRun")
@@ -69,7 +72,7 @@ def resumable(run: Run, readings: Map, compute: Callable[[Array], Array], points
     space = readings.codomain
     runs = run.map(lambda point: ModelRun(point, space.split(compute(point))), list(points))
     for stored, point in zip(runs, points, strict=True):
-        if stored.point.shape != point.shape or not np.allclose(stored.point, point, 1e-10, 0):
+        if stored.point.shape != point.shape or not np.allclose(stored.point, point, SAME, 0):
             raise ValueError(
                 "The checkpoint holds runs at other points. Give the same ranges, degree and seed "
                 "as before, or another folder."
@@ -159,8 +162,7 @@ class Surrogate(Result, StandIn):
         seed: Seed,
     ) -> Self:
         """Raise the degree, unless it is given, until the errors meet the tolerances."""
-        if outside not in ("model", "raise"):
-            raise ValueError(f'outside must be "model" or "raise", not {outside!r}.')
+        check_choice("setting outside =", outside, ("model", "raise"))
         if not (tests >= 2 and all(tolerance > 0 for tolerance in tolerances)):
             raise ValueError("A surrogate needs at least 2 tests, and positive tolerances.")
         model = problem.model(experiment)

@@ -72,9 +72,8 @@ class TripleProducts:
 
     def _check_memory(self, count: int, size: int) -> None:
         what = f"A Galerkin expansion of rank {count}"
-        check_memory(
-            self.comm, 16.0 * count * size, what, "Use polynomial_chaos, or lower the degree."
-        )
+        remedy = "Use polynomial_chaos, or lower the degree."
+        check_memory(self.comm, 16.0 * count * size, what, remedy)
 
     def _interpolate(self, f: Callable[[Array], Array]) -> tuple[list[Index], Array, Array]:
         """Newton's terms, their coordinates, and the orthonormal arrays that these refer to."""
