@@ -15,7 +15,7 @@ from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import Named
 from fem_inverse.results import plot
 from fem_inverse.results.result import Result
-from fem_inverse.results.run import Run
+from fem_inverse.results.run import Folder, Run
 from fem_inverse.runtime.counters import Counts
 from fem_inverse.runtime.doubts import ConvergenceWarning  # noqa: F401
 from fem_inverse.runtime.records import record
@@ -229,7 +229,7 @@ def minimize(
     max_iterations: int | None = None,
     callback: Callback | None = None,
     progress: bool = True,
-    checkpoint: str | Path | None = None,
+    checkpoint: Folder = None,
 ) -> Fit:
     """Find the least cost within the bounds. Collective.
 
@@ -251,7 +251,7 @@ def minimize(
     """
     x = first_vector(problem, start)
     settings = {"the solver": method, "the tolerance": tolerance, "the start": problem.digest(x)}
-    with Run("minimize", problem, settings, checkpoint=checkpoint, progress=progress) as run:
+    with Run("minimize", problem, settings, checkpoint, progress) as run:
 
         def solve(problem: Problem, x: Array, tolerance: float, key: str) -> Descent:
             options = (method, tolerance, max_iterations, callback, run, key)

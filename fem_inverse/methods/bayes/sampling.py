@@ -2,7 +2,6 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -13,7 +12,7 @@ from fem_inverse.errors import collectively
 from fem_inverse.methods.discretization.shift import shift_at, shift_of
 from fem_inverse.optimize.fit import Fit, minimize
 from fem_inverse.problem.problem import Problem
-from fem_inverse.results.run import Run
+from fem_inverse.results.run import Folder, Run
 from fem_inverse.spaces import Array, Seed
 
 from .centre import centre
@@ -52,7 +51,7 @@ def sample(
     correct_surrogate: bool = True,
     seed: Seed = 0,
     ensemble: Ensemble | None = None,
-    checkpoint: str | Path | None = None,
+    checkpoint: Folder = None,
     progress: bool = True,
 ) -> Posterior:
     """Sample the posterior by Markov chains, which start scattered around its mode. Collective.

@@ -3,7 +3,6 @@
 from collections.abc import Callable, Mapping
 from dataclasses import replace
 from functools import partial
-from pathlib import Path
 from typing import Any
 
 import numpy as np
@@ -15,7 +14,7 @@ from fem_inverse.optimize.descent import Descent
 from fem_inverse.optimize.fit import Fit
 from fem_inverse.optimize.time_grids import with_checked_steps
 from fem_inverse.problem.problem import Problem
-from fem_inverse.results.run import Run
+from fem_inverse.results.run import Folder, Run
 from fem_inverse.runtime.counters import Counts
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.records import record
@@ -95,7 +94,7 @@ def _fit(
     """
     x, factor = near
     program, centre = constraint(problem, radius, pointwise, tolerance), _centre(problem)
-    space, constrained = program.space, problem.space.join(dict.fromkeys(problem.prior, 1.0))
+    space, constrained = program.space, problem.space.ones(problem.prior)
     size = np.sqrt(2 * problem.penalty.at(x).value[0])
     if not pointwise and size > radius:
         x = x - constrained * (1 - radius / size) * (x - centre)
@@ -119,7 +118,7 @@ def _fit(
 def _first_radius(problem: Problem, x: Array, pointwise: bool) -> float:
     """The length of a steepest-descent step, which is shorter than any good fit's."""
     space, point = problem.space, problem.replace(prior={}).at(x)
-    constrained = space.join(dict.fromkeys(problem.prior, 1.0))
+    constrained = space.ones(problem.prior)
     step = constrained * problem.preconditioner(x, {})(point.gradient)
     fall, curvature = space.pair(np.array([point.gradient, point.gauss_newton(step)]), step)
     if not curvature > 0:
@@ -167,7 +166,7 @@ def ivanov(
     tolerance: float = 1e-3,
     max_iterations: int = 200,
     progress: bool = True,
-    checkpoint: str | Path | None = None,
+    checkpoint: Folder = None,
 ) -> IvanovFit:
     """Maximise the likelihood, with the priors as a constraint and not as a cost. Collective.
 
@@ -196,7 +195,7 @@ def ivanov(
     settings = {"pointwise": pointwise, "tolerance": tolerance, "start": problem.digest(x)}
     fits: list[IvanovFit] = []
     settings["safety"] = safety
-    with Run("ivanov", problem, settings, checkpoint=checkpoint, progress=progress) as run:
+    with Run("ivanov", problem, settings, checkpoint, progress) as run:
 
         def solve(radius: float) -> IvanovFit:
             key, near = f"radius {radius:.9e}", (fits[-1].x, fits[-1].factor) if fits else (x, 0.0)
