@@ -153,14 +153,11 @@ def stokes(cells=4, bubbles=False):
     return Case(model, fi.Points(x, component=0), exact, {"nu": 1.0})
 
 
-def interior_penalty(cells=8, dimension=2, penalty=8.0):
+def interior_penalty(cells=8, dimension=2, penalty=8.0, fixed=False):
     """Discontinuous elements, with a penalty and a quadrature degree that suit degree 1 only."""
     V = fem.functionspace(domain := box(cells, dimension), ("DG", 1))
-    n, h, source = (
-        ufl.FacetNormal(domain),
-        ufl.CellDiameter(domain),
-        dimension * pi**2 * bump(domain),
-    )
+    n, source = ufl.FacetNormal(domain), dimension * pi**2 * bump(domain)
+    h = fem.Constant(domain, 1 / cells) if fixed else ufl.CellDiameter(domain)
 
     def form(u, v, p):
         inside = penalty / avg(h) * jump(u) * jump(v)

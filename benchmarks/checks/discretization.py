@@ -38,6 +38,7 @@ SHIFTS = {
     "Stokes, Taylor-Hood": exact.stokes,
     "Stokes, MINI": partial(exact.stokes, 8, bubbles=True),
     "interior penalty": exact.interior_penalty,
+    "fixed, weak penalty": partial(exact.interior_penalty, penalty=4.0, fixed=True),
     "Raviart-Thomas": exact.darcy,
     "artificial diffusion": exact.artificial_diffusion,
 }

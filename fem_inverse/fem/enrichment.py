@@ -39,6 +39,11 @@ FACET_LENGTHS = (classes.MinFacetEdgeLength, classes.MaxFacetEdgeLength, classes
 once it is divided by the facet's area."""
 BYTES_PER_ENTRY = 60
 """For an entry of the cell matrices: its indices, a few matrices, and the solver's own copy."""
+MULTIGRID_FILL = 4
+"""The levels of algebraic multigrid hold a few times the entries of the matrix."""
+LARGEST_SECOND_MODEL = 1e8
+"""The most entries in the factors of a model that is two degrees higher. So many take some
+tens of seconds to make, and that model only adds a third or less to the error that is found."""
 
 
 def raised(element: Any, degrees: int) -> Any:
@@ -83,6 +88,23 @@ def degree_of(V: fem.FunctionSpace) -> int:
     return int(V.ufl_element().embedded_superdegree)
 
 
+def _check_size(mesh: Any, element: Any, degrees: int) -> None:
+    """Refuse an element whose matrices would not fit in memory, or take too long. Collective."""
+    cells, dimension = mesh.topology.index_map(mesh.topology.dim), mesh.topology.dim
+    # Entries couple neighbouring cells too, if some part is discontinuous.
+    broken = any(leaf.element.discontinuous for leaf in leaves(element))
+    entries = element.dim**2 * (1 + broken * (dimension + 1))
+    # Nested dissection multiplies the entries by about this factor. Large Lagrange spaces in 3D are
+    # solved by multigrid instead.
+    fill = [1, np.log2(cells.size_global + 1) / 2, cells.size_global ** (1 / 3) / 2][dimension - 1]
+    if dimension == 3 and not (broken or element.is_mixed) and element.family_name == "P":
+        fill = min(fill, MULTIGRID_FILL)
+    what = f"a model of degree {element.embedded_superdegree}"
+    check_memory(mesh.comm, cells.size_local * entries * (BYTES_PER_ENTRY + 8 * fill), what, "")
+    if degrees > 1 and cells.size_global * entries * fill > LARGEST_SECOND_MODEL:
+        raise NotImplementedError(f"{what} would take too long")
+
+
 class Enrichment:
     """A function space of a higher degree, for all models on the original one. Collective.
 
@@ -92,17 +114,10 @@ class Enrichment:
     """
 
     def __init__(self, original: fem.FunctionSpace, degrees: int) -> None:
-        element, mesh = raised(original.ufl_element(), degrees), original.mesh
-        cells = mesh.topology.index_map(mesh.topology.dim)
-        # Nested dissection multiplies the entries by about this factor.
-        fill = [1, np.log2(cells.size_global + 1) / 2, cells.size_global ** (1 / 3) / 2]
-        # Entries couple neighbouring cells if some part is discontinuous.
-        broken = any(leaf.element.discontinuous for leaf in leaves(element))
-        entries = cells.size_local * element.dim**2 * (1 + broken * (mesh.topology.dim + 1))
-        needed = entries * (BYTES_PER_ENTRY + 8 * fill[mesh.topology.dim - 1])
-        check_memory(mesh.comm, needed, f"A model of degree {element.embedded_superdegree}", "")
+        element = raised(original.ufl_element(), degrees)
+        _check_size(original.mesh, element, degrees)
         self.original, self.degrees = original, degrees
-        self.V = fem.functionspace(mesh, element)
+        self.V = fem.functionspace(original.mesh, element)
 
     @classmethod
     def of(cls, V: fem.FunctionSpace, degrees: int) -> "Enrichment":

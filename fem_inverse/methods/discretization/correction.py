@@ -64,7 +64,9 @@ class Correction:
             program = constraint(problem, ivanov.radius, ivanov.pointwise, TOLERANCE)
         self.program, self.weight = program, ivanov.factor if ivanov else 0.0
         self.start = Node(program, program.pack(x, self.weight))
-        self.predicted = problem.predictions(self.start.terms[0].point)
+        # Dual variables give a curvature that suits a descent, and says nothing of the spread.
+        self.point = problem.at(x) if program.problem.has_duals else self.start.terms[0].point
+        self.predicted = problem.predictions(self.point)
         noise = problem.noise_at(x).items()
         self.whitening = {name: own.whitening(self.predicted[name]) for name, own in noise}
 
@@ -105,7 +107,7 @@ class Correction:
     def _product(self, one: Array, other: Array) -> float:
         space = self.problem.space
         kept = 1 - space.ones(self.problem.noise_unknowns)
-        return float(space.pair(kept * one, self.start.terms[0].point.gauss_newton(kept * other)))
+        return float(space.pair(kept * one, self.point.gauss_newton(kept * other)))
 
     def step(self, errors: Mapping[str, ReadingError]) -> Array:
         """The shift of the estimates, from the errors at them.

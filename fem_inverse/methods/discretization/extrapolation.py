@@ -25,6 +25,9 @@ TAIL = 3.0
 first, or at most to the second itself. That is Richardson's extrapolation for backward Euler, whose
 ratio is 1/2. It fits a re-entrant corner, where the ratio is 0.2 to 0.35 and the tail 0.7 to 1.05
 times the second change. For a smooth solution the ratio is small, and so is the tail."""
+UNDONE = 0.75
+"""If the second change leaves less than this of the first, there is no trend to follow, and the
+richest model is taken as it is. A fixed penalty can make the middle one nearly singular."""
 
 
 class ReadingError(NamedTuple):
@@ -83,6 +86,8 @@ def reading_errors(
             return ReadingError(found[1] - found[0], caveat)
         first, second = np.diff(found, axis=0)
         before, after = size(first), size(second)
+        if size(first + second) < UNDONE * before:
+            return ReadingError(first + second)
         tail = min(TAIL * after / before, 1.0) * second
         return ReadingError(first + second + tail, diverges=after > max(before, 1.0))
 

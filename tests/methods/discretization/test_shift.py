@@ -192,7 +192,7 @@ def test_a_quadrature_element_is_reported_as_not_checked():
 def test_a_richer_model_that_would_not_fit_in_memory_is_not_built(monkeypatch):
     fit = fi.minimize(fi.Problem(rod(), fi.Measurements(X, SINE, 1e-3)))
     monkeypatch.setattr(memory, "machine_memory", lambda comm: 1000.0)
-    assert "not checked: A model of degree 2 needs" in str(fi.discretization_shift(fit))
+    assert "not checked: a model of degree 2 needs" in str(fi.discretization_shift(fit))
 
 
 def test_a_richer_model_without_a_solution_is_reported():
@@ -209,3 +209,32 @@ def test_a_very_coarse_mesh_does_not_overshoot():
     fit, shift = shift_for(rod(V=V), fi.Measurements(X, bump_at(X[:, None]), 1e-3))
     assert fit["k"] < 0.85
     assert shift["k"] == pytest.approx(1 - fit["k"], rel=0.2)
+
+
+class Sequence(fi.Model):
+    """The rod, with readings that are off by a given factor at each degree."""
+
+    def __init__(self, factors):
+        self.inner, self.factors = rod(), factors
+        super().__init__(COMM, self.inner.declared)
+
+    def observe(self, observations, losses=()):
+        readings = self.inner.observe(observations, losses)
+        scale, space = lambda y: self.factors[0] * y, readings.codomain
+        return fi.maps.Linear(space, space, scale, scale) @ readings
+
+    def richer(self, degrees, halvings):
+        return Sequence(self.factors[degrees:]) if degrees else self
+
+
+def test_richer_models_that_do_not_settle_raise_a_doubt():
+    with pytest.warns(fi.ConvergenceWarning, match="do not settle"):
+        fit, shift = shift_for(Sequence([1.0, 1.01, 1.05]))
+        assert [doubt.kind for doubt in fi.ellipsoid(fit).doubts] == ["discretization"]
+    assert fit.converged and not shift.converged
+
+
+@pytest.mark.parametrize("factors", [[1.0, 1.05, 1.075], [1.0, 0.7, 1.1]])
+def test_halving_changes_are_extrapolated_and_an_outlier_between_is_not(factors):
+    fit, shift = shift_for(Sequence(factors))
+    assert shift.converged and shift["k"] == pytest.approx(0.1 * fit["k"], rel=0.02)
