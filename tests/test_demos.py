@@ -30,6 +30,25 @@ def test_laser_flash_on_an_instruments_export(tmp_path, reference_data, ranks):
     assert summary["diffusivity_mm2_per_s"] == pytest.approx(38.5, rel=0.01)  # the series solution
 
 
+def test_oude_korendijk_with_correlated_noise(tmp_path, reference_data):
+    wells = [("--well", reference_data / f"pumping_tests/piezometer_h{r}.txt", r) for r in (30, 90)]
+    test = ["--thickness", 7, "--rate", 788, "--time-unit", "min", "--noise", "ar1"]
+    summary = demo("pumping_test", *wells[0], *wells[1], *test, out=tmp_path)
+    theis = {"k": 69.497, "Ss": 3.1165e-5, "sigma": 0.048976, "rho": 0.98622}
+    assert summary["converged"]
+    assert summary["estimate"] | summary["noise"] == pytest.approx(theis, rel=1e-3)
+
+
+def test_a_scratch_assay_with_poisson_counts(tmp_path, reference_data):
+    table = reference_data / "scratch_assay/CellDensity_10.csv"
+    summary = demo("scratch_assay", "--data", table, out=tmp_path)
+    assert summary["converged"]
+    differences = [261.83, 0.041661]  # from a separate code, by finite differences
+    assert [summary["D"], summary["r"]] == pytest.approx(differences, rel=3e-3)
+    low, high = summary["porous_fisher"]["intervals"]["m"]
+    assert 0 < low < summary["porous_fisher"]["estimate"]["m"] < high
+
+
 def test_the_benchmarks_run(tmp_path):
     only = ["--only", "heat", "conductivity", "--json", tmp_path / "rows.json"]
     job = launch([ROOT / "benchmarks/run.py", "--smoke", *only])

@@ -54,7 +54,8 @@ def reading(u, p):
 
 
 times = np.array([0, 0.05, 0.1, 0.2, 0.3])
-steady = fi.Steady(form, V, unknowns, bcs=walls), fi.Points(x, of=reading)
+near = fi.Steady(form, V, unknowns, bcs=walls).solve().final  # spares most of Newton's steps
+steady = fi.Steady(form, V, unknowns, bcs=walls, guess=near), fi.Points(x, of=reading)
 transient = (
     fi.Transient(
         lambda u, u_t, v, p, t: u_t * v * dx + form(u, v, p),

@@ -290,7 +290,8 @@ def simulate(
         source = declared.on(space, np.full(space.size, np.nan), observation).fix(own)
         if any(not known.all() for known in source.known.values() if sigma is not None):
             return {}
-        return {"readings": declared.on(space, exact, observation).fix(own)}
+        medians = source.draw(exact, 0 * exact)  # `exact` may be no possible reading, as of counts
+        return {"readings": declared.on(space, medians, observation).fix(own)}
 
     exact_model = model.fix_all(**truth).for_accuracy(Accuracy(observations, {}, scatter))
     readings = exact_model.observe(observations)

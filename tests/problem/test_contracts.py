@@ -251,6 +251,8 @@ PAIR, LOGS = fi.Scalar([0.8, 1.5]), fi.Scalar([0.8, 1.5], log=True)
 PRIORS = {  # the unknown, its prior, and whether that can be sampled
     "flat": (fi.Scalar([0.8, 1.5], log=True, bounds=(0.5, 3)), lambda: None, True),
     "Normal": (PAIR, lambda: fi.Normal([1, 2], 0.5), True),
+    "covariance": (PAIR, lambda: fi.MultivariateNormal([1, 1.5], np.diag([0.25, 0.5])), True),
+    "SmoothInTime": (LOGS, lambda: fi.SmoothInTime([0, 1], 0.5, 2.0), False),
     "truncated": (fi.Scalar([0.8, 1.5], log=True, bounds=(0.7, 9)), lambda: fi.Normal(0, 1), True),
     "Distribution": (LOGS, lambda: fi.Distribution(stats.gamma([4, 5], scale=0.5)), True),
     "rare family": (PAIR, lambda: fi.Distribution(stats.vonmises(2, loc=1)), False),
