@@ -20,7 +20,7 @@ def pencil(values, seed=0):
 
 
 @pytest.mark.parametrize("tolerance", [1e-2, 1e-8])
-def test_pitfall_27_the_last_eigenvalue_is_as_accurate_as_asked(tolerance):
+def test_the_last_eigenvalue_is_as_accurate_as_asked(tolerance):
     exact = np.arange(1, 501) ** -0.5  # so slow a decay defeats fixed oversampling
     found = eigenpairs(*pencil(exact)[0], rank=30, tolerance=tolerance)
     assert found.converged and found.actions < 400

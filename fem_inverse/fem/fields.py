@@ -10,7 +10,7 @@ from mpi4py import MPI
 
 from fem_inverse.errors import collectively
 from fem_inverse.problem.unknowns import variable_bounds
-from fem_inverse.spaces import Array, Block, allsum
+from fem_inverse.spaces import Array, allsum
 
 from .files.output import Picture, picture
 from .forms.assembly import Matrix
@@ -18,7 +18,7 @@ from .forms.compiler import compile_expression
 from .forms.interpolation import as_expression, check_real, holds_ufl
 from .forms.quadrature_spaces import check_readable, flat_components
 from .forms.symbolic import Expr
-from .forms.workspace import Workspace
+from .forms.workspace import Workspace, block_of
 
 
 def entries_of(V: fem.FunctionSpace, value: Any) -> Array:
@@ -107,19 +107,6 @@ def pictures(function: fem.Function, name: str, log: bool = False) -> dict[str, 
 def mass_matrix(V: fem.FunctionSpace) -> Matrix:
     """The matrix of the L² inner product on V. Collective."""
     return Workspace.of(V).matrix(ufl.inner(ufl.TrialFunction(V), ufl.TestFunction(V)) * ufl.dx)
-
-
-def block_of(V: fem.FunctionSpace, **attributes: Any) -> Block:
-    """The block of a Space that holds a field."""
-    halo, numbering = Workspace.of(V).halo(V), Workspace.of(V).numbering(V)
-    return Block(
-        halo.owned,
-        distributed=halo.total,
-        labels=lambda: numbering.labels,
-        format_1_labels=lambda: numbering.format_1_labels,
-        frame=lambda: numbering.frame,
-        **attributes,
-    )
 
 
 class Field:

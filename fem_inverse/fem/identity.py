@@ -16,9 +16,8 @@ from fem_inverse.spaces import Array, Space, allsum
 from fem_inverse.stepping.steps import Equation, Probe
 from fem_inverse.stepping.timeline import Phase
 
-from .fields import block_of
 from .files.meshes import tag_groups
-from .forms.workspace import Workspace
+from .forms.workspace import Workspace, block_of
 
 
 def _of_entries(V: fem.FunctionSpace, entries: Array) -> list[Any]:

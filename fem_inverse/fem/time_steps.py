@@ -9,9 +9,9 @@ from dataclasses import replace
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
+import scipy
 import ufl
 from dolfinx import fem
-from scipy.optimize import brentq
 from ufl.algorithms import extract_type
 from ufl.utils.stacks import StackDict
 
@@ -29,11 +29,14 @@ from .forms.operators import FormOperator
 from .forms.symbolic import Expr
 
 if TYPE_CHECKING:
-    from .model import PDEModel
+    from .pde_model import PDEModel
 
 COMPARISONS = (ufl.classes.LT, ufl.classes.LE, ufl.classes.GT, ufl.classes.GE)
 SWITCH_SAMPLES = 129
 """A condition on the time is evaluated at so many even times, and at the user's own."""
+TO_THE_LAST_BIT: Any = {"xtol": 1e-300, "maxiter": 1100}
+"""Options for a root with no absolute tolerance. Bisection needs fewer steps for any double."""
+
 NUDGE = 1e-3
 """Where nothing happens at the given values, the steps are chosen with the unknowns moved by this
 share of their size. It is small so that a nonlinear model stays solvable."""
@@ -78,7 +81,7 @@ def _zeros(
         with suppress(ArithmeticError, ValueError):
             above = np.array([margin(time) > 0 for time in samples])
             brackets = (samples[i : i + 2] for i in np.flatnonzero(np.diff(above)))
-            yield [brentq(margin, *ends, xtol=1e-300, maxiter=1100) for ends in brackets]
+            yield [scipy.optimize.brentq(margin, *ends, **TO_THE_LAST_BIT) for ends in brackets]
 
 
 def barriers(equation: Equation, times: Array, values: Mapping[str, Array]) -> Array:
@@ -149,9 +152,8 @@ def choose_steps(
             return fixed.map_on(lambda: timeline, accuracy.observations).at(np.zeros(0))
 
         fixed = model.fix(**values)
-        refinement = Refinement(
-            solve, moments or {n: sampled(t) for n, t in read.items()}, accuracy
-        )
+        times = moments or {number: sampled(t) for number, t in read.items()}
+        refinement = Refinement(solve, times, accuracy)
         first = refinement.first if previous is None else refinement.solved
         return refinement.refined(first(timeline)), refinement.changes
 

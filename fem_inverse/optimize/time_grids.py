@@ -30,7 +30,7 @@ UNSETTLED = (
     "each finer time grid moved the answer to where it needed a finer one still. Bound the "
     "unknowns, or name a scheme"
 )
-Method = TypeVar("Method", bound=Callable[..., Any])
+Wrapped = TypeVar("Wrapped", bound=Callable[..., Any])
 Descend = Callable[[Problem, Array, float, str], Descent]
 """One descent, from a problem, a start, a tolerance and a key for the checkpoint."""
 
@@ -60,9 +60,8 @@ def on_checked_grids(
         # Each descent starts where the last one ended, which counts as one iterate.
         history, residuals = descent.history[:-1], descent.residuals[:-1]
         last = descend(problem, x, max(tolerance, ROUGH_TOLERANCE * rough), f"descent {number}")
-        descent = replace(
-            last, history=history + last.history, residuals=residuals + last.residuals
-        )
+        history, residuals = history + last.history, residuals + last.residuals
+        descent = replace(last, history=history, residuals=residuals)
         x, on_grid = descent.point.x, problem
         try:
             if any(doubt.kind == "max_iterations" for doubt in descent.doubts):
@@ -78,7 +77,7 @@ def on_checked_grids(
     return on_grid, _doubted(descent, UNSETTLED)
 
 
-def with_checked_steps(method: Method) -> Method:
+def with_checked_steps(method: Wrapped) -> Wrapped:
     """Repeat a method on finer time grids, until they are accurate at its result's `x`.
 
     This is for methods that are more than one descent. The method takes a Problem first, and a
@@ -104,7 +103,7 @@ def with_checked_steps(method: Method) -> Method:
                 problem = finer
             return run.finish(_doubted(result, UNSETTLED))
 
-    return cast(Method, checked)
+    return cast(Wrapped, checked)
 
 
 def _doubted(outcome: Any, message: str) -> Any:

@@ -42,7 +42,7 @@ class Solved(NamedTuple):
     trajectory: Trajectory
 
 
-class Check(NamedTuple):
+class ComparedTime(NamedTuple):
     """One time at which two solutions are compared: the steps around it in each, with weights."""
 
     coarse: tuple[Indices, Array]
@@ -74,7 +74,7 @@ class StateError:
         self, coarse: Solved, fine: Solved, moments: Mapping[int, Array], tolerance: float
     ) -> None:
         self.coarse, self.fine, self.layout = coarse, fine, coarse.timeline.layout
-        self.checks: list[Check] = []
+        self.checks: list[ComparedTime] = []
         norms, wanted = [], []
         for number, times in moments.items():
             start = coarse.trajectory.combination(coarse.timeline.levels[number][:1], np.ones(1))
@@ -93,7 +93,7 @@ class StateError:
 
     def _checks(
         self, number: int, moments: Array, tolerance: float
-    ) -> Iterator[tuple[Check, bool]]:
+    ) -> Iterator[tuple[ComparedTime, bool]]:
         """The checks of one phase in the order of time, and whether each is at a moment."""
         # After inconsistent initial values, a Lagrange multiplier has an impulse in the first step.
         others = sampled(self.coarse.timeline.phases[number].grid[2:])  # type: ignore[index]
@@ -103,9 +103,9 @@ class StateError:
             for solved in (self.coarse, self.fine)
         ]
         for coarse, fine, is_moment in zip(*rows, np.isin(times, moments), strict=True):
-            yield Check(coarse, fine, tolerance if is_moment else GROSS_ERROR), is_moment
+            yield ComparedTime(coarse, fine, tolerance if is_moment else GROSS_ERROR), is_moment
 
-    def _difference(self, check: Check) -> tuple[Array, Array]:
+    def _difference(self, check: ComparedTime) -> tuple[Array, Array]:
         state = self.fine.trajectory.combination(*check.fine)
         return self.coarse.trajectory.combination(*check.coarse) - state, state
 

@@ -73,7 +73,7 @@ def ssprk2(start: float, end: float, length: float) -> Iterator[Step]:
     yield Step(end, state=(0.0, 1.0), rate=(2 * rate, -rate, -rate), reached=end)
 
 
-class Method(NamedTuple):
+class SchemeTraits(NamedTuple):
     """A scheme, with how its states are used.
 
     Attributes:
@@ -89,10 +89,10 @@ class Method(NamedTuple):
 
 
 SCHEMES = {
-    "backward_euler": Method(backward_euler, 3, False),
-    "sdirk2": Method(diagonally_implicit(SDIRK2), 2, True),
-    "sdirk3": Method(diagonally_implicit(SDIRK3), 2, True),
-    "ssprk2": Method(ssprk2, 1, False),
+    "backward_euler": SchemeTraits(backward_euler, 3, False),
+    "sdirk2": SchemeTraits(diagonally_implicit(SDIRK2), 2, True),
+    "sdirk3": SchemeTraits(diagonally_implicit(SDIRK3), 2, True),
+    "ssprk2": SchemeTraits(ssprk2, 1, False),
 }
 
 

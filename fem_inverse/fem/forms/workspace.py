@@ -15,6 +15,7 @@ import ufl
 from dolfinx import fem
 
 from fem_inverse.runtime.threads import exclusive
+from fem_inverse.spaces import Block
 
 from .assembly import Kernel, Matrix, Pattern
 from .compiler import compile_form
@@ -155,3 +156,16 @@ def _any_component(argument: ufl.Argument) -> Expr:
     """One component, and if possible one that has values on facets."""
     leaves = components(argument.ufl_function_space())
     return flat_components(argument)[np.argmin([leaf.element.is_quadrature for leaf in leaves])]
+
+
+def block_of(V: fem.FunctionSpace, **attributes: Any) -> Block:
+    """The block of a Space that holds a field."""
+    halo, numbering = Workspace.of(V).halo(V), Workspace.of(V).numbering(V)
+    return Block(
+        halo.owned,
+        distributed=halo.total,
+        labels=lambda: numbering.labels,
+        format_1_labels=lambda: numbering.format_1_labels,
+        frame=lambda: numbering.frame,
+        **attributes,
+    )

@@ -8,8 +8,8 @@ that is cut is followed by several straight simplices.
 
 import basix
 import numpy as np
+import scipy
 from dolfinx.mesh import Mesh
-from scipy.spatial import Delaunay
 
 from fem_inverse.fem.forms.elements import BasixElement, coordinate_element, is_affine, tabulate
 from fem_inverse.spaces import Array, Indices, allsum
@@ -116,7 +116,7 @@ def _simplices(element: BasixElement) -> Array:
     lattice = basix.create_lattice(element.cell_type, divisions, basix.LatticeType.equispaced, True)
     if tdim == 1:
         return np.stack([lattice[:-1], lattice[1:]], axis=1)
-    simplices = lattice[Delaunay(lattice).simplices]
+    simplices = lattice[scipy.spatial.Delaunay(lattice).simplices]
     return simplices[~np.isclose(np.linalg.det(simplices[:, 1:] - simplices[:, :1]), 0)]
 
 

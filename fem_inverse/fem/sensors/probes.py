@@ -17,7 +17,6 @@ from scipy import sparse
 from ufl import algorithms
 from ufl.checks import is_cellwise_constant
 
-from fem_inverse.fem.fields import block_of
 from fem_inverse.fem.files.meshes import tag_groups
 from fem_inverse.fem.forms.derivatives import Vector
 from fem_inverse.fem.forms.elements import cell_entries, is_affine, is_macro, leaves
@@ -26,8 +25,9 @@ from fem_inverse.fem.forms.operators import FormOperator, Symbols
 from fem_inverse.fem.forms.point_values import CellPoints
 from fem_inverse.fem.forms.quadrature_spaces import check_readable, flat_components
 from fem_inverse.fem.forms.symbolic import Expr, degree_in
+from fem_inverse.fem.forms.workspace import block_of
 from fem_inverse.problem.observations import Functional, Observation, Patches, Points, WholeField
-from fem_inverse.spaces import Array, Block, Indices, allsum
+from fem_inverse.spaces import Block, Indices, allsum
 from fem_inverse.stepping.steps import Probe
 
 from .boxes import locate_boxes
@@ -36,29 +36,27 @@ from .points import checked_components, evaluation_matrix, locate
 
 Sensors = tuple[FormOperator | None, sparse.csr_array, Indices]
 """An operator, a matrix from its owned output to sensors, and the sensor of each reading."""
-Clock = Callable[[Observation], tuple[Indices, Array]]
-"""For each time of an observation, the two levels around it and their weights."""
+
 HIGHEST_INTERPOLATION = 6
 """A polynomial up to this degree is read from its interpolant, which is exact and is a matrix."""
 
 
-def build_probe(observation: Observation, symbols: Symbols, clock: Clock) -> tuple[Probe, Block]:
-    """The probe, and the layout of its readings. Collective."""
+def build_probe(observation: Observation, symbols: Symbols) -> tuple[Probe, Block]:
+    """The probe, and the layout of its readings. Collective.
+
+    Its levels are positions in the observation's times. `Timeline.place` finds the steps there.
+    """
     operator, matrix, sensors = _sensors(observation, symbols)
     V = symbols.workspace.V
     halo = symbols.workspace.halo(V)
     matrix.resize((matrix.shape[0], halo.size if operator is None else operator.size))
-    levels, weights = clock(observation)
-    repeats = len(levels)
+    repeats = 1 if observation.times is None else len(observation.times)
+    levels = np.arange(repeats)
     if not observation.paired:
-        moments = np.repeat(np.arange(repeats), len(sensors))
-        sensors, levels, weights = np.tile(sensors, repeats), levels[moments], weights[moments]
-    whole = isinstance(observation, WholeField)
+        sensors, levels = np.tile(sensors, repeats), np.repeat(levels, len(sensors))
+    whole, rows = isinstance(observation, WholeField), np.arange(len(levels))
     block = _repeated(block_of(V), repeats) if whole else Block(len(sensors))
-    rows, side = np.nonzero(weights)
-    return Probe(
-        operator, matrix, rows, sensors[rows], levels[rows, side], weights[rows, side]
-    ), block
+    return Probe(operator, matrix, rows, sensors[rows], levels, np.ones(len(rows))), block
 
 
 def _repeated(field: Any, repeats: int) -> Block:
@@ -116,10 +114,8 @@ def _quantity(observation: Points | Patches, symbols: Symbols) -> Expr:
 
 def _broken_space(symbols: Symbols, degree: int, shape: tuple[int, ...]) -> fem.FunctionSpace:
     """The discontinuous space of a degree. Its nodes lie inside the cells, clear of any jump."""
-    workspace, variant = (
-        symbols.workspace,
-        basix.LagrangeVariant["gl_centroid" if degree else "unset"],
-    )
+    workspace = symbols.workspace
+    variant = basix.LagrangeVariant["gl_centroid" if degree else "unset"]
     cell = workspace.mesh.basix_cell()
     return workspace.space(basix.ufl.element("DG", cell, degree, variant, shape=shape or None))
 

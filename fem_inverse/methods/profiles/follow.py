@@ -14,7 +14,7 @@ from fem_inverse.spaces import Vector
 
 from .quantities import Quantity, scalars
 from .results import Branch, crossing
-from .steppers import Method, Past
+from .steppers import Past, ProfileMethod
 
 STRIDE = 1.05
 """The aim for one step, in standard deviations: in the root of twice the rise of the cost."""
@@ -61,7 +61,13 @@ class Follower:
     """
 
     def __init__(
-        self, origin: Node, quantity: Quantity, sign: int, method: Method, goal: float, run: Run
+        self,
+        origin: Node,
+        quantity: Quantity,
+        sign: int,
+        method: ProfileMethod,
+        goal: float,
+        run: Run,
     ) -> None:
         self.run = run
         self.quantity, self.sign, self.method, self.goal = quantity, sign, method, goal

@@ -105,7 +105,7 @@ def dae(here: Settled, past: Past | None, shift: float, exact: bool) -> tuple[No
     return node, np.inf
 
 
-class Method(NamedTuple):
+class ProfileMethod(NamedTuple):
     """A stepper, and whether it uses the full Hessian."""
 
     stepper: Stepper
@@ -113,11 +113,11 @@ class Method(NamedTuple):
 
 
 METHODS = {
-    "adaptive": Method(predictor, False),
-    "optimize0": Method(zeroth_order, False),
-    "optimize1": Method(first_order, False),
-    "hessian_ode": Method(partial(ode, exact=True), True),
-    "hessian_dae": Method(partial(dae, exact=True), True),
-    "fisher_ode": Method(partial(ode, exact=False), False),
-    "fisher_dae": Method(partial(dae, exact=False), False),
+    "adaptive": ProfileMethod(predictor, False),
+    "optimize0": ProfileMethod(zeroth_order, False),
+    "optimize1": ProfileMethod(first_order, False),
+    "hessian_ode": ProfileMethod(partial(ode, exact=True), True),
+    "hessian_dae": ProfileMethod(partial(dae, exact=True), True),
+    "fisher_ode": ProfileMethod(partial(ode, exact=False), False),
+    "fisher_dae": ProfileMethod(partial(dae, exact=False), False),
 }

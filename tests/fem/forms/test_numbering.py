@@ -10,8 +10,9 @@ from mpi4py import MPI
 from support import COMM, ROOT
 
 import fem_inverse as fi
-from fem_inverse.fem.fields import block_of, mass_matrix
+from fem_inverse.fem.fields import mass_matrix
 from fem_inverse.fem.forms.numbering import cell_order
+from fem_inverse.fem.forms.workspace import block_of
 from fem_inverse.problem.priors.gaussian import square_root
 from fem_inverse.spaces import Space
 

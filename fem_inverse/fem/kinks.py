@@ -18,15 +18,15 @@ from dolfinx import fem
 from ufl.corealg.traversal import traverse_unique_terminals
 
 from fem_inverse.errors import SolveError
-from fem_inverse.fem.fields import Field, function_of, mass_matrix
 from fem_inverse.spaces import Array, allsum
 from fem_inverse.stepping.steps import RATE, STATE, Variable
 
-from . import symbolic
-from .interpolation import Interpolation, is_nodal
-from .operators import FormOperator
-from .switches import Kink, branches
-from .symbolic import Expr
+from .fields import Field, function_of, mass_matrix
+from .forms import symbolic
+from .forms.interpolation import Interpolation, is_nodal
+from .forms.operators import FormOperator
+from .forms.switches import Kink, branches
+from .forms.symbolic import Expr
 
 Values = Mapping[str, Array]
 TOUCHING = 1e-6
@@ -124,7 +124,7 @@ class Kinks:
         squares, volume, _ = self._sizes()
         return float(np.sqrt(squares / volume))
 
-    def contact(self, point: "Point", nudged: "Point | None") -> Array:
+    def contact(self, point: "SolvedStep", nudged: "SolvedStep | None") -> Array:
         """The measure of the set where a point lies on a kink, and that of the whole domain.
 
         With `nudged`, the set holds only the places where that second point has left the kink.
@@ -275,7 +275,7 @@ def _with_integrand(integral: ufl.Integral, integrand: Expr) -> ufl.Integral:
     return form.integrals()[0]
 
 
-class Point(NamedTuple):
+class SolvedStep(NamedTuple):
     """The state and its rate at one step of a solve, with the unknowns."""
 
     equation: Any
@@ -285,13 +285,13 @@ class Point(NamedTuple):
     values: Values
 
 
-def _points(model: Any, values: Values) -> Iterator[Point]:
+def _points(model: Any, values: Values) -> Iterator[SolvedStep]:
     owned = model.workspace.halo(model.V).owned
     for piece in model.trajectory(**values).forward_pieces():
         window, states = piece.segment.window, piece.segment.states
         slots = [window.gather(slot, states)[:, 0, :owned] for slot in (STATE, RATE)]
         for state, rate, time in zip(*slots, window.times, strict=True):
-            yield Point(window.equation, state, rate, time, values)
+            yield SolvedStep(window.equation, state, rate, time, values)
 
 
 def on_kink(model: Any, values: Values) -> bool:
@@ -308,7 +308,7 @@ def on_kink(model: Any, values: Values) -> bool:
         if operator.kinks
     ]
 
-    def rests(others: Iterable[Point | None]) -> bool:
+    def rests(others: Iterable[SolvedStep | None]) -> bool:
         measures = np.zeros((len(kinks), 2))
         for point, other in zip(_points(model, values), others, strict=False):
             for measure, (equation, found) in zip(measures, kinks, strict=True):

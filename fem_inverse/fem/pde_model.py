@@ -1,0 +1,332 @@
+"""What all PDE models share, and the richer model that shows their discretisation error."""
+
+import copy
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import replace
+from functools import cache
+from typing import Any, Self
+from weakref import WeakKeyDictionary
+
+import numpy as np
+from dolfinx import fem
+from scipy import sparse
+
+from fem_inverse.problem.accuracy import Accuracy
+from fem_inverse.problem.identity import by_block, digest
+from fem_inverse.problem.model import Model
+from fem_inverse.problem.observations import Observation, WholeField
+from fem_inverse.problem.unknowns import Scalar, merge
+from fem_inverse.runtime.doubts import Doubt
+from fem_inverse.runtime.threads import exclusive
+from fem_inverse.spaces import Array, Block, Space
+from fem_inverse.stepping.error_estimates import Solved
+from fem_inverse.stepping.grids import subdivided
+from fem_inverse.stepping.memory import Budget
+from fem_inverse.stepping.plan import Readout
+from fem_inverse.stepping.schemes import march, rounding
+from fem_inverse.stepping.steps import DofLayout, Equation, Probe
+from fem_inverse.stepping.sweeps import SteppedMap, Trajectory
+from fem_inverse.stepping.timeline import Phase, Timeline
+
+from . import identity
+from .enrichment import Enrichment, degree_of
+from .fields import Field, entries_of
+from .files.output import write_paraview
+from .forms.halo import Shared
+from .forms.interpolation import Interpolation, is_nodal
+from .forms.motion import PerGeometry, geometry_version
+from .forms.operators import Symbols
+from .forms.workspace import Workspace
+from .kinks import kinks_of, on_kink
+from .sensors.probes import build_probe
+from .solution import Solution
+from .time_steps import choose_steps
+
+HIGHEST_RISE = 2
+"""The most degrees that the check adds. Explicit steps are made short enough for as many."""
+
+
+class PDEModel(Model):
+    """A PDE model: one stage, or several in sequence. Immutable; its methods are collective.
+
+    Attributes:
+        V: The function space of the state.
+        timeline: The stages, with their equations and time grids.
+    """
+
+    timeline: Timeline
+    _accuracy: Accuracy | None = None
+    # This gives the steps for that accuracy, which are chosen at first use.
+    _steps: Callable[[], Timeline]
+
+    def __init__(self, V: fem.FunctionSpace, parameters: Mapping[str, Any], budget: Budget | None):
+        for name, parameter in parameters.items():
+            if not isinstance(parameter, Scalar | Field):
+                raise TypeError(
+                    f"The parameter {name!r} is {parameter!r}. Declare it as a Scalar or a Field."
+                )
+        self.V, self.workspace, self.budget = V, Workspace.of(V), budget or Budget()
+        super().__init__(V.mesh.comm, parameters)
+        homes = {n: p.space if isinstance(p, Field) else p.shape for n, p in parameters.items()}
+        self.symbols = Symbols(self.workspace, homes)
+        self._probes: WeakKeyDictionary = WeakKeyDictionary()
+
+    @property
+    def phases(self) -> list[Phase]:
+        return self.timeline.phases
+
+    def _timeline(self, phases: Sequence[Phase]) -> Timeline:
+        return Timeline(phases, self.workspace.halo(self.V), self.budget)
+
+    def with_equation(self, equation: Equation) -> Self:
+        # Only for a model of one stage, whose kinks are to be replaced.
+        (phase,), model = self.phases, copy.copy(self)
+        model.timeline = self._timeline([replace(phase, equation=equation)])
+        return model
+
+    @exclusive
+    def then(self, later: "PDEModel") -> "PDEModel":
+        """This model followed by another, which starts from this one's final state."""
+        if later.V is not self.V:
+            raise ValueError("The stages of a sequence must share one function space object.")
+        before, after = self.phases[-1].grid, later.phases[0].grid
+        gap = 0.0 if before is None or after is None else after[0] - before[-1]
+        if before is not None and after is not None and gap > rounding(before, after):
+            raise ValueError(
+                f"One stage ends at t = {before[-1]:.15g}, but the next starts at "
+                f"t = {after[0]:.15g}. Start it where the other ends, or fill the gap."
+            )
+        budget = self.budget if later.budget == Budget() else later.budget
+        model = PDEModel(self.V, merge([self.declared, later.declared], self.comm), budget)
+        for name in self.declared.keys() & later.declared.keys():
+            same = np.array_equal(self.fixed.get(name, []), later.fixed.get(name, []))
+            if self.comm.allreduce(not same):
+                raise ValueError(f"The stages fix {name!r} differently. Fix it on the sequence.")
+        model.timeline = model._timeline(self.phases + later.phases)
+        model.fixed = self.fixed | later.fixed
+        return model
+
+    def probe(self, observation: Observation) -> tuple[Probe, Block]:
+        # Its levels are positions in the observation's times. The block is that of its readings.
+        version = geometry_version(self.V.mesh)
+        if self._probes.get(observation, [None])[0] != version:
+            self._probes[observation] = version, build_probe(observation, self.symbols)
+        return self._probes[observation][1]
+
+    @exclusive
+    def observe(
+        self, observations: Mapping[str, Observation], losses: Sequence[str] = ()
+    ) -> SteppedMap:
+        """The Map from the unknowns, on their natural scale, to one block for each observation.
+
+        Args:
+            losses: The observations that are costs; Gauss-Newton keeps their curvature.
+        """
+        for observation in observations.values():
+            if observation.times is not None:  # a time outside the simulation is refused at once
+                self.timeline.check(observation.times, observation.stage)
+            elif any(
+                self.phases[n].grid is not None for n in self.timeline.chosen(observation.stage)
+            ):
+                observation.check_single_reading()
+        return self.map_on(self.steps_for(observations), observations, losses)
+
+    def map_on(
+        self,
+        timeline: Callable[[], Timeline],
+        observations: Mapping[str, Observation],
+        losses: Sequence[str] = (),
+    ) -> SteppedMap:
+        # As `observe`, on the steps that `timeline` gives at the first solve.
+        codomain = Space(self.comm, {name: self.probe(o)[1] for name, o in observations.items()})
+
+        def read_out() -> Readout:
+            probes = [
+                replace(timeline().place(self.probe(o)[0], o.times, o.stage), loss=n in losses)
+                for n, o in observations.items()
+            ]
+            return Readout(timeline().plan, probes, codomain)
+
+        layouts: dict[str, DofLayout] = {
+            name: self.workspace.halo(p.space)
+            if isinstance(p, Field)
+            else Shared(self.comm, p.block.size)
+            for name, p in self.declared.items()
+        }
+        readout = PerGeometry(self.V.mesh, read_out)
+        return SteppedMap(readout, self.domain, codomain, layouts, self.fixed)
+
+    @property
+    def chooses_steps(self) -> bool:
+        return bool(self.timeline.adaptive)
+
+    def for_accuracy(self, accuracy: Accuracy) -> Self:
+        if not self.chooses_steps:
+            return self
+        before = self._accuracy
+        previous: Callable[[], Timeline | None] = lambda: None
+        if before is not None and accuracy.purpose == "start":
+            if set(accuracy.observations.values()) <= set(before.observations.values()):
+                return self
+            if before.purpose != "start":  # other readings of a fitted model refine the fit's steps
+                accuracy, previous = replace(accuracy, values=before.values), self._steps
+        elif before is not None and accuracy.purpose != "rough" and accuracy.grids is None:
+            previous = self._steps
+        model = copy.copy(self)
+        model._accuracy = accuracy
+        model._steps = cache(lambda: choose_steps(self, accuracy, previous()))
+        return model
+
+    def steps_for(self, observations: Mapping[str, Observation]) -> Callable[[], Timeline]:
+        """Gives the timeline for these readings: the model's own, or one that is chosen once."""
+        if not self.chooses_steps:
+            return lambda: self.timeline
+        return self.for_accuracy(Accuracy(observations))._steps
+
+    @exclusive
+    def time_grids(self) -> list[Array]:
+        timeline = self.steps_for({})()
+        return [timeline.grid(number) for number in timeline.adaptive]
+
+    @exclusive
+    def with_shorter_steps(self) -> Self:
+        model, phases = copy.copy(self), self.steps_for({})().phases
+        halved = [p if p.grid is None else replace(p, grid=subdivided(p.grid, 1)) for p in phases]
+        model.timeline = self._timeline([replace(phase, adaptive=False) for phase in halved])
+        return model
+
+    @exclusive
+    def richer(self, degrees: int, halvings: int) -> "PDEModel":
+        """The model with elements of a higher degree, or with halved steps of a named scheme."""
+        named = [phase for phase in self.phases if phase.grid is not None and not phase.adaptive]
+        shortened = any(halvings or halvings_for_stability(self, phase) for phase in named)
+        return RicherModel(self, degrees, halvings) if degrees or shortened else self
+
+    def discretization(self) -> Any:
+        """The element, the mesh, and the scheme and the times of each stage."""
+        times = [[p.scheme, digest(p.grid) if p.scheme else None] for p in self.phases]
+        return [repr(self.V.ufl_element()), identity.of_mesh(self.V.mesh), times]
+
+    def trajectory(self, /, **values: Any) -> Trajectory:
+        # The solved steps, for methods that look at each of them.
+        return self.fix_all(**values).observe({}).at(np.zeros(0))
+
+    @exclusive
+    def state(self) -> Solution:
+        """The states at all times, which is what `solve` gives."""
+
+        @exclusive
+        def solve(moments: Mapping[int, Array]) -> Solved:
+            timeline = self.timeline
+            if self.chooses_steps:
+                fitted = self._accuracy is not None and self._accuracy.purpose != "start"
+                previous = self._steps() if fitted else None
+                timeline = choose_steps(self, Accuracy({}), previous, moments)
+            return Solved(timeline, self.map_on(lambda: timeline, {}).at(np.zeros(0)))
+
+        return Solution(self.V, self.timeline, solve)
+
+    def doubts_at(self, problem: Any, experiment: str, x: Array) -> tuple[Doubt, ...]:
+        """A smooth method cannot judge a point at which the state lies on a kink."""
+        entries = problem.entries(x)
+        if not self.on_kink({name: entries[name] for name in self.parameters}):
+            return ()
+        message = (
+            "the state lies on a kink of the model (ReLU, max or min), where a smooth method "
+            "cannot tell whether it is optimal. Use nonsmooth_descent"
+        )
+        return (Doubt("kink", message, "model"),)
+
+    write = staticmethod(write_paraview)
+    kinks, on_kink = kinks_of, on_kink
+
+    @exclusive
+    def identity(self, observations: Mapping[str, Observation]) -> Any:
+        """The mesh, the forms, the conditions and the times, with the values that they read now."""
+        workspace = self.workspace
+        fixed = Space(self.comm, {name: self.declared[name].block for name in sorted(self.fixed)})
+        return [
+            identity.of_space(workspace),
+            [identity.of_phase(workspace, phase) for phase in self.phases],
+            [identity.of_reading(workspace, o, self.probe(o)[0]) for o in observations.values()],
+            by_block(fixed, fixed.join(self.fixed)),
+        ]
+
+    def flatten(self, states: Any) -> Array:
+        """This rank's entries of one state or of a list of them, as `WholeField` reads them."""
+        states = states if isinstance(states, list | tuple) else [states]
+        return np.concatenate([entries_of(self.V, state) for state in states])
+
+
+class RicherModel(PDEModel):
+    """A model's equations, discretised more finely. It has the same unknowns. Collective.
+
+    Where the original chooses its time steps, this one takes the same steps for the same readings,
+    so that the two differ by the error of the mesh alone.
+
+    Args:
+        degrees, halvings: As for `Model.richer`.
+    """
+
+    def __init__(self, original: PDEModel, degrees: int, halvings: int) -> None:
+        self.enrichment = Enrichment.of(original.V, degrees) if degrees else None
+        V = self.enrichment.V if self.enrichment else original.V
+        super().__init__(V, original.declared, original.budget)
+        self.original, self.halvings, self.fixed = original, halvings, original.fixed
+        self.symbols = original.symbols
+        if self.enrichment:
+            self.symbols = self.enrichment.symbols(original.symbols)
+        self.timeline = self._richer(original.timeline)
+
+    def _richer(self, timeline: Timeline) -> Timeline:
+        return self._timeline([self._phase(phase) for phase in timeline.phases])
+
+    def _phase(self, phase: Phase) -> Phase:
+        grid, start = phase.grid, phase.start and self._equation(phase.start)
+        if grid is not None and not phase.adaptive:
+            # A model that differs by its steps alone is compared with the original as it is.
+            in_time_only = self.halvings and not self.enrichment
+            more = 0 if in_time_only else halvings_for_stability(self.original, phase)
+            grid = subdivided(grid, self.halvings + more)
+        equation = self._equation(phase.equation)
+        return replace(phase, equation=equation, start=start, grid=grid, adaptive=False)
+
+    def _equation(self, equation: Equation) -> Equation:
+        if self.enrichment is None:
+            return equation
+        if equation.enriched is None:
+            raise NotImplementedError("the model's equation was not made from a weak form")
+        return equation.enriched(self.enrichment)
+
+    def steps_for(self, observations: Mapping[str, Observation]) -> Callable[[], Timeline]:
+        if not self.original.chooses_steps:
+            return super().steps_for(observations)
+        chosen = self.original.steps_for(observations)
+        return cache(lambda: self._richer(chosen()))
+
+    def probe(self, observation: Observation) -> tuple[Probe, Block]:
+        if not (self.enrichment and isinstance(observation, WholeField)):
+            return super().probe(observation)
+        # The readings remain the values at the nodes of the original space.
+        (probe, block), V = self.original.probe(observation), self.original.V
+        if not is_nodal(V):
+            raise NotImplementedError("WholeField reads dofs that are not values at points")
+        operator = Interpolation(self.symbols, self.symbols.u, V)
+        matrix = sparse.eye_array(probe.matrix.shape[0], operator.size, format="csr")
+        return replace(probe, operator=operator, matrix=matrix), block
+
+    def flatten(self, states: Any) -> Array:
+        return self.original.flatten(states)
+
+
+def halvings_for_stability(model: PDEModel, phase: Phase) -> int:
+    """How often a phase's steps must be halved to stay as stable at the highest degree.
+
+    The largest eigenvalue of a derivative grows like (p + 1)². A form with fluxes between cells is
+    taken to be of first order, and any other of second. Implicit steps need no halving.
+    """
+    if phase.grid is None or phase.adaptive or march(phase.scheme, phase.grid[:2])[0].state[0]:
+        return 0
+    residual: Any = phase.equation.residual
+    growth = 1 + HIGHEST_RISE / (degree_of(model.V) + 1)
+    return int(np.ceil(np.log2(growth ** (2 if residual.facets else 4))))
