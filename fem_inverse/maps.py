@@ -13,10 +13,7 @@ import numpy as np
 
 from fem_inverse.ensemble import Ensemble
 from fem_inverse.errors import SolveError
-from fem_inverse.spaces import Array, Block, Space
-
-Back = Callable[[Array], Array]
-"""A linear function of a block of vectors, such as the backward phase of a sweep."""
+from fem_inverse.spaces import Action, Array, Block, Space
 
 
 @dataclass(frozen=True, eq=False)
@@ -32,7 +29,7 @@ class Pullback:
     """
 
     gradient: Array
-    sweep: Callable[[Array, bool], tuple[Array, Back]]
+    sweep: Callable[[Array, bool], tuple[Array, Action]]
 
 
 class Linearization(ABC):
@@ -60,7 +57,7 @@ class Linearization(ABC):
         """Prepare second-order sweeps with the multiplier `w`."""
         w = w.copy()
 
-        def sweep(dx: Array, exact: bool) -> tuple[Array, Back]:
+        def sweep(dx: Array, exact: bool) -> tuple[Array, Action]:
             return self.push(dx), lambda dw: self.pull(dw) + self.curvature(w, dx, exact)
 
         return Pullback(self.adjoint(w), sweep)
@@ -123,7 +120,7 @@ class Linear(Map):
 
     vectorized = True
 
-    def __init__(self, domain: Space, codomain: Space, push: Back, pull: Back) -> None:
+    def __init__(self, domain: Space, codomain: Space, push: Action, pull: Action) -> None:
         self.domain, self.codomain, self.push, self.pull = domain, codomain, push, pull
 
     def at(self, x: Array) -> Linearization:
@@ -133,14 +130,24 @@ class Linear(Map):
         return self.push(points)
 
 
+class FunctionMap(Map):
+    """A Map, from the function that gives its linearisation at a point."""
+
+    def __init__(self, domain: Space, codomain: Space, at: Callable[[Array], Linearization]):
+        self.domain, self.codomain, self._at = domain, codomain, at
+
+    def at(self, x: Array) -> Linearization:
+        return self._at(x)
+
+
 class Explicit(Linearization):
     """A linearisation from its value and functions for its derivatives."""
 
     def __init__(
         self,
         value: Array,
-        push: Back,
-        pull: Back,
+        push: Action,
+        pull: Action,
         curvature: Callable[[Array, Array, bool], Array | float] = lambda w, dx, exact: 0.0,
     ) -> None:
         self.value, self._push, self._pull, self._curvature = value, push, pull, curvature
@@ -169,7 +176,7 @@ def select(space: Space, names: Iterable[str]) -> Map:
     """The map that keeps the named blocks."""
     part = space.part(*names)
 
-    def move(source: Space, target: Space) -> Back:
+    def move(source: Space, target: Space) -> Action:
         if list(source.blocks) == list(target.blocks):
             return np.array
         return lambda x: target.join({n: x[:, source.slices[n]] for n in part.blocks}, len(x))
@@ -177,10 +184,10 @@ def select(space: Space, names: Iterable[str]) -> Map:
     return Linear(space, part, move(space, part), move(part, space))
 
 
-def total(space: Space) -> Map:
-    """The map that adds up all entries."""
-    ones = np.ones((1, space.size))
-    return Linear(space, real_line(space), lambda x: space.pair(x, ones), lambda w: w * ones)
+def total(space: Space, weights: Array | None = None) -> Map:
+    """The map that adds up all entries, each times its weight if there are any."""
+    row = np.ones((1, space.size)) if weights is None else weights[None]
+    return Linear(space, real_line(space), lambda x: space.pair(x, row), lambda w: w * row)
 
 
 class Exponential(Map):
@@ -245,7 +252,7 @@ class Chain(Linearization):
         outer = self.outer.pullback(w)
         inner = self.inner.pullback(outer.gradient)
 
-        def sweep(dx: Array, exact: bool) -> tuple[Array, Back]:
+        def sweep(dx: Array, exact: bool) -> tuple[Array, Action]:
             dy, inner_back = inner.sweep(dx, exact)
             dz, outer_back = outer.sweep(dy, exact)
             return dz, lambda dw: inner_back(outer_back(dw))
@@ -335,7 +342,7 @@ class Stacked(Linearization):
         places = self.stack.places
         pullbacks = self._each(lambda i: self.parts[i].pullback(w[places[i]]))
 
-        def sweep(dx: Array, exact: bool) -> tuple[Array, Back]:
+        def sweep(dx: Array, exact: bool) -> tuple[Array, Action]:
             swept = self._each(lambda i: pullbacks[i].sweep(dx, exact))
 
             def back(dw: Array) -> Array:

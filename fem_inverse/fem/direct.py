@@ -8,7 +8,7 @@ import numpy as np
 from dolfinx import fem
 from scipy import sparse
 
-from fem_inverse.maps import Linear, Linearization, Map, Stack, on_rows
+from fem_inverse.maps import FunctionMap, Linear, Map, Stack, on_rows
 from fem_inverse.problem.model import Model
 from fem_inverse.problem.observations import Observation, Points
 from fem_inverse.problem.problem import Problem
@@ -89,7 +89,9 @@ class Direct(Model):
     def observe(self, observations: Mapping[str, Observation], losses: Sequence[str] = ()) -> Map:
         """The Map from the field to one block of readings for each observation."""
         build = lambda: Stack([self._read(name, points) for name, points in observations.items()])
-        return self.with_fixed(_Current(PerGeometry(self.V.mesh, build)))
+        current = PerGeometry(self.V.mesh, build)  # It is built again whenever the mesh has moved.
+        domain, codomain = current().domain, current().codomain
+        return self.with_fixed(FunctionMap(domain, codomain, lambda x: current().at(x)))
 
     def preconditioner(self, problem: Problem, x: Array, free: Mask | None) -> Action | None:
         """The inverse of the whole Hessian, where the penalty's is sparse too."""
@@ -122,14 +124,3 @@ class Direct(Model):
         normal, entries = kept[data], np.zeros(len(pattern.indices))
         entries[places(pattern, normal.row, normal.col)] = normal.data
         return total, Matrix(pattern, entries)
-
-
-class _Current(Map):
-    """A Map that is built again whenever the mesh has moved."""
-
-    def __init__(self, build: PerGeometry) -> None:
-        self._build, first = build, build()
-        self.domain, self.codomain = first.domain, first.codomain
-
-    def at(self, x: Array) -> Linearization:
-        return self._build().at(x)

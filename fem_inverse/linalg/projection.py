@@ -31,7 +31,9 @@ class Projection:
         space, metric, j, V = self.space, self.metric, self.count, self.rows[0]
         lengths = np.sqrt(space.pair_rows(metric * new, new))
         new = new[lengths > 0] / lengths[lengths > 0, None]
-        for least in (1e-20, 0.25):  # twice is enough; what shrinks again was rounding
+        # Orthogonalising twice is enough. The first pass drops what has shrunk to rounding error,
+        # and the second what loses half of its length again, which was rounding error too.
+        for least in (1e-20, 0.25):
             new = new - space.pair(metric * new, V) @ V
             sizes, mixes = np.linalg.eigh(space.pair(metric * new, new))
             kept = sizes > max(least, 1e-13 * sizes.max(initial=0))

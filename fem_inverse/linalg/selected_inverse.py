@@ -4,6 +4,7 @@ from itertools import pairwise
 
 import numpy as np
 from scipy import sparse
+from scipy.linalg import inv
 
 MEMORY = 2**26
 """The most entries that the dense blocks may have together: 512 MB."""
@@ -16,10 +17,7 @@ def inverse_diagonal(matrix: sparse.csr_array) -> np.ndarray | None:
     tridiagonal, and the diagonal blocks of the inverse then follow from one another. That takes
     `n b²` operations on dense blocks of width b, where a solve for each entry takes over `n²`.
     """
-    from scipy.linalg import inv
-    from scipy.sparse.csgraph import reverse_cuthill_mckee
-
-    order = reverse_cuthill_mckee(matrix, symmetric_mode=True)[::-1]
+    order = sparse.csgraph.reverse_cuthill_mckee(matrix, symmetric_mode=True)[::-1]
     matrix = matrix[order][:, order]
     reach = np.maximum.accumulate(np.maximum.reduceat(matrix.indices, matrix.indptr[:-1])) + 1
     cuts = [0, 1]

@@ -173,9 +173,8 @@ def shallow_water(
         if (given := friction if manning is None else manning) is not None:
             K = read(given) if masks is None else dot(read(given, masks.ufl_shape), masks)
             size = sqrt(dot(q, q) + SLACK_FRICTION**2 * GRAVITY * h**3)
-            form += (
-                (K if manning is None else GRAVITY * K**2) * size * h ** (-7 / 3) * dot(q, z) * dx
-            )
+            K = K if manning is None else GRAVITY * K**2
+            form += K * size * h ** (-7 / 3) * dot(q, z) * dx
         here, there = ((eta(side), q(side), h(side)) for side in "+-")
         mass, momentum, push = _fluxes(here, there, n("+"))
         form += (mass * ufl.jump(w) + dot(momentum, ufl.jump(z)) + dot(push, ufl.avg(z))) * dS
@@ -271,9 +270,8 @@ def _masks(mesh: meshes.Mesh, zones: Any) -> fem.Function:
     cells = np.arange(len(mesh.geometry.dofmaps[0]))
     masks = 1.0 * np.column_stack([np.isin(cells, group) for group in tag_groups(zones).values()])
     owned = mesh.topology.index_map(mesh.topology.dim).size_local
-    if zones.dim != mesh.topology.dim or mesh.comm.allreduce(
-        (masks[:owned].sum(axis=1) != 1).any()
-    ):
+    misplaced = (masks[:owned].sum(axis=1) != 1).any()
+    if zones.dim != mesh.topology.dim or mesh.comm.allreduce(misplaced):
         raise ValueError("Some cells are in no zone, or in two. Give zones= one tag for each cell.")
     return _by_cell(mesh, masks)
 

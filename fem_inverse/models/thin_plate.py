@@ -2,6 +2,7 @@
 
 from collections.abc import Callable
 from functools import lru_cache
+from math import ceil
 from typing import Any
 
 import numpy as np
@@ -21,6 +22,9 @@ from fem_inverse.spaces import Array
 CELLS = {1: 1000, 2: 256**2, 3: 16**3}
 """By dimension, the most cells that a box is cut into by default."""
 
+FLAT = 1e14
+"""Points whose covariance has a larger condition number lie in one plane, up to rounding."""
+
 
 def _points(data: Measurements) -> Array:
     """The points that have a value, provided that they fix the affine part of the surface."""
@@ -32,7 +36,7 @@ def _points(data: Measurements) -> Array:
             "row of up to three coordinates for each value."
         )
     x = points.x[~np.isnan(data.values) & np.isfinite(points.x).all(axis=1)]
-    if len(x) <= x.shape[1] or np.linalg.cond(np.atleast_2d(np.cov(x.T))) > 1e14:
+    if len(x) <= x.shape[1] or np.linalg.cond(np.atleast_2d(np.cov(x.T))) > FLAT:
         raise ValueError(
             f"The {len(x)} points with a value do not span {x.shape[1]} dimensions, so they leave "
             "the plate's tilt open. Add points, or drop a coordinate."
@@ -100,11 +104,9 @@ def thin_plate_on_box(
         if d == 1:
             domain = mesh.create_interval(comm, counts[0], [low[0], high[0]])
         else:
-            domain = (mesh.create_rectangle if d == 2 else mesh.create_box)(
-                comm, [low, high], counts
-            )
+            create = mesh.create_rectangle if d == 2 else mesh.create_box
+            domain = create(comm, [low, high], counts)
         return thin_plate(domain, data, **options)
 
-    return lambda h: cut(
-        *np.maximum(np.ceil(sides / max(h, finest) - 1e-9), 2).astype(int).tolist()
-    )
+    # The small offset keeps rounding from adding a cell where the size divides a side.
+    return lambda h: cut(*(max(ceil(side / max(h, finest) - 1e-9), 2) for side in sides))

@@ -7,17 +7,17 @@ KKT system is condensed onto `x`, by the same sweeps that give reduced Hessian a
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, partial
 from typing import Any
 
 import numpy as np
 from mpi4py import MPI
 
 from fem_inverse.errors import SolveError
-from fem_inverse.maps import Back, Explicit, Linearization, Map, Pullback
+from fem_inverse.maps import Explicit, FunctionMap, Linearization, Map, Pullback
 from fem_inverse.problem.objective import Point
 from fem_inverse.runtime.memory import check_memory
-from fem_inverse.spaces import Array, allsum
+from fem_inverse.spaces import Action, Array, allsum
 from fem_inverse.stepping.sweeps import Adjoint, SteppedMap, Trajectory
 
 
@@ -49,7 +49,8 @@ class AllAtOnce:
 
     def through(self, evaluate: Callable[[Any, Array], Linearization]) -> Map:
         """The cost with `evaluate(model, parameters)` in the place of each model's solve."""
-        return self.cost.substitute(lambda f: _Substitute(f, evaluate) if f in self.places else f)
+        replaced = {f: FunctionMap(f.domain, f.codomain, partial(evaluate, f)) for f in self.places}
+        return self.cost.substitute(lambda f: replaced.get(f, f))
 
     def rows(self, states: Array, model: SteppedMap) -> Array:
         """A view of one model's states, with a row for each step."""
@@ -78,17 +79,6 @@ class AllAtOnce:
 
     def norm(self, states: Array) -> float:
         return float(np.sqrt(allsum(self.comm, states @ states))) if self.places else 0.0
-
-
-class _Substitute(Map):
-    """A Map with the spaces of a model, which calls `evaluate` where the model would be solved."""
-
-    def __init__(self, model: Map, evaluate: Callable[[Any, Array], Linearization]) -> None:
-        self.model, self.evaluate = model, evaluate
-        self.domain, self.codomain = model.domain, model.codomain
-
-    def at(self, x: Array) -> Linearization:
-        return self.evaluate(self.model, x)
 
 
 class _Relaxed(Explicit):
@@ -135,7 +125,7 @@ class Condensed:
     value: float
     gradient: Array
     hessian: Callable[..., Array]
-    gauss_newton: Back
+    gauss_newton: Action
     slope: float = 0.0
 
 

@@ -9,6 +9,7 @@ import numpy as np
 
 from fem_inverse.errors import SolveError
 from fem_inverse.problem.objective import Objective
+from fem_inverse.runtime.arguments import check_choice
 from fem_inverse.spaces import Array
 
 from .active_set import advance
@@ -28,8 +29,7 @@ ONE_STEP_LEFT = 1e-5
 
 
 def is_all_at_once(formulation: str) -> bool:
-    if formulation not in ("reduced", "all_at_once"):
-        raise ValueError(f'The formulation is "reduced" or "all_at_once", not {formulation!r}.')
+    check_choice("formulation", formulation, ("reduced", "all_at_once"))
     return formulation == "all_at_once"
 
 
@@ -118,9 +118,8 @@ def merit_search(
         if not form.norm(error) <= 0.5 * form.norm(trial.states - point.states) + harmless:
             return Trial(None)
         change = trial.value + penalty * form.norm(remainder) - merit - allowance
-        if (
-            change > SUFFICIENT_DECREASE * slope
-        ):  # Correct to second order, against Maratos' effect.
+        # A second-order correction keeps a good step from being rejected (the Maratos effect).
+        if change > SUFFICIENT_DECREASE * slope:
             trial = form.at(x, trial.states + error)
             change = point.merit(trial, penalty) - merit - allowance
         return Trial(trial, change, min(slope, 0.0))

@@ -7,6 +7,7 @@ from functools import reduce
 from typing import Any
 
 import numpy as np
+import scipy
 from mpi4py import MPI
 
 from fem_inverse.ensemble import Ensemble
@@ -56,10 +57,8 @@ class Multistart(Result):
 
     def to_frame(self) -> Any:
         """A row for each fit, with its cost, its verdict and its scalars."""
-        rows = (
-            {"cost": f.cost, "converged": f.converged, **f.to_frame().estimate} for f in self.fits
-        )
-        return data_frame(rows)
+        row = lambda fit: {"cost": fit.cost, "converged": fit.converged, **fit.to_frame().estimate}
+        return data_frame(map(row, self.fits))
 
     def panels(self) -> list[Panel]:
         return self.best.panels()
@@ -67,9 +66,6 @@ class Multistart(Result):
 
 def _draw(problem: Problem, count: int, seed: Seed) -> Array:
     """The declared start, then a Latin hypercube between finite bounds, or normal around it."""
-    from scipy.special import ndtri
-    from scipy.stats import qmc
-
     space, rng, x = problem.space, np.random.default_rng(seed), problem.initial
     noise = np.sqrt(space.weights) * space.normal(rng, count)
     smooth = problem.preconditioner(x, {})(noise)
@@ -82,10 +78,10 @@ def _draw(problem: Problem, count: int, seed: Seed) -> Array:
     for name, block in space.blocks.items():
         part = space.slices[name]
         if block.distributed is None:
-            unit = qmc.LatinHypercube(block.size, rng=rng).random(count)
+            unit = scipy.stats.qmc.LatinHypercube(block.size, rng=rng).random(count)
             lower, span = space.lower[part], space.upper[part] - space.lower[part]
             with np.errstate(invalid="ignore"):
-                spread = x[part] + ndtri(unit) / np.sqrt(weights[part])
+                spread = x[part] + scipy.special.ndtri(unit) / np.sqrt(weights[part])
                 starts[:, part] = np.where(np.isfinite(span), lower + unit * span, spread)
         else:
             own = space.ones([name])
@@ -137,8 +133,7 @@ def multistart(
 
     settings = {"the starts": problem.digest(np.array(vectors))}
     settings |= {name: value for name, value in options.items() if name != "callback"}
-    shown = {"progress": progress, "total": len(vectors), "ensemble": ensemble}
-    with Run("multistart", problem, settings, checkpoint=checkpoint, **shown) as run:  # type: ignore[arg-type]
+    with Run("multistart", problem, settings, checkpoint, progress, ensemble, len(vectors)) as run:
         outcomes = run.map(fit_from, vectors)
         ends = [fit.x for fit in outcomes if isinstance(fit, Fit) and fit.converged]
         if problem.chooses_steps and ends:

@@ -7,6 +7,7 @@ import numpy as np
 
 from fem_inverse.errors import SolveError
 from fem_inverse.problem.objective import Objective, Point, is_few
+from fem_inverse.runtime.arguments import check_choice
 from fem_inverse.spaces import Array
 
 from .active_set import advance, violation
@@ -35,11 +36,9 @@ WATCHDOG_STEPS = 30
 
 def direction_for(objective: Objective, memory: Memory, method: str) -> Direction:
     """The direction of a method. Newton's takes dense algebra for a few scalars."""
-    if method not in METHODS:
-        raise ValueError(f"There is no method {method!r}. Choose one of {METHODS}.")
-    kind = (
-        QuasiNewton if method == "lbfgs" else DenseNewton if is_few(objective.space) else NewtonCG
-    )
+    check_choice("method", method, METHODS)
+    newton = DenseNewton if is_few(objective.space) else NewtonCG
+    kind = QuasiNewton if method == "lbfgs" else newton
     return kind(objective, memory, gauss_newton=method != "newton")
 
 
@@ -80,9 +79,7 @@ class LineSearch(Search):
     def step(self, point: Any, accuracy: float) -> Outcome:
         full, path = self.proposal.solve(accuracy)
         most = np.where(logarithms(self.space), MAX_LOGARITHMIC_STEP, np.inf)
-        step = Step(
-            full, lambda fraction: np.clip(path(fraction), -fraction * most, fraction * most)
-        )
+        step = Step(full, lambda part: np.clip(path(part), -part * most, part * most))
         distance, outcome = self.distance(point, step.full), Outcome()
         if not distance.is_rounding(magnitude(self.objective, point.value)):
             outcome = self.along(point, step)

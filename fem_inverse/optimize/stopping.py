@@ -4,6 +4,7 @@ import math
 from dataclasses import dataclass
 from typing import NamedTuple
 
+from fem_inverse.runtime.arguments import check_between
 from fem_inverse.runtime.records import stored
 
 from .scaling import EPSILON, NOISE
@@ -71,8 +72,7 @@ class Stopping:
     allowed_gain: float | None = None
 
     def __post_init__(self) -> None:
-        if not 0 < self.tolerance < 1:
-            raise ValueError(f"tolerance must lie between 0 and 1, not {self.tolerance}.")
+        check_between("tolerance", self.tolerance, 0, 1)
         if self.max_iterations < 0:
             raise ValueError(f"max_iterations must not be negative, but is {self.max_iterations}.")
 

@@ -1,13 +1,14 @@
 """Any Map as the model of a Problem."""
 
 from collections.abc import Mapping, Sequence
+from functools import partial
 from typing import Any
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fem_inverse.errors import collectively
-from fem_inverse.maps import Explicit, Linear, Linearization, Map
+from fem_inverse.maps import Explicit, FunctionMap, Linear, Linearization, Map
 from fem_inverse.spaces import Array, Block, Space
 
 from .model import Model
@@ -53,27 +54,23 @@ class MapModel(Model):
     def observe(self, observations: Mapping[str, Observation], losses: Sequence[str] = ()) -> Map:
         """The Map from the unknowns to one block for each observation."""
         outputs = self.with_fixed(self.map)
-        return _reading(self.map.codomain, observations) @ (_Loss(outputs) if losses else outputs)
+        as_loss = FunctionMap(outputs.domain, outputs.codomain, partial(_as_loss, outputs))
+        return _reading(self.map.codomain, observations) @ (as_loss if losses else outputs)
 
     def state(self) -> Named:
         """The Map's outputs by name, which is what `solve` gives."""
         return Named(self.map.codomain.split(self.map.at(self.map.domain.join(self.fixed)).value))
 
 
-class _Loss(Map):
-    """A Map that holds a cost, so that Gauss-Newton must keep its curvature."""
+def _as_loss(f: Map, x: Array) -> Linearization:
+    """The linearisation of a Map that holds a cost, so that Gauss-Newton keeps its curvature."""
+    inner = f.at(x)
 
-    def __init__(self, inner: Map) -> None:
-        self.inner, self.domain, self.codomain = inner, inner.domain, inner.codomain
+    def curvature(w: Array, dx: Array, exact: bool) -> Array:
+        dy, back = inner.pullback(w).sweep(dx, True)
+        return back(np.zeros_like(dy))
 
-    def at(self, x: Array) -> Linearization:
-        inner = self.inner.at(x)
-
-        def curvature(w: Array, dx: Array, exact: bool) -> Array:
-            dy, back = inner.pullback(w).sweep(dx, True)
-            return back(np.zeros_like(dy))
-
-        return Explicit(inner.value, inner.push, inner.pull, curvature)
+    return Explicit(inner.value, inner.push, inner.pull, curvature)
 
 
 def _reading(outputs: Space, observations: Mapping[str, Observation]) -> Map:

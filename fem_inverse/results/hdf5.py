@@ -111,9 +111,8 @@ def _datasets(
         if block is None or block.labels is None:
             yield f"arrays/{number}", array
             continue
-        shares: dict[str, np.ndarray] = {
-            f"arrays/{number}": change_basis(array, block.frame and block.frame(), role, True)
-        }
+        entries = change_basis(array, block.frame and block.frame(), role, True)
+        shares: dict[str, np.ndarray] = {f"arrays/{number}": entries}
         if id(block) not in labelled:
             labelled[id(block)] = number
             shares[f"labels/{number}"] = block.labels()

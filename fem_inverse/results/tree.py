@@ -199,13 +199,10 @@ class Decoder:
         problem = self.problems[node.get("of", 0)]
         if kind == "readings":
             blocks = problem.forward.codomain.blocks
-            return {
-                n: self.array(part["array"], blocks[n], "vector") for n, part in content.items()
-            }
+            return {n: self.array(content[n]["array"], blocks[n], "vector") for n in content}
         blocks = problem.space.blocks
-        return np.concatenate(
-            [self.array(content[n]["array"], blocks[n], kind) for n in blocks], -1
-        )
+        parts = [self.array(content[name]["array"], blocks[name], kind) for name in blocks]
+        return np.concatenate(parts, -1)
 
     def _record(self, name: str, fields: dict[str, Any]) -> Any:
         kind = CLASSES.get(name)

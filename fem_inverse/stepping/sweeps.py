@@ -6,9 +6,9 @@ from functools import cached_property, partial
 
 import numpy as np
 
-from fem_inverse.maps import Back, Linearization, Map, Pullback
+from fem_inverse.maps import Linearization, Map, Pullback
 from fem_inverse.runtime.threads import exclusive
-from fem_inverse.spaces import Array, Indices, Space
+from fem_inverse.spaces import Action, Array, Indices, Space
 
 from .adjoint import AdjointSweep, Duals, Multipliers, Piece
 from .memory import reverse
@@ -91,7 +91,7 @@ class Adjoint(Pullback):
         multipliers: Gives the adjoint state of each step, which is zero on the fixed entries.
     """
 
-    forced: Callable[[Array, bool, Array | None], tuple[Array, Back]]
+    forced: Callable[[Array, bool, Array | None], tuple[Array, Action]]
     multipliers: Callable[[], Array]
 
 
@@ -286,7 +286,7 @@ class Trajectory(Linearization):
                 kept[piece.index] = multipliers
 
         @exclusive
-        def sweep(dx: Array, exact: bool, forcing: Array | None) -> tuple[Array, Back]:
+        def sweep(dx: Array, exact: bool, forcing: Array | None) -> tuple[Array, Action]:
             if not exact and not any(probe.loss for probe in self.readout.probes):
                 domain, pair = self.model.domain, self.model.codomain.pair
                 if forcing is None and domain.replicated and 0 < domain.size <= len(dx):

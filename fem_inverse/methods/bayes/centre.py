@@ -6,6 +6,7 @@ unknowns as readings it matches all of them, and the mode lies at σ = 0.
 
 import numpy as np
 
+from fem_inverse.methods.regularization.tikhonov import hold_noise
 from fem_inverse.methods.surrogates.accuracy import squares_over_noise
 from fem_inverse.optimize.descent import descend
 from fem_inverse.problem.objective import Objective, Point
@@ -56,7 +57,7 @@ def centre(target: TargetDensity, x: Array) -> Point:
     x = space.clip(x)
     for _ in range(MAX_ROUNDS):
         before = problem.entries(x)
-        held = TargetDensity(problem.fix(**{level: before[level] for level in levels}))
+        held = TargetDensity(hold_noise(problem, x))
         point = find_mode(held, held.space.join({n: space.split(x)[n] for n in held.space.blocks}))
         x = space.join(space.split(x) | held.space.split(point.x))
         try:

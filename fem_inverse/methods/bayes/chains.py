@@ -39,10 +39,8 @@ class Traces:
     def __init__(self, problem: Problem) -> None:
         self.problem, space = problem, problem.space
         self.labels = entry_labels(problem.parameters)
-        whole = [name for name, block in space.blocks.items() if block.distributed is None]
-        self._entries = space.ones(whole) > 0
-        probes = []
-        for name in (name for name in space.blocks if name not in whole):
+        self._entries, probes = space.ones(space.scalars) > 0, []
+        for name in (name for name in space.blocks if name not in space.scalars):
             block = space.blocks[name]
             lots = block.normal(np.random.default_rng(0), PROBES)
             best = np.max(space.comm.allgather(lots.max(axis=1, initial=-np.inf)), axis=0)
@@ -263,9 +261,8 @@ class ChainRunner:
         def note(leg: Leg, moves: Moves) -> None:
             values = problem.natural.values(moves.points)
             leg.rows.append(self.traces.of(values, moves.potentials))
-            leg.states.extend(
-                moves.points[(-chains.steps - leg.done - 1) % stride :: stride].copy()
-            )
+            first = (-chains.steps - leg.done - 1) % stride
+            leg.states.extend(moves.points[first::stride].copy())
             leg.moments += RunningMoments.of(values)
 
         moved, legs = self._travel(chains, legs, kernel, max(kernel.batch, MIN_BATCH, cheap), note)

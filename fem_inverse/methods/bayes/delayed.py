@@ -39,16 +39,14 @@ class DelayedAcceptance(TransitionKernel):
             proposers = [copy(walker) for walker in coarse]
             found = self.inner.move(proposers, tuning, self.subchain)
             for chain, (walker, proposer) in enumerate(zip(walkers, proposers, strict=True)):
-                moved = self.target.space.any(proposer.x != walker.x)
-                potential = (
-                    self.target.potentials(proposer.x[None])[0] if moved else walker.potential
-                )
+                x, moved = proposer.x, self.target.space.any(proposer.x != walker.x)
+                potential = self.target.potentials(x[None])[0] if moved else walker.potential
                 rise = float(potential) - float(walker.potential)
                 rise -= proposer.potential - coarse[chain].potential
                 accepted = moved and rise < walker.rng.standard_exponential()
                 walker.count(potential, accepted)
                 if accepted:
-                    walker.x, walker.potential, coarse[chain] = proposer.x, potential, proposer
+                    walker.x, walker.potential, coarse[chain] = x, potential, proposer
                 steps[chain].append((walker.x, walker.potential, found[chain].acceptance))
         for walker, proposer in zip(walkers, coarse, strict=True):
             walker.tally.update({f"coarse {event}": n for event, n in proposer.tally.items()})

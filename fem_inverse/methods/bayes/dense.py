@@ -12,6 +12,9 @@ MAX_DENSE_UNKNOWNS = 5000
 RIDGE = 1e-10
 """The share of its diagonal that is added to a Hessian, so that a singular one can be inverted."""
 
+LEAST_EIGENVALUE = 1e-12
+"""An eigenvalue below this share of the largest is rounding error, and is raised to that share."""
+
 
 def check_dense_size(space: Space, chains: int) -> None:
     """Refuse a space that is too large for a dense covariance."""
@@ -76,7 +79,7 @@ class DenseGaussian:
 def power(matrix: Array, exponent: float) -> Array:
     """A power of a symmetric matrix that is positive definite up to rounding."""
     values, vectors = np.linalg.eigh(matrix)
-    return vectors * np.maximum(values, 1e-12 * values[-1]) ** exponent @ vectors.T
+    return vectors * np.maximum(values, LEAST_EIGENVALUE * values[-1]) ** exponent @ vectors.T
 
 
 def scatter(rows: Array) -> Array:

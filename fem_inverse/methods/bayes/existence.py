@@ -7,8 +7,8 @@ mass is then on that plateau, however low it lies. Neither the curvature at the 
 finite length shows this, so each open tail is followed along the profile of the cost.
 """
 
-from collections.abc import Callable, Iterator
-from dataclasses import dataclass, replace
+from collections.abc import Iterator
+from dataclasses import dataclass
 
 import numpy as np
 
@@ -17,7 +17,7 @@ from fem_inverse.maps import Linear
 from fem_inverse.problem.objective import Objective, Point
 from fem_inverse.problem.problem import Problem
 from fem_inverse.runtime.doubts import Doubt
-from fem_inverse.spaces import Array, Space
+from fem_inverse.spaces import Action, Array, Space
 
 from .centre import find_mode, unknown_levels
 from .target import TargetDensity
@@ -62,9 +62,7 @@ class OpenTail:
         )
 
 
-def find_open_tail(
-    problem: Problem, x: Array, covariance: Callable[[Array], Array]
-) -> OpenTail | None:
+def find_open_tail(problem: Problem, x: Array, covariance: Action) -> OpenTail | None:
     """The first tail that the data leave open, or None if the posterior exists. Collective.
 
     Args:
@@ -85,9 +83,7 @@ def find_open_tail(
     return None
 
 
-def check_existence(
-    problem: Problem, x: Array, covariance: Callable[[Array], Array]
-) -> tuple[Doubt, ...]:
+def check_existence(problem: Problem, x: Array, covariance: Action) -> tuple[Doubt, ...]:
     """For chains: refuse an open tail that they would reach, and doubt one that they would not."""
     tail = find_open_tail(problem, x, covariance)
     if tail and tail.rise < REACHABLE_RISE:
@@ -119,19 +115,15 @@ def _has_proper_prior(problem: Problem, name: str) -> bool:
 def _unbounded_directions(problem: Problem, support: Space) -> Iterator[tuple[str, int, int]]:
     """The name, place and sign of each tail that neither a prior nor a bound closes."""
     levels = unknown_levels(problem)  # their cost always grows, as n log σ
-    for name, parameter in problem.parameters.items():
-        if parameter.block.distributed is None and name not in levels:
-            places = (
-                []
-                if _has_proper_prior(problem, name)
-                else range(support.size)[support.slices[name]]
-            )
-            for index in places:
-                if np.isinf(support.upper[index]):
-                    yield name, index, 1
-                # The lower tail of a logarithm is a finite range of the natural value.
-                if np.isinf(support.lower[index]) and not parameter.log:
-                    yield name, index, -1
+    for name in support.scalars:
+        if name in levels or _has_proper_prior(problem, name):
+            continue
+        for index in range(support.size)[support.slices[name]]:
+            if np.isinf(support.upper[index]):
+                yield name, index, 1
+            # The lower tail of a logarithm is a finite range of the natural value.
+            if np.isinf(support.lower[index]) and not problem.parameters[name].log:
+                yield name, index, -1
 
 
 def _rises_like_a_gaussian(problem: Problem, support: Space, mode: Point, line: Array) -> bool:
@@ -160,7 +152,7 @@ def _plateau(
     for multiple in multiples:
         x[index] = mode.x[index] + multiple * line[index]
         try:
-            point = _fit_the_others(problem, support, x, name, index)
+            point = _fit_the_others(problem, support, x, index)
         except SolveError:
             break
         x = point.x.copy()
@@ -173,13 +165,11 @@ def _plateau(
     return max(0.0, *rises) if len(slopes) and slopes[-1] < INTEGRABLE_SLOPE else None
 
 
-def _fit_the_others(problem: Problem, support: Space, x: Array, name: str, index: int) -> Point:
+def _fit_the_others(problem: Problem, support: Space, x: Array, index: int) -> Point:
     """The least cost with one entry held where it is in `x`."""
     if support.dimension == 1:
         return problem.at(x)
-    lower, upper, part = support.lower.copy(), support.upper.copy(), support.slices[name]
+    lower, upper = support.lower.copy(), support.upper.copy()
     lower[index] = upper[index] = x[index]
-    block = replace(support.blocks[name], lower=lower[part], upper=upper[part])
-    held = Space(support.comm, support.blocks | {name: block})
-    cost = problem.cost @ Linear(held, problem.space, np.array, np.array)
+    cost = problem.cost @ Linear(support.with_bounds(lower, upper), support, np.array, np.array)
     return find_mode(Objective(cost, problem.prior), x, FIT_TOLERANCE, 20)

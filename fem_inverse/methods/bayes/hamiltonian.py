@@ -43,9 +43,8 @@ class Hamiltonian(TransitionKernel):
         momentum = rng.standard_normal(len(factor))
         # A step size that varies frees a chain from regions that are stiffer than most.
         step = walker.step * rng.uniform(0.6, 1.4)
-        leaps = min(
-            MAX_LEAPFROG_STEPS, 1 + int(rng.uniform(0.3, 1) * tuning.duration / walker.step)
-        )
+        duration = rng.uniform(0.3, 1) * tuning.duration
+        leaps = min(MAX_LEAPFROG_STEPS, 1 + int(duration / walker.step))
         x = whole.gather(walker.x)
         u, (stretch, slope) = warp.forward(x), warp.pull(x, whole.gather(walker.gradient))
         start, force = walker.potential + stretch + momentum @ momentum / 2, factor @ slope

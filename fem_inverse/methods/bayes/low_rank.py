@@ -20,6 +20,9 @@ VAGUE = 1e-6
 """The low-rank update needs a Gaussian prior, so an unknown without one is lent a normal prior
 whose precision is this share of its curvature. The update takes it out again, which costs six
 digits; a larger share would outweigh the data in weakly determined combinations of unknowns."""
+ROUNDING = 1e-10
+"""Directions that agree to this share of their size differ by the order of summation alone."""
+
 MAX_DATA_TO_PRIOR = 1e9
 """A normal prior that the data outweigh by more counts as none, or too few digits would stay."""
 
@@ -41,10 +44,7 @@ class LowRankGaussian:
         self.space = space = objective.space
         wide = {name: Normal(space.split(x)[name], (share * c) ** -0.5) for name, c in lent.items()}
         priors: dict[str, Any] = objective.prior | wide
-        self.measures = {
-            name: GaussianMeasure(priors[name], Space(space.comm, {name: block}))
-            for name, block in space.blocks.items()
-        }
+        self.measures = {n: GaussianMeasure(priors[n], space.part(n)) for n in space.blocks}
         self.mean = space.join({name: measure.mean for name, measure in self.measures.items()})
         self.values, (self.vectors, self.duals) = np.zeros(0), np.zeros((2, 0, space.size))
 
@@ -104,7 +104,7 @@ def curvatures(objective: Objective, point: Point) -> dict[str, Array]:
     space, found = objective.space, {}
     for name, block in space.blocks.items():
         prior: Any = objective.prior.get(name)
-        gaussian, own = prior is not None and prior.quadratic, Space(space.comm, {name: block})
+        gaussian, own = prior is not None and prior.quadratic, space.part(name)
         if not (gaussian or own.replicated):
             raise ValueError(
                 f"This method needs a Gaussian prior for the field {name!r}, such as Matern."
@@ -151,7 +151,7 @@ def informed(at: Point, prior: LowRankGaussian, run: Run, exact: bool, **options
 
 def _same_rows(one: Array, other: Array, space: Space) -> bool:
     """Whether two blocks differ by no more than the rounding on another number of ranks."""
-    return one.shape == other.shape and not space.any(abs(one - other) > 1e-10 * abs(one).max(0))
+    return one.shape == other.shape and not space.any(abs(one - other) > ROUNDING * abs(one).max(0))
 
 
 def rough_laplace(objective: Objective, point: Point) -> LowRankGaussian:

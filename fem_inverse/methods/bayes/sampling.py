@@ -13,6 +13,7 @@ from fem_inverse.methods.discretization.shift import shift_at, shift_of
 from fem_inverse.optimize.fit import Fit, minimize
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results.run import Folder, Run
+from fem_inverse.runtime.arguments import check_choice, check_positive
 from fem_inverse.spaces import Array, Seed
 
 from .centre import centre
@@ -100,12 +101,11 @@ def sample(
         "subchain": subchain,
     }
     sampler = Sampler(method, steps, max_steps, ess, correct_surrogate, fit, **tuning)
-    settings = tuning | {"sampler": method, "seed": entropy}
+    settings, groups = tuning | {"sampler": method, "seed": entropy}, problem.tasks(ensemble)
     if checkpoint is not None:
         settings["start"] = problem.digest(starts)
         settings |= {f"coarse: {k}": v for k, v in (coarse.fingerprint if coarse else {}).items()}
-    shared: dict = {"checkpoint": checkpoint, "ensemble": problem.tasks(ensemble)}
-    with Run("sample", problem, settings, progress=progress, total=steps, **shared) as run:
+    with Run("sample", problem, settings, checkpoint, progress, groups, steps) as run:
         for key, sampled, proposing in attempts(problem, coarse, starts[0], ensemble):
             runner = ChainRunner(Traces(problem), run, key, entropy)
             if posterior := sampler.run(runner, sampled, proposing, starts, given):
@@ -136,10 +136,8 @@ class Sampler:
                 raise ValueError(
                     f"{name} must be a whole number of at least {least}, not {count!r}."
                 )
-        if not 0 < self.ess < np.inf:
-            raise ValueError(f"ess must be a positive number, not {self.ess}.")
-        if self.method not in METHODS:
-            raise ValueError(f"There is no method {self.method!r}. Choose one of {METHODS}.")
+        check_positive(ess=self.ess)
+        check_choice("method", self.method, METHODS)
         step = self.step_size
         if step is not None and not 0 < step <= (1 if "pcn" in self.method else 1e300):
             raise ValueError(f"step_size must be positive, and for pCN at most 1, not {step}.")
@@ -183,10 +181,8 @@ class Sampler:
         posterior = self._draw(runner, self._warm_up(runner, state, kernel, inner), kernel)
         if (biased := surrogate_doubts(problem, posterior.samples)) and self.correct_surrogate:
             return None
-        is_fitted = self.fit is not None and self.fit.problem is posterior.problem
-        shift = (
-            shift_of(self.fit) if self.fit and is_fitted else shift_at(posterior.problem, mode.x)
-        )
+        fit = self.fit if self.fit and self.fit.problem is posterior.problem else None
+        shift = shift_of(fit) if fit else shift_at(posterior.problem, mode.x)
         doubts = improper + biased + shift.doubts + posterior.doubts
         findings = examine(problem, mode.x, problem.predictions(mode))
         return replace(posterior, shift=shift, findings=findings, doubts=doubts)

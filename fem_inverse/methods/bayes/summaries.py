@@ -7,6 +7,7 @@ from typing import Any, Self
 
 import numpy as np
 from mpi4py import MPI
+from scipy.special import ndtri
 
 from fem_inverse.maps import Map
 from fem_inverse.methods.discretization.shift import Shift
@@ -20,6 +21,7 @@ from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import Named, entry_labels
 from fem_inverse.results import plot
 from fem_inverse.results.result import Result, data_frame
+from fem_inverse.runtime.arguments import check_between
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array
@@ -41,10 +43,7 @@ def shortened(rows: list[str], most: int = 12) -> list[str]:
 
 def normal_reach(level: float) -> Array:
     """The ends of a standard normal interval, as a column."""
-    from scipy.special import ndtri
-
-    if not 0 < level < 1:
-        raise ValueError(f"level must lie between 0 and 1, not {level}.")
+    check_between("level", level, 0, 1)
     return ndtri((1 + level) / 2) * np.array([[-1.0], [1.0]])
 
 
@@ -58,16 +57,12 @@ def numerical_lines(
     """
     if shift is None:
         return []
-    lines = []
+    lines, parameters = [], shift.problem.parameters
     for name in names if not shift.exemption else ():
         plain = interval(name, 0.95).reshape(2, -1)
-        wide, labels = (
-            shift.widen(name, plain),
-            entry_labels({name: shift.problem.parameters[name]}),
-        )
-        for label, low, high, share in zip(
-            labels, *wide, numerical_share(plain, wide), strict=True
-        ):
+        wide, labels = shift.widen(name, plain), entry_labels({name: parameters[name]})
+        shares = numerical_share(plain, wide)
+        for label, low, high, share in zip(labels, *wide, shares, strict=True):
             if words := share_in_words(share):
                 lines.append(f"95% interval of {label}  [{low:.6g}, {high:.6g}]{words}")
     return shortened(lines) + shift.notes()

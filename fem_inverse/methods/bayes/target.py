@@ -7,7 +7,7 @@ from dataclasses import replace
 import numpy as np
 
 from fem_inverse.errors import SolveError
-from fem_inverse.maps import Linear, Sum, real_line
+from fem_inverse.maps import Sum, total
 from fem_inverse.problem.objective import Objective
 from fem_inverse.problem.problem import Problem
 from fem_inverse.spaces import Array, Space, allsum
@@ -42,11 +42,8 @@ class TargetDensity(Objective):
         space = Space(problem.comm, blocks)
         if space.any(space.lower >= space.upper):
             raise ValueError("An unknown has no room between its bounds. Use problem.fix for it.")
-        self._jacobian = slope = space.join({n: -1.0 * law.jacobian for n, law in laws.items()})
-        jacobian = Linear(
-            space, real_line(space), lambda x: space.pair(x, slope[None]), lambda w: w * slope
-        )
-        super().__init__(Sum([jacobian, problem.cost]), problem.prior)
+        self._jacobian = -space.ones(name for name, law in laws.items() if law.jacobian)
+        super().__init__(Sum([total(space, self._jacobian), problem.cost]), problem.prior)
         self._priors = [(space.slices[n], p, laws[n].space) for n, p in problem.prior.items()]
 
     def potentials(self, points: Array) -> Array:

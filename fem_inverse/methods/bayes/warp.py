@@ -34,9 +34,8 @@ class Warp:
             warp = cls(np.array(bend), centre + knee * width, width)
             spread = np.log(warp.forward(rows).std(axis=0) + 1e-300)
             # A bend must add 3 to the log-likelihood, which chance does one time in twenty.
-            scores.append(
-                np.log(warp.slopes(rows)[0]).mean(axis=0) - spread - 3 * bool(bend) / len(rows)
-            )
+            penalty = 3 * bool(bend) / len(rows)
+            scores.append(np.log(warp.slopes(rows)[0]).mean(axis=0) - spread - penalty)
         bends, knees = np.array(grid)[np.argmax(scores, axis=0)].T
         return cls(bends, centre + knees * width, width)
 

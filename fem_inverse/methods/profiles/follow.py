@@ -87,14 +87,10 @@ class Follower:
         node, move = point.node, point.move
         pressing = "" if point is self.origin else self._pressing(point)
         rise, corrections = node.value + move.change - self.least, max(len(point.history) - 1, 0)
-        slope = (
-            0.0 if point is self.origin and not self._starts_on_a_constraint() else -move.multiplier
-        )
+        # The profile starts with a slope only if a constraint binds at the optimum.
+        is_level = point is self.origin and not self.space.any(move.bound_multipliers != 0)
+        slope = 0.0 if is_level else -move.multiplier
         return _Row(node.quantity, rise, slope, decrement(move), corrections, pressing, node.x)
-
-    def _starts_on_a_constraint(self) -> bool:
-        """Whether a constraint binds at the optimum, so that the profile may start with a slope."""
-        return self.space.any(self.origin.move.bound_multipliers != 0)
 
     def _constraints(self, node: Node, move: Move, start: Move | None) -> dict[str, float]:
         """What the rise of the cost would lose if each constraint gave way by its own size.

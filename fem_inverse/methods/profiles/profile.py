@@ -1,7 +1,6 @@
 """Profile likelihoods: the least cost as a function of one quantity."""
 
 from dataclasses import astuple, replace
-from typing import Any
 
 import numpy as np
 
@@ -13,6 +12,7 @@ from fem_inverse.optimize.constrained.program import Node
 from fem_inverse.optimize.fit import Fit
 from fem_inverse.optimize.merit import consistent_states, is_all_at_once
 from fem_inverse.results.run import Folder, Run
+from fem_inverse.runtime.arguments import check_choice
 from fem_inverse.runtime.counters import Counts, count
 from fem_inverse.runtime.memory import check_memory
 
@@ -60,8 +60,7 @@ def profile(
         ensemble: Shares the branches out between its groups; the result is the same.
         checkpoint: A folder in which finished branches are kept, for the same call to resume from.
     """
-    if method not in METHODS:
-        raise ValueError(f"There is no method {method!r}. Choose one of {list(METHODS)}.")
+    check_choice("method", method, METHODS)
     if not 0 < tolerance <= 0.1:
         raise ValueError(f"tolerance must lie between 0 and 0.1, not {tolerance}.")
     least_root, relaxed = np.sqrt(Pivot().quantile(level)), is_all_at_once(formulation)
@@ -95,8 +94,7 @@ def profile(
     settings |= {"the radius": fit.radius if isinstance(fit, IvanovFit) else None}
     if checkpoint is not None:
         settings |= {f"{q.name} at the fit": q.map.at(fit.x).value[0] for q in wanted}
-    options: dict[str, Any] = {"checkpoint": checkpoint, "progress": progress, "ensemble": groups}
-    with Run("profile", problem, settings, total=len(tasks), **options) as run:
+    with Run("profile", problem, settings, checkpoint, progress, groups, len(tasks)) as run:
         # A branch that was kept for the threshold of χ² would be too short for Student's.
         outcomes = run.map(branch, tasks, "Student" if problem.noise_unknowns else None)
         branches, stds, work, *_ = zip(*outcomes, strict=False)

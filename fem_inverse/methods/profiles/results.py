@@ -5,6 +5,7 @@ from dataclasses import dataclass
 from typing import Any, NamedTuple
 
 import numpy as np
+import scipy
 
 from fem_inverse.methods.discretization.shift import Shift
 from fem_inverse.methods.discretization.widening import numerical_share, share_in_words, widened
@@ -23,20 +24,16 @@ from .thresholds import Pivot
 
 def cubic(values: Array, rises: Array, slopes: Array) -> Any:
     """The rise of the cost between points, from its values and slopes at them."""
-    from scipy.interpolate import CubicHermiteSpline
-
-    order = np.argsort(values)
-    return CubicHermiteSpline(values[order], rises[order], slopes[order], extrapolate=False)
+    ordered = np.array([values, rises, slopes])[:, np.argsort(values)]
+    return scipy.interpolate.CubicHermiteSpline(*ordered, extrapolate=False)
 
 
 def crossing(values: Array, rises: Array, slopes: Array, rise: float) -> float:
     """Where the cost has this rise, between two points that lie on either side of it."""
-    from scipy.optimize import brentq
-
     curve = cubic(values, rises, slopes)
     if (curve(values[0]) - rise) * (curve(values[1]) - rise) >= 0:  # Rounding hides the crossing.
         return float(values[1])
-    return brentq(lambda c: curve(c) - rise, *values, xtol=1e-12 * np.ptp(values))
+    return scipy.optimize.brentq(lambda c: curve(c) - rise, *values, xtol=1e-12 * np.ptp(values))
 
 
 @record("Branch")

@@ -12,13 +12,15 @@ from fem_inverse.optimize.constrained.program import Node, Program
 from fem_inverse.optimize.constrained.search import settle
 from fem_inverse.optimize.descent import Descent
 from fem_inverse.optimize.fit import Fit
+from fem_inverse.optimize.scaling import NOISE
 from fem_inverse.optimize.time_grids import with_checked_steps
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results.run import Folder, Run
+from fem_inverse.runtime.arguments import check_positive
 from fem_inverse.runtime.counters import Counts
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.records import record
-from fem_inverse.spaces import Array, Space
+from fem_inverse.spaces import Array
 
 DISCREPANCY_ACCURACY = 1e-3
 """The relative error that is allowed in χ². The noise makes χ² itself scatter by far more."""
@@ -71,13 +73,9 @@ def constraint(
     space, cost = problem.space, AllAtOnce(problem.likelihood, problem.everyone, all_at_once)
     if not pointwise:
         return Program(problem, space, cost, tolerance, radius**2 / 2, 0.2 * tolerance / radius**2)
-    centre, blocks = _centre(problem), dict(space.blocks)
-    for name in problem.prior:
-        part = space.slices[name]
-        lower = np.maximum(space.lower[part], centre[part] - radius)
-        upper = np.minimum(space.upper[part], centre[part] + radius)
-        blocks[name] = replace(blocks[name], lower=lower, upper=upper)
-    boxed = Space(space.comm, blocks)
+    centre, reach = _centre(problem), np.where(space.ones(problem.prior), radius, np.inf)
+    lower, upper = np.maximum(space.lower, centre - reach), np.minimum(space.upper, centre + reach)
+    boxed = space.with_bounds(lower, upper)
     if space.any(boxed.lower > boxed.upper):
         raise ValueError(f"No value within the bounds is within {radius:g} of the prior's mean.")
     return Program(problem.replace(prior={}), boxed, cost, tolerance)
@@ -101,18 +99,15 @@ def _fit(
     node, move, failure, history, _ = settled(Node(program, program.pack(space.clip(x), factor)))
     slope = -move.weight * radius
     if pointwise:
-        at_radius = np.isclose(np.abs(node.x + move.step - centre), radius, rtol=1e-9, atol=0)
+        at_radius = np.isclose(np.abs(node.x + move.step - centre), radius, rtol=NOISE, atol=0)
         slope = -space.pair(np.abs(move.bound_multipliers), constrained * at_radius)
     doubts = (Doubt("stalled", failure),) if failure else ()
     checked = f"the cost is least to within {tolerance:.0e}"
     found = {"cost": node.value, "factor": float(move.weight), "slope": float(slope)}
-    ball = {
-        "radius": float(radius),
-        "pointwise": pointwise,
-        "active": bool(-slope * radius > tolerance),
-    }
+    found |= {"radius": float(radius), "pointwise": pointwise}
+    found["active"] = bool(-slope * radius > tolerance)
     descent = Descent(problem.at(node.x), history, doubts, checked)
-    return IvanovFit.of(problem, descent, Counts(), **found, **ball)
+    return IvanovFit.of(problem, descent, Counts(), **found)
 
 
 def _first_radius(problem: Problem, x: Array, pointwise: bool) -> float:
@@ -150,9 +145,8 @@ def _discrepancy(
             radius = 4 * low if high == np.inf else (low + high) / 2 if low else high / 10
     else:
         cause = "χ² jumps with the radius, as it can where there are several optima."
-    return replace(
-        fit, doubts=(Doubt("discrepancy", f"χ² = {target:.6g} is not reached: {cause}"),)
-    )
+    doubt = Doubt("discrepancy", f"χ² = {target:.6g} is not reached: {cause}")
+    return replace(fit, doubts=(doubt,))
 
 
 @with_checked_steps
@@ -186,15 +180,13 @@ def ivanov(
             "Ivanov regularisation takes its norm from quadratic priors. Give one, such as "
             'prior={"m": L2(M, 1.0)}.'
         )
-    for name, value in {"radius": radius, "safety": safety, "tolerance": tolerance}.items():
-        if value is not None and not 0 < value < np.inf:
-            raise ValueError(f"{name} must be a positive number, not {value}.")
+    check_positive(radius=radius, safety=safety, tolerance=tolerance)
     noise, x = problem.noise.values(), problem.vector(start)
     if radius is None and (not noise or problem.noise_unknowns):
         raise ValueError("The discrepancy principle needs known noise. Give sigma, or a radius.")
     settings = {"pointwise": pointwise, "tolerance": tolerance, "start": problem.digest(x)}
-    fits: list[IvanovFit] = []
     settings["safety"] = safety
+    fits: list[IvanovFit] = []
     with Run("ivanov", problem, settings, checkpoint, progress) as run:
 
         def solve(radius: float) -> IvanovFit:

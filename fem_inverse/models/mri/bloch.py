@@ -98,9 +98,8 @@ class Bloch:
         """Train a tanh network, from the logarithms of T1 and T2 to the signal, on a grid."""
         times = self.grid(24)
         samples = np.log(times).T, self.derivatives(times, 0)[0].T
-        return LearnedBloch(
-            train_network(*samples, hidden, seed=seed, max_iterations=max_iterations)
-        )
+        network = train_network(*samples, hidden, seed=seed, max_iterations=max_iterations)
+        return LearnedBloch(network)
 
 
 @record("LearnedBloch")

@@ -3,7 +3,9 @@
 from collections.abc import Callable
 
 import numpy as np
+import scipy
 from mpi4py import MPI
+from scipy import sparse
 
 from fem_inverse.maps import Explicit, Linear, Linearization, Map
 from fem_inverse.problem.priors.prior import Quadratic
@@ -65,8 +67,6 @@ def fourier_samples(frames: Space, mask: Mask) -> Map:
 
     Each sample gives two readings: its real and its imaginary part.
     """
-    from scipy import fft
-
     # The transform of a real image is symmetric, so half of it serves.
     pulse, row, column = np.nonzero(mask)
     (_, rows, columns), kept = mask.shape, mask.shape[2] // 2 + 1
@@ -81,13 +81,12 @@ def fourier_samples(frames: Space, mask: Mask) -> Map:
     shares = signs * np.repeat(np.where(2 * column % columns, 0.5, 1.0), 2)
 
     def sample(images: Array) -> Array:
-        return (
-            signs * fft.rfft2(images.reshape(mask.shape), norm="ortho").ravel().view(float)[places]
-        )
+        spectrum = scipy.fft.rfft2(images.reshape(mask.shape), norm="ortho")
+        return signs * spectrum.ravel().view(float)[places]
 
     def spread(w: Array) -> Array:
         spectrum = np.bincount(places, shares * w, 2 * np.prod(half)).view(complex).reshape(half)
-        return fft.irfft2(spectrum, (rows, columns), norm="ortho", overwrite_x=True).ravel()
+        return scipy.fft.irfft2(spectrum, (rows, columns), norm="ortho", overwrite_x=True).ravel()
 
     def on_each(function: Action) -> Action:
         return lambda block: (
@@ -102,8 +101,6 @@ class ImageH1(Quadratic):
     """`weight/2 (‖∇(m - mean)‖² + ‖m - mean‖²/length²)` for an image, with lengths in pixels."""
 
     def __init__(self, shape: tuple[int, ...], weight: float, length: float, mean: float) -> None:
-        from scipy import sparse
-
         if not (0 < weight < np.inf and 0 < length < np.inf):
             raise ValueError(f"weight and length must be positive, not {weight} and {length}.")
         steps = [sparse.eye_array(n - 1, n, k=1) - sparse.eye_array(n - 1, n) for n in shape]

@@ -90,6 +90,7 @@ class FaceBasis(Projection):
         return self.preconditioner(dual)
 
 
+@dataclass(eq=False)
 class Bordered:
     """Solves with one Hessian, whatever the gradient and the constraints. Collective.
 
@@ -101,19 +102,14 @@ class Bordered:
         accuracy: The error that is allowed in the least value.
     """
 
-    def __init__(
-        self,
-        space: Space,
-        hessian: Action,
-        metric: Array,
-        preconditioner: Callable[[Mask], Action],
-        convexity: float,
-        accuracy: float,
-        ball: Ball | None = None,
-    ) -> None:
-        self.space, self.hessian, self.metric, self.ball = space, hessian, metric, ball
-        self.preconditioner, self.convexity, self.accuracy = preconditioner, convexity, accuracy
-        self._subspace: FaceBasis | None = None
+    space: Space
+    hessian: Action
+    metric: Array
+    preconditioner: Callable[[Mask], Action]
+    convexity: float
+    accuracy: float
+    ball: Ball | None = None
+    _subspace: FaceBasis | None = None
 
     def norm(self, step: Array) -> float:
         return float(np.sqrt(self.space.pair(self.metric * step, step)))
@@ -135,12 +131,11 @@ class Bordered:
             fixed = np.where(low, lower, np.where(high, upper, 0.0))
             move = self._on_face(gradient, row, shift, ~(low | high), fixed, radius, damping)
             below, above = move.step < lower, move.step > upper
-            pulled = (lower < upper) & (
-                (low & (move.bound_multipliers < 0)) | (high & (move.bound_multipliers > 0))
-            )
+            forces = move.bound_multipliers
+            pulled = (lower < upper) & ((low & (forces < 0)) | (high & (forces > 0)))
             # An entry stays on its bound if releasing it would gain less than the accuracy.
             # Otherwise rounding errors would release it and catch it again for ever.
-            gain = np.abs(move.bound_multipliers) * np.minimum(upper - lower, self.metric**-0.5)
+            gain = np.abs(forces) * np.minimum(upper - lower, self.metric**-0.5)
             if space.pair(np.where(pulled, gain, 0.0), ones) <= self.accuracy:
                 pulled &= False
             wrong = space.pair((below | above | pulled).astype(float), ones)
@@ -153,11 +148,7 @@ class Bordered:
             # The primal-dual active set may cycle unless the diagonal is strong. So the damping
             # rises after three rounds in which the number of misplaced entries has not fallen.
             if patience < 0:
-                pull = np.sqrt(
-                    space.pair(
-                        pulled * move.bound_multipliers / self.metric, move.bound_multipliers
-                    )
-                )
+                pull = np.sqrt(space.pair(pulled * forces / self.metric, forces))
                 damping = max(10 * move.damping, 0.1 * pull)
                 fewest, patience = np.inf, 3
             low, high = (low & ~pulled) | below, (high & ~pulled) | above

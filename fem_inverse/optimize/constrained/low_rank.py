@@ -50,10 +50,8 @@ class LowRankBordered(Bordered):
                 if not subspace.extend(subspace.rows[1, -1:] / self.metric):
                     break
         held = (step <= bounds[0]) | (step >= bounds[1])
-        bound_multipliers = held * (gradient + z @ dual.rows + damping * self.metric * step)
-        return Move(
-            step, z[-1] / size, 0.0, bound_multipliers, change, -change, damping, True, True, solved
-        )
+        forces = held * (gradient + z @ dual.rows + damping * self.metric * step)
+        return Move(step, z[-1] / size, 0.0, forces, change, -change, damping, True, True, solved)
 
 
 class _Dual:
@@ -66,9 +64,8 @@ class _Dual:
         self.gradient, self.rows, self.shift, self.bounds = gradient, rows, shift, bounds
 
     def _step(self, z: Array, damping: float) -> Array:
-        return np.clip(
-            -(self.gradient + z @ self.rows) / (damping * self.system.metric), *self.bounds
-        )
+        free = -(self.gradient + z @ self.rows) / (damping * self.system.metric)
+        return np.clip(free, *self.bounds)
 
     def _slope(self, z: Array, damping: float) -> Array:
         return self.pair(self.rows, self._step(z, damping)) - np.append(z[:-1], self.shift)
@@ -91,9 +88,8 @@ class _Dual:
                 return float(self._slope(z + t * change, damping) @ change)
 
             overshoots = along(1) < -1e-3 * (slope @ change) < 0
-            z = z + change * (
-                brentq(along, 0, 1, xtol=1e-20, rtol=1e-3, disp=False) if overshoots else 1
-            )
+            length = brentq(along, 0, 1, xtol=1e-20, rtol=1e-3, disp=False) if overshoots else 1
+            z = z + change * length
         return z, False
 
     def follow(self, radius: float, least: float) -> tuple[Array, Array, float, bool]:

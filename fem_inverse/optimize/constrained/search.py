@@ -19,6 +19,9 @@ GOOD_STEP = 0.4
 """The trust region grows after a step that gains this share of its promise, and else shrinks."""
 SLOW_FALL = 0.1
 """The full Hessian takes over once a step near the optimum leaves more than this of the gap."""
+COST_ROUNDING = 1e-13
+"""The relative rounding error of a cost that is a long sum. No tolerance can be tighter."""
+
 DUAL_MARGIN = 0.01
 """A dual variable overstates the curvature until it has settled, and so understates the gap. The
 tolerance is tightened by this factor then."""
@@ -70,11 +73,8 @@ class TrustRegionSearch(Search):
         memory, move, shift, gap = self.memory, self.move, 0.0, self.move.gap
         if not move.feasible:
             return Outcome()
-        norm, radius, wanted = (
-            node.system(False).norm,
-            memory.radius,
-            self.target.value - node.quantity,
-        )
+        norm, radius = node.system(False).norm, memory.radius
+        wanted = self.target.value - node.quantity
         if self.target is not ANYWHERE and (aimed := node.solve(wanted, memory.exact)).feasible:
             move, shift = aimed, wanted
         # Until the states are right, the cost is only known to within what they still change.
@@ -121,7 +121,7 @@ def settle(
     """
     program, search = node.program, TrustRegionSearch(node, target, exact)
     allowed = program.tolerance * (DUAL_MARGIN if program.problem.has_duals else 1)
-    allowed = max(allowed, 1e-13 * abs(node.value))  # The cost has no more digits than that.
+    allowed = max(allowed, COST_ROUNDING * abs(node.value))
     stopping = Stopping(float(np.clip(0.1 * allowed, 1e-10, 0.1)), max_iterations, allowed)
     descent = iterate(search, node, stopping, run=run, key=key)
     failure = "" if search.move.solved else "the bordered system was not solved"

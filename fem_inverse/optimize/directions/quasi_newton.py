@@ -57,9 +57,8 @@ class QuasiNewton(Direction):
             result = result * max(*scales, 1.0 if fresh else 0.0)
         for step, change, curvature, along in reversed(used):
             result = result + (along - space.pair(change, result) / curvature) * step
-        return Proposal(
-            -result, lambda _: Step.along(-result if used else self._first(point, -result))
-        )
+        way = -result
+        return Proposal(way, lambda _: Step.along(way if used else self._first(point, way)))
 
     def _first(self, point: Point, way: Array) -> Array:
         """The best step along a way by Gauss-Newton's curvature, within the first trust region."""

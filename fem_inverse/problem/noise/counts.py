@@ -7,13 +7,14 @@ from abc import abstractmethod
 from typing import Any
 
 import numpy as np
+import scipy
 from scipy import special
 
 from fem_inverse.spaces import Array
 
 from .independent import IndependentNoise
 from .jets import Table
-from .noise import Argument, scipy_stats
+from .noise import Argument
 
 LEAST_MEAN = 1e-9
 """A count is expected at least this often. Finite elements undershoot where the solution is zero,
@@ -81,7 +82,7 @@ class Poisson(CountNoise):
         return [[(mu >= LEAST_MEAN) / _floored(mu)]]
 
     def distribution(self, mu: Array) -> Any:
-        return scipy_stats().poisson(_floored(mu))
+        return scipy.stats.poisson(_floored(mu))
 
 
 class NegativeBinomial(CountNoise):
@@ -109,7 +110,7 @@ class NegativeBinomial(CountNoise):
         return [[(mu >= LEAST_MEAN) / self.variance(_floored(mu), size), 0.0], [0.0, own]]
 
     def distribution(self, mu: Array, size: Array) -> Any:
-        return scipy_stats().nbinom(size, size / (size + _floored(mu)))
+        return scipy.stats.nbinom(size, size / (size + _floored(mu)))
 
 
 def _size_information(mu: Array, size: Array) -> Array:

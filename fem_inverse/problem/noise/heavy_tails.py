@@ -7,13 +7,14 @@ import copy
 from typing import Any, Self
 
 import numpy as np
+import scipy
 from scipy import special
 
 from fem_inverse.spaces import Array
 
 from .independent import IndependentNoise
 from .jets import Table, chain, value_of
-from .noise import Argument, scipy_stats
+from .noise import Argument
 
 DOF_STEP = 3e-4
 """The relative step of central differences in the degrees of freedom. It is near the fourth root of
@@ -80,7 +81,7 @@ class StudentT(IndependentNoise):
         return chain(value, [standard, dof], [slope, (high - low) / (2 * step)], bends)
 
     def distribution(self, mu: Array, scale: Array, dof: Array) -> Any:
-        return scipy_stats().t(dof, mu, scale)
+        return scipy.stats.t(dof, mu, scale)
 
 
 class Laplace(IndependentNoise):
@@ -138,7 +139,7 @@ class Laplace(IndependentNoise):
         return np.where(z < 0, z - np.log(2), np.log1p(-np.exp(-np.abs(z)) / 2))
 
     def distribution(self, mu: Array, scale: Array) -> Any:
-        return scipy_stats().laplace(mu, scale)
+        return scipy.stats.laplace(mu, scale)
 
 
 def _bend(slopes: Array, z: Array) -> Array:

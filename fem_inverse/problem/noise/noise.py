@@ -22,13 +22,6 @@ Argument: TypeAlias = ArrayLike | Scalar | Mapping[str, Scalar]
 LOG_ROOT_TWO_PI = float(np.log(2 * np.pi) / 2)
 
 
-def scipy_stats() -> Any:
-    """`scipy.stats`, which takes so long to import that it is put off until it is needed."""
-    from scipy import stats
-
-    return stats
-
-
 class LocalCost(NamedTuple):
     """A cost with its first and second derivatives at one point.
 

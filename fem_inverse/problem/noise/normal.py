@@ -7,13 +7,14 @@ from abc import abstractmethod
 from typing import Any
 
 import numpy as np
+import scipy
 from scipy.special import log_ndtr
 
 from fem_inverse.spaces import Array
 
 from .independent import IndependentNoise
 from .jets import Table
-from .noise import LOG_ROOT_TWO_PI, Argument, scipy_stats
+from .noise import LOG_ROOT_TWO_PI, Argument
 
 
 class Heteroscedastic(IndependentNoise):
@@ -39,7 +40,7 @@ class Heteroscedastic(IndependentNoise):
         return log_ndtr((y - mu) / self.std(mu, **arguments))
 
     def distribution(self, mu: Array, **arguments: Array) -> Any:
-        return scipy_stats().norm(mu, self.std(mu, **arguments))
+        return scipy.stats.norm(mu, self.std(mu, **arguments))
 
     def residuals(self, predicted: Array) -> Array:
         return np.where(
@@ -112,4 +113,4 @@ class LogNormal(IndependentNoise):
         return np.where(mu > 0, log_ndtr(-np.log(mu / y) / sigma), 0.0) + 0 * np.log(sigma)
 
     def distribution(self, mu: Array, sigma: Array) -> Any:
-        return scipy_stats().lognorm(sigma, scale=mu)
+        return scipy.stats.lognorm(sigma, scale=mu)

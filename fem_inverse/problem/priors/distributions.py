@@ -5,6 +5,7 @@ from functools import cache
 from typing import Any
 
 import numpy as np
+import scipy
 
 from fem_inverse.errors import SolveError
 from fem_inverse.maps import Linearization, loss_at
@@ -68,9 +69,8 @@ class IndependentPrior(Prior):
         low, high = self.support(space)
         with np.errstate(all="ignore"):
             costs = self.cost(self._natural(points, space))
-        return np.where((points < low) | (points > high) | np.isnan(costs), np.inf, costs).sum(
-            axis=-1
-        )
+        outside = (points < low) | (points > high) | np.isnan(costs)
+        return np.where(outside, np.inf, costs).sum(axis=-1)
 
     def at(self, x: Array, space: Space) -> Linearization:
         with np.errstate(all="ignore"):
@@ -105,10 +105,8 @@ class Distribution(IndependentPrior):
     """
 
     def __init__(self, distribution: Any) -> None:
-        from scipy import stats
-
         family: Any = getattr(distribution, "dist", None)
-        if not isinstance(family, stats.rv_continuous):
+        if not isinstance(family, scipy.stats.rv_continuous):
             raise TypeError(
                 "Distribution takes a continuous SciPy distribution of one variable with its "
                 f"parameters filled in, such as scipy.stats.gamma(2), not {distribution!r}."
@@ -116,13 +114,9 @@ class Distribution(IndependentPrior):
         names = [*(family.shapes or "").replace(",", " ").split(), "loc", "scale"]
         given = dict(zip(names, distribution.args, strict=False)) | distribution.kwds
         shapes = {name: real_array(value, "A prior").ravel() for name, value in given.items()}
-        self.distribution, self._width = (
-            distribution,
-            np.ravel(np.diff(distribution.interval(0.5), axis=0)),
-        )
-        low, high = (
-            np.broadcast_to(np.ravel(e), self._width.shape) for e in distribution.support()
-        )
+        self.distribution = distribution
+        self._width = width = np.ravel(np.diff(distribution.interval(0.5), axis=0))
+        low, high = (np.broadcast_to(np.ravel(e), width.shape) for e in distribution.support())
         if np.isnan([low, high]).any():
             raise ValueError(f"The parameters of this {family.name} prior are invalid.")
         self.limits = low, high
@@ -158,10 +152,8 @@ class Distribution(IndependentPrior):
 @cache
 def _unchecked_class(name: str, kind: Any) -> Any:
     """SciPy's newer class for one of its own families, or None. Building one takes 50 ms."""
-    from scipy import stats
-
-    family = getattr(stats, name, None)
+    family = getattr(scipy.stats, name, None)
     try:
-        return stats.make_distribution(family) if type(family) is kind else None
+        return scipy.stats.make_distribution(family) if type(family) is kind else None
     except NotImplementedError:
         return None

@@ -34,17 +34,14 @@ class Law:
 
     def costs(self, points: Array) -> Array:
         """The negative log density at each row within the bounds, with the Jacobian if any."""
-        costs = (
-            np.zeros(len(points)) if self.prior is None else self.prior.costs(points, self.space)
-        )
+        costs = self.prior.costs(points, self.space) if self.prior else np.zeros(len(points))
         return costs - self.space.pair(points, np.ones(self.space.size)) if self.jacobian else costs
 
     @cached_property
     def gaussian(self) -> GaussianMeasure | None:
         """The mean, covariance, samples and variances of a Gaussian prior, without the bounds."""
-        return (
-            GaussianMeasure(self.prior, self.space) if isinstance(self.prior, Quadratic) else None
-        )
+        prior = self.prior
+        return GaussianMeasure(prior, self.space) if isinstance(prior, Quadratic) else None
 
     @cached_property
     def marginal(self) -> Any:
