@@ -129,6 +129,17 @@ def corner(cells=8, degree=1, angle=1.5 * np.pi):
     return Case(model, fi.Points(np.c_[z.real, z.imag]), (z**power).imag, {"q": 0.0})
 
 
+def layers(cells=10, edge=0.41):
+    """Two materials whose interface lies inside a cell."""
+    V = fem.functionspace(domain := box(cells, 1), ("P", 1))
+    x, edge_at = ufl.SpatialCoordinate(domain)[0], fem.Constant(domain, edge)
+    form = lambda u, v, p: ufl.conditional(x < edge_at, 1, p.k) * u.dx(0) * v.dx(0) * dx
+    model = fi.Steady(form, V, {"k": unknown(0.2)}, bcs=[fi.dirichlet(V, x)])
+    points = sensors(1)[:, 0]
+    kink = edge / (edge + (1 - edge) / 0.1)
+    return Case(model, fi.Points(points), np.interp(points, [0, edge, 1], [0, kink, 1]), {"k": 0.1})
+
+
 def stokes(cells=4, bubbles=False):
     """Taylor-Hood or MINI elements, with conditions on subspaces and the pressure pinned."""
     domain = box(cells)

@@ -15,7 +15,13 @@ import numpy as np
 import ufl
 from dolfinx import fem
 from ufl import classes
-from ufl.algorithms import extract_coefficients, extract_elements
+from ufl.algorithms import (
+    estimate_total_polynomial_degree,
+    expand_derivatives,
+    extract_coefficients,
+    extract_elements,
+    extract_type,
+)
 
 from fem_inverse.runtime.memory import check_memory
 
@@ -24,6 +30,7 @@ from .forms.elements import leaves
 from .forms.operators import Symbols
 from .forms.symbolic import Expr, Form
 from .forms.workspace import Workspace
+from .interfaces import DEGREE_FOR_JUMPS, switches
 from .series import FunctionSeries
 
 FAMILIES = ("P", "DPC", "serendipity", "RT", "BDM", "N1E", "N2E", "Regge", "HHJ")
@@ -175,7 +182,7 @@ class RicherSymbols(Symbols):
 
     def _integral(self, integral: ufl.Integral) -> ufl.Integral:
         integrand = ufl.replace(self._expression(integral.integrand()), self._sizes(integral))
-        return integral.reconstruct(integrand=integrand, metadata=self._rule(integral))
+        return integral.reconstruct(integrand=integrand, metadata=self._rule(integral, integrand))
 
     def _sizes(self, integral: ufl.Integral) -> dict[Expr, Expr]:
         """The sizes of the cells, as small as the higher degree makes them in effect.
@@ -187,11 +194,11 @@ class RicherSymbols(Symbols):
         kinds, factor = list(LENGTHS), 0.5**self.enrichment.degrees
         if "facet" in integral.integral_type():
             kinds, factor = [*LENGTHS, *FACET_LENGTHS], max(old * (old + 1), 1) / (new * (new + 1))
-        found = ufl.algorithms.extract_type(integral.integrand(), tuple(kinds))
+        found = extract_type(integral.integrand(), tuple(kinds))
         return {size: factor * size for size in found}
 
-    def _rule(self, integral: ufl.Integral) -> dict[str, Any]:
-        """The metadata, with a Gauss rule that is as much more exact as the integrand needs."""
+    def _rule(self, integral: ufl.Integral, integrand: Expr) -> dict[str, Any]:
+        """The metadata, with a Gauss rule that is as much more exact as a new integrand needs."""
         parts = [leaf.element for e in extract_elements(integral) for leaf in leaves(e)]
         if any(part.is_quadrature for part in parts):
             raise NotImplementedError("a quadrature element fixes the points of integration")
@@ -201,4 +208,17 @@ class RicherSymbols(Symbols):
         if degree >= 0 and given.get("quadrature_rule", "default") == "default":
             least = 2 * degree_of(self.enrichment.V)  # for the mass matrix
             metadata["quadrature_degree"] = max(degree + 2 * self.enrichment.degrees, least)
+        if _may_be_rough(integrand):
+            dimension = self.workspace.mesh.topology.dim - ("facet" in integral.integral_type())
+            dense = DEGREE_FOR_JUMPS[dimension] * (1 + self.enrichment.degrees)
+            usual = metadata.get("quadrature_degree")
+            usual = usual or estimate_total_polynomial_degree(expand_derivatives(integrand))
+            metadata["quadrature_degree"] = max(dense, usual)
         return metadata
+
+
+def _may_be_rough(integrand: Expr) -> bool:
+    """Whether an integrand can jump or peak within a cell, as a comparison or exp(-x²) can."""
+    functions = extract_type(integrand, classes.MathFunction)
+    of_position = any(extract_type(f, classes.SpatialCoordinate) for f in functions)
+    return of_position or bool(switches(integrand))

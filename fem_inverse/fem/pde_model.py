@@ -37,6 +37,7 @@ from .forms.interpolation import Interpolation, is_nodal
 from .forms.motion import PerGeometry, geometry_version
 from .forms.operators import Symbols
 from .forms.workspace import Workspace
+from .interfaces import has_unfitted_interface
 from .kinks import kinks_of, on_kink
 from .sensors.probes import build_probe
 from .solution import Solution
@@ -297,6 +298,14 @@ class RicherModel(PDEModel):
         if equation.enriched is None:
             raise NotImplementedError("the model's equation was not made from a weak form")
         return equation.enriched(self.enrichment)
+
+    def doubts_at(self, problem: Any, experiment: str, x: Array) -> tuple[Doubt, ...]:
+        """Why this model may not show the error of the original."""
+        residuals: list[Any] = [phase.equation.residual for phase in self.original.phases]
+        if not (self.enrichment and any(map(has_unfitted_interface, residuals))):
+            return ()
+        message = "a coefficient jumps inside cells. Use a mesh that follows the interface"
+        return (Doubt("discretization", message, "model"),)
 
     def steps_for(self, observations: Mapping[str, Observation]) -> Callable[[], Timeline]:
         if not self.original.chooses_steps:

@@ -36,6 +36,9 @@ QUADRATIC_WITHIN = 1.0
 """One Newton step will do for an error of the readings that is at most so many times the noise."""
 CONSTANT_WITHIN = 2.0
 """The error of the readings is taken to stay the same over so many standard deviations."""
+MAX_REPEATS, SETTLED = 4, 0.2
+"""A longer shift is found again, up to so many times, until it changes by less than this share. The
+secant method then leaves a few percent."""
 
 
 class Correction:
@@ -81,7 +84,19 @@ class Correction:
         values = (
             np.append(self.space.join(self.predicted), 0 * x) if is_known else read(self.problem)
         )
-        return reading_errors(self.problem, read, values, self.size)
+        errors = reading_errors(self.problem, read, values, self.size)
+        return errors | {"the mesh": self._with_blind_spots(errors["the mesh"], x)}
+
+    def _with_blind_spots(self, error: ReadingError, x: Array) -> ReadingError:
+        """The error of the mesh, with the reason why richer models may miss part of it."""
+        if error.caveat:
+            return error
+        pairs = [(name, own, own.richer(1, 0)) for name, own in self.problem.models.items()]
+        found = [d for n, own, m in pairs if m is not own for d in m.doubts_at(self.problem, n, x)]
+        if not found:
+            return error
+        caveat = f"The error of the mesh may be larger than was found: {found[0].message}."
+        return error._replace(caveat=caveat, diverges=self.size(error.change) > 1)
 
     def readings(self, change: Array) -> dict[str, Array]:
         """The part of a change that is added to the readings, by the name of their block."""
@@ -112,8 +127,8 @@ class Correction:
     def step(self, errors: Mapping[str, ReadingError]) -> Array:
         """The shift of the estimates, from the errors at them.
 
-        Over a long step the errors change too, and are found once more at its end. The two results
-        are combined by a secant step, since the plain iteration overshoots on very coarse meshes.
+        Over a long step the errors change too, and are found again at its end. The results are
+        combined by the secant method, since the plain iteration overshoots on very coarse meshes.
         """
         first = self._optimum(total(errors), self.x) - self.x
         is_short = (
@@ -121,15 +136,21 @@ class Correction:
         )
         if is_short or any(error.diverges for error in errors.values()):
             return first
+        last, last_step, guess = self.x, first, self.x + first
         with suppress(SolveError):
-            again = self.errors_at(end := self.x + first)
-            if all(again[source].caveat == error.caveat for source, error in errors.items()):
-                second = self._optimum(total(again), end) - end
-                turn = first - second
-                share = self._product(first, turn) / (self._product(turn, turn) or np.inf)
-                # A share above 2 would rest on a secant that is nearly flat.
-                return self.program.space.clip(end + np.clip(share, 0, 2) * second) - self.x
-        return first
+            for _ in range(MAX_REPEATS):
+                again = self.errors_at(guess)
+                if any(again[source].caveat != error.caveat for source, error in errors.items()):
+                    break
+                step = self._optimum(total(again), guess) - guess
+                turn = step - last_step
+                # Beyond these limits the share would rest on a secant that is nearly flat.
+                share = self._product(step, turn) / (self._product(turn, turn) or np.inf)
+                change = step - np.clip(share, -1, 1) * (guess - last + turn)
+                last, last_step, guess = guess, step, self.program.space.clip(guess + change)
+                if self.length(change) <= SETTLED * self.length(guess - self.x):
+                    break
+        return guess - self.x
 
     def _optimum(self, change: Array, guess: Array) -> Array:
         """The unknowns that minimise the corrected cost."""

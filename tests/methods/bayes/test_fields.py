@@ -40,7 +40,7 @@ def conductivity(n, comm_name="world", sigma=0.003, level=None):
     values = fi.simulate(conduction(8, comm_name), sensors, truth, sigma=sigma, seed=1).values
     prior = {"m": fi.Matern(plane(n, comm_name), 0.5, 0.6, mean=0.1)}
     data = fi.Measurements(sensors, values, level or sigma)
-    return fi.Problem(conduction(n, comm_name), data, prior=prior)
+    return fi.Problem(conduction(n, comm_name), data, prior=prior, discrete_truth=True)
 
 
 @cache

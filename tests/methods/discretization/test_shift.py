@@ -238,3 +238,21 @@ def test_richer_models_that_do_not_settle_raise_a_doubt():
 def test_halving_changes_are_extrapolated_and_an_outlier_between_is_not(factors):
     fit, shift = shift_for(Sequence(factors))
     assert shift.converged and shift["k"] == pytest.approx(0.1 * fit["k"], rel=0.02)
+
+
+def test_an_interface_inside_a_cell_is_seen_and_doubted():
+    with pytest.warns(fi.ConvergenceWarning):
+        result = fi.ellipsoid(fi.minimize(exact.layers(edge=0.41).problem()))
+    low, high = result.intervals()["k"]
+    assert low < 0.1 < high and "a coefficient jumps inside cells" in str(result)
+    followed = fi.ellipsoid(fi.minimize(exact.layers(edge=0.4).problem()))
+    assert followed.converged and not followed.shift.caveats
+
+
+def test_a_source_that_is_narrower_than_a_cell_is_integrated():
+    """Outside the peak, the solution is the Green's function of its centre."""
+    V = space(1, 6)
+    peak = ufl.exp(-(((ufl.SpatialCoordinate(V.mesh)[0] - 0.44) / 0.02) ** 2)) / 0.02 / np.pi**0.5
+    x = X[abs(X - 0.42) > 0.1]
+    data = fi.Measurements(x, np.minimum(0.56 * x, 0.44 * (1 - x)), 1e-4)
+    assert_mends(*shift_for(rod(peak, V), data))

@@ -1,0 +1,52 @@
+"""Finding a material interface that the mesh does not follow.
+
+The solution has a kink there. Polynomials of a higher degree resolve a kink inside a cell so slowly
+that they do not show how large the error is.
+"""
+
+import basix.ufl
+import numpy as np
+import ufl
+from dolfinx import fem
+from mpi4py import MPI
+from ufl import classes
+from ufl.algorithms import extract_coefficients, extract_type
+from ufl.checks import is_cellwise_constant
+
+from .forms.compiler import compile_form
+from .forms.operators import FormOperator
+from .forms.symbolic import Expr, terms
+
+DEGREE_FOR_JUMPS = (0, 40, 10, 4)
+"""By dimension, the unit of the quadrature degree for data that may jump or peak inside a cell. Two
+or three times this gives some dozens of points, where the usual few could all miss a thin layer."""
+
+
+def switches(integrand: Expr) -> list[Expr]:
+    """The comparisons in an integrand whose outcome can change within a cell."""
+    found = extract_type(integrand, (classes.LT, classes.LE, classes.GT, classes.GE))
+    return [one for one in found if not all(map(is_cellwise_constant, one.ufl_operands))]
+
+
+def has_unfitted_interface(residual: FormOperator) -> bool:
+    """Whether known data switch inside a cell, in a term with the state's gradient. Collective."""
+    workspace, form = residual.workspace, residual.functional
+    if form is None or not any(switches(i.integrand()) for i in form.integrals()):
+        return False
+    mesh, conditions = workspace.mesh, []
+    for integral in (i for term in terms(form) for i in term.integrals_by_type("cell")):
+        slopes = extract_type(integral.integrand(), classes.Grad)
+        if any(residual.symbols.u in extract_coefficients(slope) for slope in slopes):
+            conditions += switches(integral.integrand())
+    is_known = lambda one: not any(map(workspace.owns, extract_type(one, classes.Terminal)))
+    if not (conditions := list(filter(is_known, conditions))):
+        return False
+    # Each cell gets the volume in which a condition holds, and that in which it does not.
+    Q = workspace.space(basix.ufl.element("DG", mesh.basix_cell(), 0, shape=(2,)))
+    q, dx = ufl.TestFunction(Q), ufl.dx(mesh, degree=3 * DEGREE_FOR_JUMPS[mesh.topology.dim])
+    cut = False
+    for condition in sorted(set(conditions), key=str):
+        holds = ufl.conditional(condition, 1.0, 0.0)
+        volumes = compile_form((holds * q[0] + (1 - holds) * q[1]) * dx, mesh.comm)
+        cut |= bool(np.all(fem.assemble_vector(volumes).array.reshape(-1, 2) != 0, axis=1).any())
+    return mesh.comm.allreduce(cut, MPI.LOR)
