@@ -4,6 +4,7 @@ from .runtime import requirements  # noqa: F401 (first: it explains what is miss
 
 # isort: split
 from . import errors, models, noise
+from .diagnostics.findings import Finding
 from .ensemble import Ensemble
 from .errors import SolveError
 from .fem.boundary import dirichlet
@@ -34,6 +35,7 @@ from .methods.control.nonsmooth import nonsmooth_descent
 from .methods.control.semismooth import semismooth_newton
 from .methods.control.sqp import sqp
 from .methods.discretization.shift import discretization_shift
+from .methods.forecasts import forecast
 from .methods.networks.network import Network
 from .methods.networks.training import train_network
 from .methods.profiles.ellipsoid import ellipsoid
@@ -45,6 +47,7 @@ from .methods.robust.averages import calibrate, pareto_front
 from .methods.robust.comparison import compare
 from .methods.robust.exploration import explore
 from .methods.robust.subspace import active_subspace
+from .methods.selection.ranking import compare_models
 from .methods.studies.rates import fit_rate
 from .methods.surrogates.chaos import polynomial_chaos
 from .methods.surrogates.expansion import Expansion
@@ -96,6 +99,7 @@ __all__ = [
     "Expansion",
     "ExtrapolationWarning",
     "Field",
+    "Finding",
     "Fit",
     "Functional",
     "IndependentNoise",
@@ -137,6 +141,7 @@ __all__ = [
     "check_derivatives",
     "choose_weight",
     "compare",
+    "compare_models",
     "count",
     "criteria",
     "directional_derivative",
@@ -148,6 +153,7 @@ __all__ = [
     "explore",
     "extreme_facets",
     "fit_rate",
+    "forecast",
     "ivanov",
     "laplace",
     "load",

@@ -70,6 +70,10 @@ def compare(p, **options):
     return fi.compare(p, CONDITIONS, {"guess": {"k": 1.0}}, [MEAN], scenarios=4, **options)
 
 
+def ranking(p):
+    return fi.compare_models({"free": fi.minimize(p), "fixed": fi.minimize(p.fix(load=2.0))})
+
+
 def study(p, **options):
     return fi.error_study(p, {"load": 2.0}, 3, **options)
 
@@ -130,6 +134,12 @@ CASES = {
 }
 # The same for results that came after format 1.
 LATER = {
+    "ranking": ("scalars", ranking, lambda r: r.table.AIC.sum()),
+    "forecast": (
+        "scalars",
+        lambda p: fi.forecast(fi.laplace(p), fi.Points([0.3, 0.5]), noise=True),
+        lambda r: r.new_reading.sum(),
+    ),
     "shift": ("scalars", lambda p: fi.discretization_shift(fi.minimize(p)), lambda r: r["k"]),
     "adaptation": ("scalars", adaptation, lambda r: r["k"]),
 }

@@ -158,7 +158,8 @@ class _Examined:
         self.squares = float(self.z[rows] @ self.z[rows] - drag**2)
 
         self.biases: list[tuple[float, str]] = []
-        self.bias_factor, means = 1.0, self._find_biases(z, rows, spent, is_known, drag, chance / 2)
+        self.bias_factor = 1.0
+        means = self._find_biases(z, rows, spent, is_known, drag, chance / 2)
 
         self.products, self.raw_products, self.pairs, self.series = np.zeros(2), np.zeros(2), 0, 0
         if self.origins.times is not None:
@@ -189,9 +190,8 @@ class _Examined:
         # An experiment is to blame if most of its sensors are off, and it has more than one.
         follow = sensors.means / np.where(experiments.biased, experiments.means, np.inf)[belongs]
         blamed = np.bincount(belongs, follow > 0.5) > np.maximum(np.bincount(belongs) / 2, 1)
-        experiment = lambda row: f"the experiment {str(origins.experiment_of(row))!r}"
         for groups, biased, describe in (
-            (experiments, blamed, experiment),
+            (experiments, blamed, origins.describe_experiment),
             (sensors, sensors.biased & ~blamed[belongs], origins.describe_sensor),
         ):
             for i in np.flatnonzero(biased):
@@ -203,8 +203,10 @@ class _Examined:
             return 0.0
         groups = experiments if blamed.any() else sensors
         # If each group has an offset of its own, its readings count for fewer: the design effect.
-        effect = np.sum((groups.counts * groups.means) ** 2) / (z @ z)
-        self.bias_factor = float(np.sqrt(max(effect, 1.0)))
+        # An offset of all readings alike is one that the unknowns could not take up.
+        if len(groups.means) > 1 or origins.has_others:
+            effect = np.sum((groups.counts * groups.means) ** 2) / (z @ z)
+            self.bias_factor = float(np.sqrt(max(effect, 1.0)))
         if not sensors.biased.any():
             return 0.0
         return sensors.means[np.unique(origins.sensors[rows], return_inverse=True)[1]]

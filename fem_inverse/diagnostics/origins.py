@@ -18,12 +18,13 @@ class Origins:
         series: For each reading, a number that it shares with those of the same place, component
             and labels.
         times: The time of each reading, or None if the readings have none.
-        title: The name of the experiment or, if that does not tell sets apart, of the set.
+        title: The name of the set, which is that of its experiment if it has one.
+        has_others: Whether the problem has other sets.
     """
 
     def __init__(self, problem: Problem, name: str) -> None:
         self.data, noise = problem.data[name], problem.noise[name]
-        where, self.size, self._problem = self.data.observation, noise.space.size, problem
+        where, self.size = self.data.observation, noise.space.size
         self.times: Array | None = None
         self.series: Indices = np.arange(self.size)
         self._points = where if isinstance(where, Points) and noise.space.replicated else None
@@ -31,7 +32,7 @@ class Origins:
             self.series, self.times = sensors_and_times(where, self.size, noise.labels)
         elif self._points is not None and len(self._points.x) == self.size:
             self.series = self._points.distinct()[1].ravel()
-        self.title = name
+        self.title, self.has_others = name, len(problem.data) > 1
 
     @property
     def coordinates(self) -> Array:
@@ -61,6 +62,11 @@ class Origins:
     def sensor_of(self, rows: Any) -> Any:
         return (self.series if self.data.sensor is None else self.data.sensor)[rows]
 
+    def describe_experiment(self, row: int) -> str:
+        if self.has_others or self.experiments.any():
+            return f"the experiment {str(self.experiment_of(row))!r}"
+        return "the whole experiment"
+
     def describe_sensor(self, row: int) -> str:
         """The sensor of one reading in words, such as "sensor P2" or "the sensor at (30)"."""
         words = f"sensor {self.sensor_of(row)}"
@@ -68,12 +74,12 @@ class Origins:
             place, component = row % len(self._points.x), self._points.component
             words = f"the sensor at ({', '.join(f'{x:.4g}' for x in self._points.x[place])})"
             words += "" if component is None else f", component {component[place]}"
-        several = len(self._problem.data) > 1 or self.experiments.any()
+        several = self.has_others or self.experiments.any()
         return f"{words} in {str(self.experiment_of(row))!r}" if several else words
 
     def describe(self, row: int) -> str:
         """Where to find one reading, in words."""
         words = self.data.describe(row)
-        if self.data.file is None and len(self._problem.data) > 1:
+        if self.data.file is None and self.has_others:
             words += f" in {self.title!r}"
         return words if self.times is None else f"{words}, time {self.times[row]:.6g}"

@@ -36,7 +36,7 @@ class Observed(Composition):
     """The Map from `x` to some readings, which remembers what it reads so that others can too."""
 
     def __init__(
-        self, readings: Map, unknowns: Map, observation: Observation, experiment: str | None
+        self, readings: Map, unknowns: Map, observation: Observation, experiment: str | Model | None
     ) -> None:
         super().__init__(readings, unknowns)
         self.observation, self.experiment = observation, experiment
@@ -300,12 +300,34 @@ class Problem(Objective):
             return None
         return self.space.join({name: fitted[name] for name in self.parameters})
 
-    def observe(self, observation: Observation, experiment: str | None = None) -> Map:
-        """The Map from `x` to the readings of any observation, such as a prediction."""
-        model = self.model(experiment)
+    def observe(self, observation: Observation, experiment: str | Model | None = None) -> Map:
+        """The Map from `x` to the readings of any observation, such as a prediction.
+
+        Args:
+            experiment: The name of one, or another model whose unknowns are among the problem's.
+        """
+        model = (
+            self._sharing(experiment) if isinstance(experiment, Model) else self.model(experiment)
+        )
         readings = model.observe({"readings": observation})
         unknowns = select(self.space, model.parameters) @ self.natural
         return Observed(readings, unknowns, observation, experiment)
+
+    def _sharing(self, model: Model) -> Model:
+        """Refuse a model that has unknowns of its own, or other ones under the same names."""
+        for name, own in model.parameters.items():
+            if name not in self.parameters:
+                raise ValueError(
+                    f"The model has the unknown {name!r}, and the problem has only "
+                    f"{list(self.parameters)}. Give it a value, as in model.fix({name}=...)."
+                )
+            fitted = self.parameters[name]
+            if (own.space, own.block.dimension) != (fitted.space, fitted.block.dimension):
+                raise ValueError(
+                    f"{name!r} has another shape or space in this model than in the problem. Use "
+                    "one declaration for both."
+                )
+        return model
 
     def model(self, experiment: str | None = None) -> Model:
         """The model of one experiment; there is no need to name the only one."""

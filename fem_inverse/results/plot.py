@@ -13,6 +13,7 @@ from fem_inverse.problem.measurements import Measurements
 from fem_inverse.problem.noise.markov import sensors_and_times
 from fem_inverse.problem.observations import Points
 from fem_inverse.problem.problem import Problem
+from fem_inverse.runtime.records import stored
 from fem_inverse.spaces import Array, Indices
 
 Panel = Callable[[Any], None]
@@ -120,6 +121,7 @@ def field(axes: Any, picture: Any, title: str, sensors: Array | None = None, **s
         axes.plot(*sensors.T, "ko", markersize=size, mec="w", mew=size / 8, alpha=0.8)
 
 
+@stored("Curves")
 class Curves(NamedTuple):
     """Readings arranged as series in time, or as profiles in space.
 

@@ -71,6 +71,8 @@ def test_a_biased_sensor_is_named_and_not_taken_for_correlation():
     fit = fitted(EXACT + normal() + 1.5 * (np.arange(12) == 7), UNKNOWN, sensor=labels)
     assert list(kinds(fit)) == ["bias"]
     assert fit.findings[0].culprits[0].startswith("sensor P7: its 200 readings lie 1.")
+    # The offset moves the mean of all readings by 1.5 / 12, which is so many standard errors.
+    assert fit.findings[0].factor == pytest.approx(1.5 / 12 * 2400**0.5 / fit["sigma"], rel=0.15)
 
 
 def test_a_biased_experiment_is_named_in_the_place_of_its_sensors():

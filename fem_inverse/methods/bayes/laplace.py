@@ -12,6 +12,7 @@ from fem_inverse.diagnostics.findings import Finding, too_narrow
 from fem_inverse.methods.discretization.shift import Shift, shift_of
 from fem_inverse.methods.regularization.ivanov import IvanovFit
 from fem_inverse.optimize.fit import Fit, minimize
+from fem_inverse.problem.model import Model
 from fem_inverse.problem.observations import Observation
 from fem_inverse.problem.priors.gaussian import CHUNK, row_pairs
 from fem_inverse.problem.problem import Problem
@@ -145,7 +146,9 @@ class Laplace(Result):
         check_memory(space.comm, 48 * count * space.size, what, "Draw fewer at a time.")
         return self.x + self._gaussian.deviations(seed, count)
 
-    def predict(self, observation: Observation, experiment: str | None = None) -> Prediction:
+    def predict(
+        self, observation: Observation, experiment: str | Model | None = None
+    ) -> Prediction:
         """Any readings at the fit, and their standard deviations by linearisation."""
         readings = self.problem.exact.observe(observation, experiment)
         linear, space, size = readings.at(self.x), self.problem.space, readings.codomain.size

@@ -7,6 +7,7 @@ import numpy as np
 
 from fem_inverse.diagnostics.findings import Finding, too_narrow
 from fem_inverse.methods.discretization.shift import Shift
+from fem_inverse.problem.model import Model
 from fem_inverse.problem.observations import Observation
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import Named, entry_labels
@@ -140,7 +141,18 @@ class Posterior(Result):
     def _quantiles(self, name: str, level: float) -> Array:
         return np.quantile(self.draws[name], [(1 - level) / 2, (1 + level) / 2], axis=(0, 1))
 
-    def predict(self, observation: Observation, experiment: str | None = None) -> Prediction:
+    def states(self, most: int) -> Array:
+        """Up to so many evenly spaced states, as flat vectors. With a field they are `samples`."""
+        problem, rows = self.problem, self.samples
+        if problem.space.replicated:
+            rows = self.traces[..., : problem.space.size].reshape(-1, problem.space.size).copy()
+            logs = problem.space.join({n: p.log for n, p in problem.parameters.items()}) > 0
+            rows[:, logs] = np.log(rows[:, logs])
+        return rows[np.linspace(0, len(rows) - 1, min(int(most), len(rows))).astype(int)]
+
+    def predict(
+        self, observation: Observation, experiment: str | Model | None = None
+    ) -> Prediction:
         """The mean and standard deviation of any readings, by one solve for each of `samples`.
 
         The full model is solved even if the chains ran on a surrogate.

@@ -1,0 +1,1 @@
+"""Choosing between models of the same readings."""
