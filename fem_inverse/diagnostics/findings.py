@@ -2,6 +2,7 @@
 
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field
+from typing import Any
 
 import numpy as np
 from scipy import special
@@ -19,8 +20,6 @@ CHANCE = 0.006
 NOTICEABLE = 1.1
 """Intervals that are too narrow by less than this factor still cover the truth 92% of the time.
 With very many readings such a flaw can be proved, but is not worth a report."""
-UNEVEN = 1.5
-"""The spread is said to grow with the prediction only if it grows by at least this factor."""
 MOST_NAMED = 8
 """The print names so many outliers or sensors, the worst first."""
 
@@ -61,7 +60,9 @@ def too_narrow(findings: Sequence[Finding]) -> list[str]:
     factor = persistence * np.sqrt(variance)
     seen = f"the residuals show {' and '.join(', '.join(factors).rsplit(', ', 1))}"
     if factor >= NOTICEABLE:
-        return [f"The intervals are too narrow, by about {_rounded(factor)} times: {seen}."]
+        # The factor for errors that persist is that of a mean, which they harm the most.
+        about = "up to about" if persistence > 1 else "about"
+        return [f"The intervals are too narrow, by {about} {_rounded(factor)} times: {seen}."]
     return [f"The intervals may be off: {seen}."] if findings else []
 
 
@@ -142,18 +143,23 @@ class _Examined:
         chance, share = CHANCE * len(rows) / _count(problem), _most_spent(problem)
         spent, is_known, z = share * len(rows), not self.noise.parameters, z[rows]
 
-        self.growth = 1.0
-        if self.noise.gaussian:
-            spreads = residuals.spread_by_size(z, predicted[rows], chance)
-            # Noise that stays below the given σ everywhere does no harm.
-            if spreads is not None and spreads.max() > max(UNEVEN * spreads.min(), is_known):
-                self.growth = spreads.max() / spreads.min()
-                z, is_known = z / spreads, False
+        # Uneven noise looks like outliers, and a fit that outliers have moved like uneven noise.
+        own, least = predicted[rows], 1.0 * is_known
+        spreads = (
+            residuals.spread_by_size(z, own, least, 0.0, chance) if self.noise.gaussian else None
+        )
+        if spreads is not None and len(
+            worst := residuals.outliers(z / spreads, spent, False, chance)
+        ):
+            others, drag = np.delete([z, own], worst, axis=1), residuals.drag_of(z[worst], share)
+            if residuals.spread_by_size(others[0], others[1], least, drag, chance) is None:
+                spreads = None
+        self.growth = 1.0 if spreads is None else spreads.max() / spreads.min()
+        if spreads is not None:
+            z, is_known = z / spreads, False
 
         worst = residuals.outliers(z, spent, is_known, chance)
-        self.outliers = rows[worst]
-        # Twice the mean leverage is the usual limit for that of an ordinary reading.
-        drag = np.sqrt(2 * share) * np.abs(z[worst]).sum()
+        self.outliers, drag = rows[worst], residuals.drag_of(z[worst], share)
         z, rows = np.delete(z, worst), np.delete(rows, worst)
         self.squares = float(self.z[rows] @ self.z[rows] - drag**2)
 
@@ -161,6 +167,10 @@ class _Examined:
         self.bias_factor = 1.0
         means = self._find_biases(z, rows, spent, is_known, drag, chance / 2)
 
+        self._multiply_successive(z, rows, means, drag)
+        self.level = float(np.sqrt(np.mean(z**2) / (1 - share))) if is_known and share < 1 else 1.0
+
+    def _multiply_successive(self, z: Array, rows: Array, means: Any, drag: float) -> None:
         self.products, self.raw_products, self.pairs, self.series = np.zeros(2), np.zeros(2), 0, 0
         if self.origins.times is not None:
             series = self.origins.series[rows]
@@ -175,7 +185,6 @@ class _Examined:
             squares = (z[first] @ z[first] + z[second] @ z[second]) / 2
             self.raw_products = np.array([z[first] @ z[second], squares]) / scale
             self.pairs, self.series = len(first), len(np.unique(series[first]))
-        self.level = float(np.sqrt(np.mean(z**2) / (1 - share))) if is_known and share < 1 else 1.0
 
     def _find_biases(
         self, z: Array, rows: Array, spent: float, is_known: bool, drag: float, chance: float

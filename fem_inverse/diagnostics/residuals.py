@@ -16,6 +16,8 @@ MOST_OUTLIERS = 0.1
 """The largest share of readings that can be outliers. More than that are the noise itself."""
 LEAST_FOR_SPREAD = 20
 """The fewest readings from which a standard deviation is taken, which is then right to 16%."""
+UNEVEN = 1.5
+"""The spread is said to grow with the prediction only if it grows by at least this factor."""
 SPREAD_BINS = 10
 """The most groups into which the readings are split by the size of their predictions."""
 
@@ -36,10 +38,16 @@ class Means(NamedTuple):
     biased: Mask
 
 
-def spread_by_size(z: Array, predicted: Array, chance: float) -> Array | None:
+def spread_by_size(
+    z: Array, predicted: Array, least: float, drag: float, chance: float
+) -> Array | None:
     """The standard deviation of each residual if that grows with the prediction, and else None.
 
     The test is Spearman's rank correlation of their magnitudes, which outliers hardly move.
+
+    Args:
+        least: A spread that stays below this everywhere does no harm.
+        drag: What `drag_of` gives for the outliers that were taken out.
     """
     count = len(z)
     if count < 2 * LEAST_FOR_SPREAD:
@@ -51,6 +59,8 @@ def spread_by_size(z: Array, predicted: Array, chance: float) -> Array | None:
     number = min(count // LEAST_FOR_SPREAD, SPREAD_BINS)
     bins = np.unique((number * (by_prediction / count + 0.5)).astype(int), return_inverse=True)[1]
     spreads = np.sqrt(np.pi / 2) * np.bincount(bins, np.abs(z)) / np.bincount(bins)
+    if spreads.max() ** 2 - drag**2 * number / count <= max(UNEVEN * spreads.min(), least) ** 2:
+        return None
     return np.maximum(spreads, np.finfo(float).eps * spreads.max())[bins]
 
 
@@ -89,6 +99,15 @@ def outliers(z: Array, spent: float, is_known: bool, chance: float) -> Indices:
     return worst[: found.max(initial=-1) + 1]
 
 
+def drag_of(outlying: Array, share: float) -> float:
+    """The norm of what outliers may have added to the other residuals, by moving the fit.
+
+    Args:
+        share: The mean leverage. Twice that is the usual limit for an ordinary reading's.
+    """
+    return float(np.sqrt(2 * share) * np.abs(outlying).sum())
+
+
 def group_means(
     z: Array, groups: Indices, spent: float, least: float, drag: float, chance: float
 ) -> Means:
@@ -96,7 +115,7 @@ def group_means(
 
     Args:
         least: The least that this scatter counts as.
-        drag: The norm of what outliers may have added to the other residuals, by moving the fit.
+        drag: What `drag_of` gives for the outliers that were taken out.
     """
     _, first, groups, counts = np.unique(groups, True, True, True)
     means, freedom = np.bincount(groups, z) / counts, len(z) - len(counts) - spent

@@ -52,6 +52,13 @@ def test_an_outlier_among_few_readings_does_not_hide_in_the_scatter_that_it_caus
     assert [finding.rows for finding in fit.findings] == [(("data", 6),)]
 
 
+def test_the_pull_of_an_outlier_on_the_fit_is_no_further_finding():
+    model, where = Regression({"b": lambda x, t: t}), fi.Points([0.0], np.linspace(0, 1, 60))
+    values = model.predict(where, b=100.0) + normal()[:60, 0] + 300 * np.eye(60)[40]
+    fit = fi.minimize(fi.Problem(model, fi.Measurements(where, values, 1.0)))
+    assert [finding.rows for finding in fit.findings] == [(("data", 40),)]
+
+
 @pytest.mark.parametrize("unit", [1e-9, 1.0, 1e9])
 def test_an_understated_sigma_is_overdispersion_alone(unit):
     fit = fitted(unit * (EXACT + 3 * normal()), unit)

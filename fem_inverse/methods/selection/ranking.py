@@ -151,8 +151,8 @@ def compare_models(fits: Mapping[str, Fit], *, nested: Sequence[tuple[str, str]]
         table = table.sort_values("AIC", kind="stable")
         if seen := [finding.kind for finding in fits[table.index[0]].findings]:
             notes.append(
-                f"Even the residuals of {table.index[0]} show {', '.join(seen)}, so the differences "
-                "are likely to be overstated. Compare again under a noise that suits."
+                f"Even the residuals of {table.index[0]} show {', '.join(seen)}, so the "
+                "differences may be overstated. Compare again under a noise that suits."
             )
         return run.finish(Ranking(table, ratios, notes, doubts=(*doubts,), held_by=first.everyone))
 
@@ -216,7 +216,7 @@ def _unknowns(fit: Fit) -> float:
 
 
 def _is_nested(smaller: Any, larger: Any) -> bool:
-    """Whether the larger problem has the smaller fit's likelihood at its fitted and fixed values."""
+    """Whether the larger problem has the same likelihood at the fitted and the fixed values."""
     small, large = smaller.problem, larger.problem
     if not small.parameters.keys() < large.parameters.keys():
         return False
