@@ -12,6 +12,7 @@ from fem_inverse.errors import SolveError
 from fem_inverse.maps import Explicit, Linearization, Map
 from fem_inverse.methods.regularization.ivanov import IvanovFit
 from fem_inverse.optimize.fit import Fit
+from fem_inverse.problem.model import Model
 from fem_inverse.problem.problem import Observed, Problem
 from fem_inverse.problem.unknowns import Named, entry_labels
 from fem_inverse.results import plot
@@ -99,13 +100,19 @@ class Shift(Result):
         @cache
         def readings(f: Observed) -> tuple[Map, Map]:
             """The readings before and after the shift, as Maps that need no further solve."""
-            exact = problem.observe(f.observation, f.experiment)
-            read = lambda other: other.observe(f.observation, f.experiment).at(moved).value
+            # A model that has no readings is no part of the problem, and is made richer alone.
+            model = f.experiment.exact if isinstance(f.experiment, Model) else None
+            exact = problem.observe(f.observation, model or f.experiment)
+
+            def read(other: Any) -> Array:
+                owner, experiment = (problem, other) if model else (other, f.experiment)
+                return owner.observe(f.observation, experiment).at(moved).value
+
             before, after, space = exact.at(self.x).value, exact.at(moved).value, f.codomain
             norm = lambda y: float(np.sqrt(space.pair(y, y)))
             # There is no noise to judge by, so only a change within rounding is negligible.
             size = lambda change: norm(change) / (ROUNDING * norm(before) or 1e-100)
-            errors = reading_errors(problem, read, after, size)
+            errors = reading_errors(problem, read, after, size, model)
             caveats.extend(e.caveat for e in errors.values() if e.caveat not in ["", *self.caveats])
             return _Constant(f, before), _Constant(f, after + total(errors))
 
