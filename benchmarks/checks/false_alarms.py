@@ -17,6 +17,7 @@ from fem_inverse.spaces import Block
 
 parser = argparse.ArgumentParser(description=__doc__)
 parser.add_argument("--sets", type=int, default=400, help="data sets of each design and noise")
+parser.add_argument("--only", nargs="+", metavar="NOISE", help="some of the noises, by name")
 args = parser.parse_args()
 ensemble = fi.Ensemble(MPI.COMM_WORLD)
 
@@ -74,6 +75,8 @@ def say(text):
 
 shares, kinds = [], Counter()
 for row, (title, scatter) in enumerate(NOISES.items()):
+    if args.only and title not in args.only:
+        continue
     for column, where in enumerate(DESIGNS.values()):
 
         def found(number, case=(row, column), where=where, scatter=scatter):

@@ -10,7 +10,7 @@ from scipy import special
 from fem_inverse.problem.noise.counts import CountNoise
 from fem_inverse.problem.problem import Problem
 from fem_inverse.runtime.records import stored
-from fem_inverse.spaces import Array
+from fem_inverse.spaces import Array, Indices
 
 from . import residuals
 from .origins import Origins
@@ -170,7 +170,7 @@ class _Examined:
         self._multiply_successive(z, rows, means, drag)
         self.level = float(np.sqrt(np.mean(z**2) / (1 - share))) if is_known and share < 1 else 1.0
 
-    def _multiply_successive(self, z: Array, rows: Array, means: Any, drag: float) -> None:
+    def _multiply_successive(self, z: Array, rows: Indices, means: Any, drag: float) -> None:
         self.products, self.raw_products, self.pairs, self.series = np.zeros(2), np.zeros(2), 0, 0
         if self.origins.times is not None:
             series = self.origins.series[rows]
@@ -187,7 +187,7 @@ class _Examined:
             self.pairs, self.series = len(first), len(np.unique(series[first]))
 
     def _find_biases(
-        self, z: Array, rows: Array, spent: float, is_known: bool, drag: float, chance: float
+        self, z: Array, rows: Indices, spent: float, is_known: bool, drag: float, chance: float
     ) -> Array | float:
         """Note the biased experiments and sensors, and give the mean of each reading's sensor."""
         origins, test = self.origins, (spent, 1.0 * is_known, drag, chance)
@@ -215,7 +215,7 @@ class _Examined:
         # An offset of all readings alike is one that the unknowns could not take up.
         if len(groups.means) > 1 or origins.has_others:
             effect = np.sum((groups.counts * groups.means) ** 2) / (z @ z)
-            self.bias_factor = float(np.sqrt(max(effect, 1.0)))
+            self.bias_factor = float(np.sqrt(np.maximum(effect, 1.0)))
         if not sensors.biased.any():
             return 0.0
         return sensors.means[np.unique(origins.sensors[rows], return_inverse=True)[1]]
@@ -303,7 +303,7 @@ def _correlation(sets: Sequence[_Examined]) -> Iterator[Finding]:
     total, variance = sum((each.products for each in sets), np.zeros(2))
     if not total > -special.ndtri(CHANCE) * np.sqrt(variance):
         return
-    products, squares = sum(each.raw_products for each in sets)
+    products, squares = np.sum([each.raw_products for each in sets], axis=0)
     length = 1 + sum(each.pairs for each in sets) / sum(each.series for each in sets)
     factor = residuals.mean_inflation(products / squares, length)
     # Residuals far below a given σ, as those of exact readings, leave the intervals wide enough.

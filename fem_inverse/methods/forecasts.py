@@ -82,7 +82,9 @@ class Forecast(Result):
     def panels(self) -> list[plot.Panel]:
         """The estimates within their intervals, against time, a coordinate or their number."""
         numbers = np.arange(len(self.estimate))
-        curves = self._curves or plot.Curves(1.0 * numbers, "reading", "linear", {"": numbers})
+        curves = self._curves or plot.Curves(
+            numbers.astype(float), "reading", "linear", {"": numbers}
+        )
         bands = {"new reading": (self.new_reading, 0.15), "true value": (self.true_value, 0.4)}
 
         def panel(axes: Any) -> None:
@@ -94,7 +96,7 @@ class Forecast(Result):
                     style = {"color": colour, "alpha": alpha, "linewidth": 0 if is_curve else 6}
                     if ends is not None:
                         draw(along, *ends[:, rows], label=None if number else label, **style)
-                label = name if len(curves.rows) > 1 else None
+                label = name if len(curves.rows) > 1 else ""
                 axes.plot(
                     along, self.estimate[rows], "-" if is_curve else "_", c=colour, label=label
                 )
@@ -174,9 +176,10 @@ def forecast(
         model = model.for_accuracy(Accuracy({"readings": where}, values))
     question = Question(where, model, _noise(problem, noise, space, where), level, method, samples)
     with Run("forecast", problem) as run:
-        *intervals, used, notes, doubts = _answer(source, question)
-        curves = plot.curves(Measurements(where, intervals[0]), space.size)
-        return run.finish(Forecast(problem, *intervals, level, used, notes, curves, doubts=doubts))
+        estimate, true_value, new_reading, used, notes, doubts = _answer(source, question)
+        curves = plot.curves(Measurements(where, estimate), space.size)
+        found = (estimate, true_value, new_reading, level, used, notes, curves)
+        return run.finish(Forecast(problem, *found, doubts=doubts))
 
 
 def _noise(problem: Problem, given: Any, space: Space, where: Observation) -> Noise | None:
@@ -226,8 +229,13 @@ def _fitted_noise(problem: Problem, names: list[str]) -> Noise:
 
 
 @singledispatch
-def _answer(fit: Fit, question: Question) -> Answer:
-    """The intervals by the method that suits the source; for a fit, a profile or an ellipsoid."""
+def _answer(source: Result, question: Question) -> Answer:
+    """The intervals, by the method that is registered for the kind of source."""
+    raise NotImplementedError
+
+
+@_answer.register
+def _from_fit(fit: Fit, question: Question) -> Answer:
     where, model, noise, level, method, _ = question
     problem, by_profile = fit.problem, method == "profile"
     found: Any = (profile if by_profile else ellipsoid)(
@@ -245,7 +253,7 @@ def _answer(fit: Fit, question: Question) -> Answer:
 
 
 @_answer.register
-def _(gaussian: Laplace, question: Question) -> Answer:
+def _from_laplace(gaussian: Laplace, question: Question) -> Answer:
     where, model, noise, level, *_ = question
     found, entries = gaussian.predict(where, model), gaussian.problem.entries(gaussian.x)
     ends = found.interval(level)
@@ -255,11 +263,12 @@ def _(gaussian: Laplace, question: Question) -> Answer:
 
 
 @_answer.register
-def _(chains: Posterior, question: Question) -> Answer:
+def _from_chains(chains: Posterior, question: Question) -> Answer:
     where, model, noise, level, _, most = question
     problem, states = chains.problem, chains.states(most)
     readings = problem.exact.observe(where, model)
-    rows, shift, notes = readings.values(states), 0.0, too_narrow(chains.findings)
+    rows, notes = readings.values(states), too_narrow(chains.findings)
+    shift: Array = np.zeros(rows.shape[1])
     if failed := int(np.isnan(rows).any(axis=1).sum()):
         raise SolveError(
             f"The model has no solution at {failed} of {len(rows)} states of the chains. Make it "

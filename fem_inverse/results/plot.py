@@ -140,7 +140,8 @@ class Curves(NamedTuple):
 def curves(data: Measurements, size: int) -> Curves | None:
     """The arrangement with the fewest curves, or None if each has more than there are colours."""
     where, found = data.observation, []
-    sensors, times = np.arange(size), np.zeros(size)
+    sensors: Indices = np.arange(size)
+    times: Array = np.zeros(size)
     if where.times is not None:
         labels = [each for each in (data.experiment, data.sensor) if each is not None]
         sensors, times = sensors_and_times(where, size, labels)
@@ -153,7 +154,7 @@ def curves(data: Measurements, size: int) -> Curves | None:
             return f"sensor {sensors[row]}"
         return "at " + ", ".join(f"{x:.3g}" for x in points.x[row % len(points.x)])
 
-    def arrange(along: Array, label: str, groups: Array, name: Callable[[int], str]) -> None:
+    def arrange(along: Array, label: str, groups: np.ndarray, name: Callable[[int], str]) -> None:
         if len(keys := np.unique(groups)) <= COLOURS:
             rows: dict[str, Indices] = {}
             for own in (np.flatnonzero(groups == key) for key in keys):

@@ -95,7 +95,8 @@ class Shift(Result):
         """
         if self.exemption:
             return PredictedShift([np.zeros(f.codomain.size) for f in maps], [])
-        problem, moved, caveats = self.problem.exact, self.x + self.step, []
+        problem, moved = self.problem.exact, self.x + self.step
+        caveats: list[str] = []
 
         @cache
         def readings(f: Observed) -> tuple[Map, Map]:

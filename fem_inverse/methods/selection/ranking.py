@@ -184,7 +184,7 @@ def _check(fits: Mapping[str, Fit], nested: Sequence[tuple[str, str]]) -> None:
 
 def _values(problem: Problem) -> Array:
     """All measured values in order of size, however they are grouped. Collective."""
-    parts = []
+    parts: list[Array] = []
     for noise in problem.noise.values():
         own = noise.values[noise.present]
         parts += [own] if noise.space.replicated else problem.comm.allgather(own)
