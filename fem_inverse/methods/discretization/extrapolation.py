@@ -8,10 +8,11 @@ element method, basic principles and properties", SIAM Review 36 (1994).
 """
 
 from collections.abc import Callable, Mapping
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
+from fem_inverse.problem.model import Model
 from fem_inverse.problem.problem import Problem
 from fem_inverse.spaces import Array
 
@@ -52,9 +53,10 @@ def total(errors: Mapping[str, ReadingError]) -> Array:
 
 def reading_errors(
     problem: Problem,
-    read: Callable[[Problem], Array],
+    read: Callable[[Any], Array],
     values: Array,
     size: Callable[[Array], float],
+    model: Model | None = None,
 ) -> dict[str, ReadingError]:
     """The error of some readings, by its source. Collective.
 
@@ -62,15 +64,17 @@ def reading_errors(
         read: Gives the readings of this problem or of a richer one.
         values: What it gives for this problem.
         size: The norm of a change of the readings, in units of what matters, such as their noise.
+        model: A model outside the problem, which is made richer and read in the problem's place.
     """
+    subject = model or problem
 
     def error(source: str, degrees: int, halvings: int) -> ReadingError:
         found: list[Array] = []
         try:
             # Explicit steps must be shorter for a higher degree. Level 0 has those steps too.
             for level in range(3):
-                richer = problem.richer(level * degrees, level * halvings)
-                same = richer is problem or (halvings and not level)
+                richer = subject.richer(level * degrees, level * halvings)
+                same = richer is subject or (halvings and not level)
                 found.append(values if same else read(richer))
                 if problem.everyone.allreduce(not np.isfinite(found[-1]).all()):
                     raise ArithmeticError("its readings are not finite")
