@@ -33,7 +33,7 @@ from .enrichment import Enrichment, degree_of
 from .fields import Field, entries_of
 from .files.output import write_paraview
 from .forms.halo import Shared
-from .forms.interpolation import Interpolation, is_nodal
+from .forms.interpolation import Interpolation, as_expression, is_nodal
 from .forms.motion import PerGeometry, geometry_version
 from .forms.operators import Symbols
 from .forms.workspace import Workspace
@@ -321,7 +321,13 @@ class RicherModel(PDEModel):
         if not is_nodal(V):
             raise NotImplementedError("WholeField reads dofs that are not values at points")
         operator = Interpolation(self.symbols, self.symbols.u, V)
-        matrix = sparse.eye_array(probe.matrix.shape[0], operator.size, format="csr")
+        # A rank has only its own cells' share of a node, which is what it gets for a state of 1.
+        one = Interpolation(
+            self.symbols, as_expression(1.0, V.mesh, self.symbols.u.ufl_shape, ""), V
+        )
+        shares: Any = one.bind({}).on(np.zeros(1), lambda slot: np.zeros(0), False).value()
+        owned = probe.matrix.shape[0]
+        matrix = sparse.diags_array(1 / shares[0, 0, :owned], shape=(owned, operator.size)).tocsr()
         return replace(probe, operator=operator, matrix=matrix), block
 
     def flatten(self, states: Any) -> Array:
