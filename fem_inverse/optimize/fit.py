@@ -137,7 +137,7 @@ class Fit(Result):
                 "This fit has only a cost and no measurements, so it has no residuals."
             )
 
-    def residuals(self) -> Any:
+    def residual_table(self) -> Any:
         """A DataFrame with a row for each reading, indexed by its measurements and its row in them.
 
         The columns are experiment, sensor, time, the coordinates, value, prediction, residual,

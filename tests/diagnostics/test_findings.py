@@ -40,7 +40,7 @@ def test_outliers_are_named_by_their_lines(sigma, folder):
     fit = fi.minimize(fi.Problem(MODEL, fi.read_measurements(path, sigma=sigma)))
     assert fit.converged and list(kinds(fit)) == ["outliers"]
     assert all(f"line {row + 2} of " in str(fit) for row in rows) and "StudentT" in str(fit)
-    table = fit.residuals()
+    table = fit.residual_table()
     assert sorted(table.loc[list(fit.findings[0].rows)].line) == [row + 2 for row in rows]
 
 

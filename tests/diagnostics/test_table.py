@@ -22,7 +22,7 @@ def test_the_table_is_that_of_weighted_least_squares():
     values, sigma = rng.normal(size=8), rng.uniform(0.5, 2, 8)
     values[3], kept = np.nan, np.arange(8) != 3
     data = {"well": fi.Measurements(where, values, sigma, sensor=["near", "far"] * 4)}
-    table = fi.minimize(fi.Problem({"well": MODEL}, data)).residuals()
+    table = fi.minimize(fi.Problem({"well": MODEL}, data)).residual_table()
     A = MODEL.matrix(where)
     predicted = A @ np.linalg.lstsq((A / sigma[:, None])[kept], (values / sigma)[kept])[0]
     assert list(table.experiment) == ["well"] * 8 and list(table.sensor) == ["near", "far"] * 4
@@ -35,7 +35,7 @@ def test_the_table_is_that_of_weighted_least_squares():
 def test_leverages_under_correlated_noise_add_up_to_the_number_of_unknowns():
     where = fi.Points([1.0, 3.0], np.linspace(0, 1, 9))
     data = fi.simulate(MODEL, where, noise=noise.AR1(0.1, 0.7), seed=0)
-    assert fi.minimize(fi.Problem(MODEL, data)).residuals().leverage.sum() == pytest.approx(2)
+    assert fi.minimize(fi.Problem(MODEL, data)).residual_table().leverage.sum() == pytest.approx(2)
 
 
 @pytest.mark.parametrize("readings", [20, 90])
@@ -43,7 +43,7 @@ def test_leverages_of_many_unknowns_with_a_prior(readings):
     A = np.exp(-20 * np.subtract.outer(np.linspace(0, 1, readings), np.linspace(0, 1, 60)) ** 2)
     model = Linear(A, {"m": fi.Scalar(np.zeros(60))})
     fit = fi.minimize(problem_of(model, np.ones(readings), 0.5, m=fi.Normal(0, 1)))
-    assert fit.residuals().leverage.to_numpy() == pytest.approx(hat(A / 0.5, 1.0), abs=1e-3)
+    assert fit.residual_table().leverage.to_numpy() == pytest.approx(hat(A / 0.5, 1.0), abs=1e-3)
 
 
 def test_a_whole_field_has_a_row_for_each_reading_on_every_rank(folder):
@@ -52,7 +52,7 @@ def test_a_whole_field_has_a_row_for_each_reading_on_every_rank(folder):
     measured = fem.Function(V)
     measured.interpolate(lambda x: x[0])
     fit = fi.minimize(fi.Problem(model, fi.Measurements(fi.WholeField(), measured, 0.1)))
-    table = fit.residuals()
+    table = fit.residual_table()
     assert np.sort(table.residual) == pytest.approx(np.linspace(-5, 5, 41), abs=1e-6)
     assert table.leverage.to_numpy() == pytest.approx(1 / 41)
     if COMM.rank == 0:
