@@ -11,17 +11,17 @@ from .fem.boundary import dirichlet
 from .fem.direct import Direct
 from .fem.expansions import KarhunenLoeve, PiecewiseConstant, parameterize
 from .fem.fields import Field
-from .fem.files.meshes import read_mesh, tag_groups
+from .fem.files.meshes import read_mesh
 from .fem.files.output import write_paraview
 from .fem.forms.interpolation import as_expression
+from .fem.forms.series import time_series
 from .fem.forms.switches import smooth_step
-from .fem.geometry import bounding_box, extreme_facets, random_points
+from .fem.geometry import bounding_box, extreme_facets, random_points, tag_groups
 from .fem.model import Steady, Transient
 from .fem.priors.matern import BiLaplacian, Matern
 from .fem.priors.penalties import H1, H2, L2
 from .fem.priors.total_variation import TotalVariation
 from .fem.report import Report
-from .fem.series import time_series
 from .fem_methods.adaptivity.adapt import adapt
 from .fem_methods.error_studies import error_study, error_sweep
 from .fem_methods.galerkin import stochastic_galerkin

@@ -18,7 +18,6 @@ from ufl import classes
 from ufl.algorithms import (
     estimate_total_polynomial_degree,
     expand_derivatives,
-    extract_coefficients,
     extract_elements,
     extract_type,
 )
@@ -28,10 +27,10 @@ from fem_inverse.runtime.memory import check_memory
 from .boundary import Dirichlet, dirichlet_on
 from .forms.elements import leaves
 from .forms.operators import Symbols
+from .forms.series import written_out
 from .forms.symbolic import Expr, Form
 from .forms.workspace import Workspace
 from .interfaces import DEGREE_FOR_JUMPS, switches
-from .series import FunctionSeries
 
 FAMILIES = ("P", "DPC", "serendipity", "RT", "BDM", "N1E", "N2E", "Regge", "HHJ")
 """The families of Basix that have an element of every higher degree."""
@@ -172,13 +171,8 @@ class RicherSymbols(Symbols):
         return [dirichlet_on(subspace(bc.space.component()), bc.value, *bc.entities) for bc in bcs]
 
     def _expression(self, expression: Expr) -> Expr:
-        histories = {
-            series: series.expression
-            for series in extract_coefficients(expression)
-            if isinstance(series, FunctionSeries)
-            and any(map(self.original.workspace.owns, series.members))
-        }
-        return ufl.replace(ufl.replace(expression, histories), self._counterparts)
+        expression = written_out(expression, self.original.workspace.owns)
+        return ufl.replace(expression, self._counterparts)
 
     def _integral(self, integral: ufl.Integral) -> ufl.Integral:
         integrand = ufl.replace(self._expression(integral.integrand()), self._sizes(integral))

@@ -112,13 +112,8 @@ class KarhunenLoeve(FieldCoefficients):
             raise ValueError(f"terms must be a whole number from 1 to {halo.total}, not {terms}.")
         self._measure = GaussianMeasure(prior, Space(halo.comm, {"field": Field(V).block}))
         self._mass = lambda x: halo.collect(mass.apply(halo.spread(x)))
-        spectrum = eigenpairs(
-            self._mass,
-            self._measure.covariance,
-            self._measure.space,
-            rank=terms,
-            tolerance=tolerance,
-        )
+        covariance, space = self._measure.covariance, self._measure.space
+        spectrum = eigenpairs(self._mass, covariance, space, rank=terms, tolerance=tolerance)
         if not spectrum.converged:
             raise ValueError(
                 "The modes did not converge. Raise the tolerance, or the prior's length."

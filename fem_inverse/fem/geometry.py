@@ -1,8 +1,9 @@
-"""Places on a mesh of any shape, for boundary conditions and simulated sensors."""
+"""Places and tagged parts of a mesh of any shape, for boundary conditions and sensors."""
 
 import basix
 import numpy as np
 from dolfinx import mesh as meshes
+from dolfinx.mesh import MeshTags
 from mpi4py import MPI
 
 from fem_inverse.spaces import Array, Indices, Seed, allsum
@@ -60,3 +61,32 @@ def random_points(mesh: meshes.Mesh, count: int, seed: Seed) -> Array:
     points = np.zeros((count, mesh.geometry.dim))
     points[mine] = np.einsum("pn,pnd->pd", basis[0, :, :, 0], nodes)
     return allsum(mesh.comm, points)
+
+
+class OverlappingTags(MeshTags):
+    """Tags of which an entity may have several, kept as layers of ordinary tags.
+
+    DOLFINx stores one tag for each entity, but builds its integration domains with ``find``.
+    """
+
+    def __init__(self, layers: list[MeshTags]) -> None:
+        super().__init__(layers[0]._cpp_object)
+        self.layers = layers
+
+    def find(self, value: int) -> np.ndarray:
+        return np.sort(np.concatenate([layer.find(value) for layer in self.layers]))
+
+
+def tag_layers(tags: MeshTags) -> list[MeshTags]:
+    """The tags as ordinary ones, none of which holds an entity twice."""
+    return tags.layers if isinstance(tags, OverlappingTags) else [tags]
+
+
+def tag_groups(tags: MeshTags) -> dict[int, np.ndarray]:
+    """This rank's entities in each group that any rank has, by increasing tag. Collective.
+
+    Unlike the tags' `values`, which hold one tag for each entity, the groups may overlap.
+    """
+    own = np.unique(np.concatenate([layer.values for layer in tag_layers(tags)]))
+    present = np.unique(np.concatenate(tags.topology.comm.allgather(own)))
+    return {tag: tags.find(tag) for tag in present.tolist()}

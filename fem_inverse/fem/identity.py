@@ -16,8 +16,8 @@ from fem_inverse.spaces import Array, Space, allsum
 from fem_inverse.stepping.steps import Equation, Probe
 from fem_inverse.stepping.timeline import Phase
 
-from .files.meshes import tag_groups
 from .forms.workspace import Workspace, block_of
+from .geometry import tag_groups
 
 
 def _of_entries(V: fem.FunctionSpace, entries: Array) -> list[Any]:

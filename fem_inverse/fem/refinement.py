@@ -18,10 +18,10 @@ from dolfinx.mesh import Mesh, MeshTags
 from fem_inverse.spaces import Array, Indices, Mask
 
 from .fields import function_of
-from .files.meshes import TaggedMesh, shared_mesh, shared_tags, tag_layers
+from .files.meshes import TaggedMesh, shared_mesh, shared_tags
 from .forms.elements import is_affine, leaves
 from .forms.numbering import heights
-from .geometry import bounding_box
+from .geometry import bounding_box, tag_layers
 
 Domain = TypeVar("Domain", Mesh, TaggedMesh)
 DISTORTION = np.eye(3) + 1e-4 * np.sqrt([[2, 3, 5], [0, 13, 7], [0, 0, 29]])

@@ -17,10 +17,10 @@ from numpy.typing import ArrayLike
 from ufl import dot, grad, inner, outer, sqrt
 
 from fem_inverse.fem.fields import Field
-from fem_inverse.fem.files.meshes import tag_groups
 from fem_inverse.fem.forms.interpolation import as_expression
+from fem_inverse.fem.forms.series import time_series
+from fem_inverse.fem.geometry import tag_groups
 from fem_inverse.fem.model import Steady, Transient
-from fem_inverse.fem.series import time_series
 from fem_inverse.problem.unknowns import Scalar
 
 GRAVITY = 9.81

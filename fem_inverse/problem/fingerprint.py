@@ -35,12 +35,8 @@ def of_data(problem: "Problem") -> dict[str, Any]:
 def of_priors(problem: "Problem") -> dict[str, Any]:
     """The priors, by the name of their unknown. Collective."""
     starts = problem.space.split(problem.initial)
-    return {
-        "the priors": {
-            name: prior.identity(starts[name], problem.distribution(name).space)
-            for name, prior in problem.prior.items()
-        }
-    }
+    found = {n: p.identity(starts[n], problem.space.part(n)) for n, p in problem.prior.items()}
+    return {"the priors": found}
 
 
 def of_models(problem: "Problem") -> dict[str, Any]:

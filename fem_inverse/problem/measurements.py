@@ -222,7 +222,7 @@ def read_measurements(
             "it runs, as in origin='2024-01-05 10:00' or origin='first', and time_unit='h'."
         )
     points.setdefault("component", found.get("component"))
-    label = lambda i: f"the sensor in {_place(file, lines[i])}"
+    label = lambda i: f"the sensor in {_place(file, int(lines[i]))}"
     observation = Points(
         _positions(table, at), found.get("time"), paired=True, label=label, **points
     )

@@ -101,12 +101,8 @@ class Problem(Objective):
         if several and isinstance(data, Measurements):
             data = data.by_experiment()
         self._arguments: dict[str, Any] = {"model": model, "data": data, "prior": prior}
-        self._arguments |= {
-            "cost": cost,
-            "ensemble": ensemble,
-            "_fixed": _fixed,
-            "_fitted": _fitted,
-        }
+        self._arguments |= {"cost": cost, "ensemble": ensemble}
+        self._arguments |= {"_fixed": _fixed, "_fitted": _fitted}
         self._arguments["discrete_truth"] = self.discrete_truth = discrete_truth
         self.ensemble, self._fixed = ensemble, dict(_fixed or {})
         self.data, measured = _blocks(data, "data", Measurements, self.models, several)
@@ -229,11 +225,15 @@ class Problem(Objective):
     def with_readings(self, readings: Array) -> "Problem":
         """The problem with other measured values, laid out as `forward` gives them."""
         parts = self.forward.codomain.split(readings)
+        kept = {name: np.where(n.present, parts[name], np.nan) for name, n in self.noise.items()}
+        return self.with_measurements({n: self.data[n].with_values(v) for n, v in kept.items()})
+
+    def with_measurements(self, changes: Mapping[str, Measurements]) -> "Problem":
+        """The problem with some of its `data` replaced, by the names of their blocks."""
         data: dict[str, list[Measurements]] = {}
-        for name, old in self.data.items():
-            values = np.where(self.noise[name].present, parts[name], np.nan)
+        for name, measurements in (self.data | dict(changes)).items():
             label = re.sub(r"#\d+$", "", name)  # `_blocks` numbers the members of a list so
-            data.setdefault(label, []).append(old.with_values(values))
+            data.setdefault(label, []).append(measurements)
         return self.replace(data=data)
 
     def fix(self, /, **values: Any) -> "Problem":
@@ -368,6 +368,11 @@ class Problem(Objective):
     def unpack(self, x: Array) -> Named:
         """The unknowns on their natural scale, as numbers, arrays and new Functions."""
         return Named({n: self.parameters[n].wrap(v, n) for n, v in self.entries(x).items()})
+
+    def named(self, vector: Array) -> Named:
+        """The same for a vector that needs no transform, such as means or standard deviations."""
+        parts = self.space.split(vector).items()
+        return Named({name: self.parameters[name].wrap(part, name) for name, part in parts})
 
     def vector(self, x: Array | Mapping[str, Any] | None) -> Array:
         """A copy of `x` itself, the `x` of named values, or by default the start."""

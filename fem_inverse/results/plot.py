@@ -238,15 +238,8 @@ def reading_panels(problem: Problem, predictions: Mapping[str, Array]) -> list[P
         block = problem.forward.codomain.blocks[name]
         if block.distributed is None:
             pairs.append((measured, predicted))
-            panels.append(
-                partial(
-                    readings,
-                    name=name,
-                    data=data,
-                    measured=measured,
-                    predicted=predicted,
-                )
-            )
+            values = {"measured": measured, "predicted": predicted}
+            panels.append(partial(readings, name=name, data=data, **values))
         else:
             thinned = np.array([measured, predicted])[:, :: 1 + block.dimension // MOST_MARKERS]
             pairs.append(tuple(np.hstack(problem.comm.allgather(thinned))))

@@ -13,7 +13,6 @@ from mpi4py import MPI
 
 from fem_inverse.errors import collectively
 from fem_inverse.problem.identity import same
-from fem_inverse.problem.measurements import Measurements
 from fem_inverse.problem.problem import Problem
 from fem_inverse.spaces import Array, Block, Indices
 
@@ -140,23 +139,17 @@ def _matching(
 
 def _data(problem: Problem) -> dict[str, tuple[Array, Array | None]]:
     """The values and known noise levels of the measurements that every rank holds whole."""
-    blocks = problem.forward.codomain.blocks
-    return {
-        name: (data.values, data.sigma if isinstance(data.sigma, np.ndarray) else None)
-        for name, data in problem.data.items()
-        if blocks[name].distributed is None
-    }
+    whole = {n: data for n, data in problem.data.items() if n in problem.forward.codomain.scalars}
+    known = lambda sigma: sigma if isinstance(sigma, np.ndarray) else None
+    return {name: (data.values, known(data.sigma)) for name, data in whole.items()}
 
 
 def _rebuilt(given: Sequence[Identified], stored: dict[str, Any], data: dict) -> Problem | None:
     """A given problem with the stored data in place of its own, if it then is the stored one."""
     for problem, mark in given:
         if same(stored["their readings"], mark["their readings"]):
-            groups: dict[str, list[Measurements]] = {}
-            for name, old in problem.data.items():  # members of a list are named "label#number"
-                new = old.with_values(*data[name]) if name in data else old
-                groups.setdefault(name.rsplit("#", 1)[0], []).append(new)
-            candidate = problem.replace(data=groups)
+            new = {n: old.with_values(*data[n]) for n, old in problem.data.items() if n in data}
+            candidate = problem.with_measurements(new)
             if _difference(stored, candidate.fingerprint) is None:
                 return candidate
     return None

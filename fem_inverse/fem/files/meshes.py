@@ -18,6 +18,7 @@ from dolfinx.mesh import GhostMode, Mesh, MeshTags
 from mpi4py import MPI
 
 from fem_inverse.errors import collectively
+from fem_inverse.fem.geometry import OverlappingTags
 
 from .entities import UNTAGGED, Entities, UnusableMesh, entities
 from .gmsh import read_gmsh
@@ -66,35 +67,6 @@ class TaggedMesh:
         kinds = {"dx": cells, "ds": facets, "dS": facets, "dP": vertices}
         dx, ds, dS, dP = (ufl.Measure(kind, mesh, subdomain_data=t) for kind, t in kinds.items())
         return cls(mesh, cells, facets, names, dx, ds, dS, vertices, points, dP)
-
-
-class _OverlappingTags(MeshTags):
-    """Tags of which an entity may have several, kept as layers of ordinary tags.
-
-    DOLFINx stores one tag for each entity, but builds its integration domains with ``find``.
-    """
-
-    def __init__(self, layers: list[MeshTags]) -> None:
-        super().__init__(layers[0]._cpp_object)
-        self.layers = layers
-
-    def find(self, value: int) -> np.ndarray:
-        return np.sort(np.concatenate([layer.find(value) for layer in self.layers]))
-
-
-def tag_layers(tags: MeshTags) -> list[MeshTags]:
-    """The tags as ordinary ones, none of which holds an entity twice."""
-    return tags.layers if isinstance(tags, _OverlappingTags) else [tags]
-
-
-def tag_groups(tags: MeshTags) -> dict[int, np.ndarray]:
-    """This rank's entities in each group that any rank has, by increasing tag. Collective.
-
-    Unlike the tags' `values`, which hold one tag for each entity, the groups may overlap.
-    """
-    own = np.unique(np.concatenate([layer.values for layer in tag_layers(tags)]))
-    present = np.unique(np.concatenate(tags.topology.comm.allgather(own)))
-    return {tag: tags.find(tag) for tag in present.tolist()}
 
 
 def read_mesh(
@@ -174,7 +146,7 @@ def shared_tags(mesh: Mesh, dim: int, layers: list, counts: list[int], name: str
         adjacency = dolfinx.graph.adjacencylist(found.astype(np.int32))
         parts.append(dolfinx.mesh.meshtags_from_entities(mesh, dim, adjacency, values))
     parts[0].name = name
-    return parts[0] if len(parts) == 1 else _OverlappingTags(parts)
+    return parts[0] if len(parts) == 1 else OverlappingTags(parts)
 
 
 def _load(path: Path, tags: Collection[str] | None) -> tuple[np.ndarray, np.ndarray, list, tuple]:

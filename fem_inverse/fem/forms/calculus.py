@@ -92,14 +92,8 @@ def differentiate(form: Form | None, symbol: Expr, direction: Expr) -> Form | No
     if isinstance(symbol, ufl.Constant) and isinstance(direction, ufl.Argument):
         # A Constant has no side on an interior facet, but its test function needs one.
         two_sided = _Rules(symbol, direction("+"))
-    return form_of(
-        integral.reconstruct(
-            (two_sided if integral.integral_type() == "interior_facet" else rules)(
-                integral.integrand()
-            )
-        )
-        for integral in form.integrals()
-    )
+    rules_of = lambda each: two_sided if each.integral_type() == "interior_facet" else rules
+    return form_of(each.reconstruct(rules_of(each)(each.integrand())) for each in form.integrals())
 
 
 class _Rules(GateauxDerivativeRuleset):

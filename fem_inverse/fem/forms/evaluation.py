@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Hashable, Iterable, Mapping
 from functools import cached_property
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import ufl
@@ -64,9 +64,7 @@ class BoundForm:
         """The matrix, if it is the same for all levels."""
         if mixed not in self.matrices:
             key = self.key(mixed)
-            self.matrices[mixed] = (
-                None if key is None else mixed.matrix(self.values.__getitem__, 0, key)
-            )
+            self.matrices[mixed] = mixed.matrix(self.values.__getitem__, 0, key) if key else None
         return self.matrices[mixed]
 
     @cached_property
@@ -179,12 +177,13 @@ class FormEvaluation:
         found = {name: self._derivative(name, directions, lookup, kept) for name in present}
         return {n: d[0] if isinstance(n, str) else d for n, d in found.items() if d is not None}
 
+    def _slopes(self, slot: int) -> Any:
+        """The derivatives of F in `u` or in `u_t`, as `FormOperator.mixed` lists them."""
+        return self.operator.mixed(self.operator.z, self.variables[slot])
+
     @cached_property
     def _products(self) -> list[tuple[int, Mixed]]:
-        pairs = [
-            (slot, self.operator.mixed(self.operator.z, self.variables[slot])) for slot in SLOTS
-        ]
-        return [(s, mixed) for s, found in pairs for part, mixed, _ in found if part.slot == s]
+        return [(s, mixed) for s in SLOTS for part, mixed, _ in self._slopes(s) if part.slot == s]
 
     def _value(self, slots: Callable[[int], Array | None], lookup: Values) -> Array | None:
         operator, value = self.operator, self.bound.source
@@ -265,9 +264,7 @@ class FormEvaluation:
         return found
 
     def partial(self, slot: int, transpose: bool = False) -> Callable[[int, Array], Array] | None:
-        found = [
-            mixed for _, mixed, _ in self.operator.mixed(self.operator.z, self.variables[slot])
-        ]
+        found = [mixed for _, mixed, _ in self._slopes(slot)]
 
         def apply(level: int, x: Array) -> Array:
             x, result = self._scaled(x) if transpose else x, None  # type: ignore[assignment]
@@ -288,12 +285,7 @@ class FormEvaluation:
     def jacobian(
         self, level: int, weights: Weights
     ) -> tuple[Hashable | None, Callable[[], Matrix]]:
-        terms = [
-            (weight, mixed)
-            for slot, weight in enumerate(weights)
-            if weight
-            for _, mixed, _ in self.operator.mixed(self.operator.z, self.variables[slot])
-        ]
+        terms = [(w, m) for slot, w in enumerate(weights) if w for _, m, _ in self._slopes(slot)]
         keys = [self.bound.key(mixed) for _, mixed in terms]
         kernels = tuple((weight, id(mixed.kernel)) for weight, mixed in terms)
 
@@ -303,13 +295,8 @@ class FormEvaluation:
                     "The form does not determine the new state. A steady form must hold u, and a "
                     "transient one u_t."
                 )
-            matrix = Matrix.sum(
-                [(w, self.bound.matrix(m) or m.matrix(self._at(level))) for w, m in terms]
-            )
-            return (
-                Matrix(matrix.pattern, self._revealed(matrix.data))
-                if self.operator.steep
-                else matrix
-            )
+            parts = [(w, self.bound.matrix(m) or m.matrix(self._at(level))) for w, m in terms]
+            matrix, steep = Matrix.sum(parts), self.operator.steep
+            return Matrix(matrix.pattern, self._revealed(matrix.data)) if steep else matrix
 
         return None if None in keys else (kernels, *keys), assemble

@@ -20,7 +20,6 @@ from dolfinx import fem
 from dolfinx.mesh import compute_midpoints
 from ufl.algorithms import extract_coefficients, extract_type
 
-from fem_inverse.fem.series import FunctionSeries, Series
 from fem_inverse.problem.identity import digest
 from fem_inverse.problem.unknowns import Named
 from fem_inverse.spaces import Array, Block, Space, allsum
@@ -31,6 +30,7 @@ from .calculus import differentiate, may_be_steep, normalize
 from .checks import check_measures, describe, require_real, suspects
 from .derivatives import Mixed, Values, Vector, entries
 from .evaluation import BoundForm
+from .series import Series, written_out
 from .signature import signature_of
 from .switches import Kink, jump_in, kinks_in
 from .symbolic import Expr, Form, inputs, substitute
@@ -213,12 +213,8 @@ class FormOperator:
     def _suspect_measures(self) -> Vector:
         """For each term that can give NaN, the measure of the set where it does."""
         z = self.workspace.symbol("z", (len(self._suspects),))
-        form = ufl.Form(
-            [
-                integral.reconstruct(z[number] * ufl.conditional(condition, 1.0, 0.0))
-                for number, (integral, _, condition, _) in enumerate(self._suspects)
-            ]
-        )
+        marks = [(i, ufl.conditional(condition, 1.0, 0.0)) for i, _, condition, _ in self._suspects]
+        form = ufl.Form([i.reconstruct(z[number] * mark) for number, (i, mark) in enumerate(marks)])
         return Vector(self.workspace, differentiate(form, z, self.workspace.argument(z, 0)), z)
 
     def _weigh(self, form: Form | list[Form]) -> tuple[Expr, Form | None]:
@@ -243,12 +239,7 @@ class FormOperator:
 
     def _normalize(self, form: Form, state: list[Expr]) -> Form | None:
         require_real(form)
-        histories = {
-            series: series.expression
-            for series in form.coefficients()
-            if isinstance(series, FunctionSeries) and any(map(self.workspace.owns, series.members))
-        }
-        return normalize(ufl.replace(form, histories) if histories else form, state)
+        return normalize(written_out(form, self.workspace.owns), state)
 
     def _stand_in(self, number: int, data: Expr) -> Expr:
         if not isinstance(data, fem.Function | fem.Constant):

@@ -143,14 +143,8 @@ def _terms_with(integral: ufl.Integral, node: Expr) -> Expr:
     """The terms that may switch together with a node. Larger ones beside them would hide it."""
     leaves = set(filter(is_leaf, nodes(node)))
     summands = [term.integrals()[0].integrand() for term in terms(ufl.Form([integral]))]
-    return (
-        sum(
-            summand
-            for summand in summands
-            if any(_zeros(n) and not leaves.isdisjoint(nodes(n)) for n in nodes(summand))
-        )
-        or integral.integrand()
-    )
+    is_related = lambda n: _zeros(n) and not leaves.isdisjoint(nodes(n))
+    return sum(s for s in summands if any(map(is_related, nodes(s)))) or integral.integrand()
 
 
 def _sign(node: Expr, constants: Mapping[Expr, Array]) -> int:

@@ -91,10 +91,8 @@ class BiLaplacian(OnField, Quadratic):
     def _stretched(self, tensor: Array) -> list[Matrix]:
         """The matrices K and B of an anisotropic field."""
         u, v = ufl.TrialFunction(self.space), ufl.TestFunction(self.space)
-        theta, n = (
-            self.workspace.symbol("anisotropy", tensor.shape),
-            ufl.FacetNormal(self.space.mesh),
-        )
+        theta = self.workspace.symbol("anisotropy", tensor.shape)
+        n = ufl.FacetNormal(self.space.mesh)
         forms = [
             ufl.inner(ufl.dot(ufl.grad(u), theta), ufl.grad(v)) * ufl.dx,
             ufl.sqrt(ufl.dot(n, theta * n)) * ufl.inner(u, v) * ufl.ds,

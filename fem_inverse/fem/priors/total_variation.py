@@ -93,13 +93,9 @@ class TotalVariation(OnField):
         slope = degree - 1 if mesh.ufl_cell().is_simplex else degree
         points, weights = basix.make_quadrature(mesh.basix_cell(), 2 * slope)
         cells = np.arange(mesh.topology.index_map(mesh.topology.dim).size_local, dtype=np.int32)
-        stencils, scales = (
-            compile_expression(expression, points, mesh.comm).eval(mesh, cells)
-            for expression in (
-                ufl.grad(ufl.TestFunction(self.space)),
-                ufl.JacobianDeterminant(mesh),
-            )
-        )
+        at_points = lambda of: compile_expression(of, points, mesh.comm).eval(mesh, cells)
+        stencils = at_points(ufl.grad(ufl.TestFunction(self.space)))
+        scales = at_points(ufl.JacobianDeterminant(mesh))
         dofs = np.repeat(self.space.dofmap.list[cells], len(points), axis=0)
         volumes = np.abs(scales).reshape(len(cells), len(points)) * weights
         return dofs, stencils.reshape(len(dofs), mesh.geometry.dim, dofs.shape[1]), volumes.ravel()

@@ -17,7 +17,6 @@ from scipy import sparse
 from ufl import algorithms
 from ufl.checks import is_cellwise_constant
 
-from fem_inverse.fem.files.meshes import tag_groups
 from fem_inverse.fem.forms.derivatives import Vector
 from fem_inverse.fem.forms.elements import cell_entries, is_affine, is_macro, leaves
 from fem_inverse.fem.forms.interpolation import Interpolation, as_expression
@@ -26,6 +25,7 @@ from fem_inverse.fem.forms.point_values import CellPoints
 from fem_inverse.fem.forms.quadrature_spaces import check_readable, flat_components
 from fem_inverse.fem.forms.symbolic import Expr, degree_in
 from fem_inverse.fem.forms.workspace import block_of
+from fem_inverse.fem.geometry import tag_groups
 from fem_inverse.problem.observations import Functional, Observation, Patches, Points, WholeField
 from fem_inverse.spaces import Block, Indices, allsum
 from fem_inverse.stepping.steps import Probe

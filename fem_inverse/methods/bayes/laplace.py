@@ -14,12 +14,13 @@ from fem_inverse.methods.regularization.ivanov import IvanovFit
 from fem_inverse.optimize.fit import Fit, minimize
 from fem_inverse.problem.model import Model
 from fem_inverse.problem.observations import Observation
-from fem_inverse.problem.priors.gaussian import CHUNK, row_pairs
+from fem_inverse.problem.priors.gaussian import CHUNK
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import Named, check_names, entry_labels
 from fem_inverse.results import plot
-from fem_inverse.results.result import Result
-from fem_inverse.results.run import Run
+from fem_inverse.results.result import Result, data_frame
+from fem_inverse.results.run import Folder, Run
+from fem_inverse.runtime.arguments import check_between, check_choice, check_positive
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.memory import check_memory
 from fem_inverse.runtime.records import record
@@ -32,7 +33,6 @@ from .low_rank import LowRankGaussian, curvatures, informed
 from .summaries import (
     SURROGATE_TESTS,
     Prediction,
-    named,
     normal_reach,
     numerical_lines,
     shortened,
@@ -125,7 +125,7 @@ class Laplace(Result):
 
         Beyond 20,000 unknowns they come from 2,000 samples, with a standard error under 1.6%.
         """
-        return named(self.problem, self._deviation)
+        return self.problem.named(self._deviation)
 
     def interval(self, name: str, level: float = 0.95) -> Array:
         """The ends of a Scalar's equal-tailed credible interval, widened by its shift."""
@@ -155,7 +155,7 @@ class Laplace(Result):
         if readings.codomain.replicated and size <= SAMPLES:
             units = (np.eye(min(CHUNK, size - i), size, i) for i in range(0, size, CHUNK))
             rows = map(linear.adjoint, units)
-            variance = np.concatenate([row_pairs(space, w, self.covariance(w)) for w in rows])
+            variance = np.concatenate([space.pair_rows(w, self.covariance(w)) for w in rows])
             return Prediction.of(self, readings, linear.value, np.sqrt(variance.clip(0.0)), 0)
         rng, rounds = np.random.default_rng(0), -(-SAMPLES // CHUNK)
         changes = (linear.tangent(self._gaussian.deviations(rng, CHUNK)) for _ in range(rounds))
@@ -174,10 +174,8 @@ class Laplace(Result):
 
     def to_frame(self) -> Any:
         """The mean and standard deviation of each entry of the Scalars."""
-        import pandas as pd
-
         columns = np.hstack([np.zeros((2, 0)), *self.scalars.values()])
-        return pd.DataFrame(columns.T, entry_labels(self.problem.parameters), ["mean", "std"])
+        return data_frame(columns.T, entry_labels(self.problem.parameters), ["mean", "std"])
 
     def panels(self) -> list[plot.Panel]:
         """The unknowns with their uncertainty, and the eigenvalues."""
@@ -212,7 +210,7 @@ def laplace(
     max_rank: int = 1000,
     hessian: str = "gauss_newton",
     seed: Seed = 0,
-    checkpoint: str | Path | None = None,
+    checkpoint: Folder = None,
     progress: bool = True,
 ) -> Laplace:
     """Approximate the posterior by a Gaussian: the prior, updated in the directions that the data
@@ -227,10 +225,8 @@ def laplace(
         hessian: "gauss_newton", which is always positive, or "full".
         checkpoint: A folder in which to keep the work, and from which to resume it.
     """
-    if hessian not in ("gauss_newton", "full"):
-        raise ValueError(f'hessian must be "gauss_newton" or "full", not {hessian!r}.')
-    if not 0 < accuracy < 0.4:
-        raise ValueError(f"accuracy must lie between 0 and 0.4, not {accuracy}.")
+    check_choice("Hessian", hessian, ("gauss_newton", "full"))
+    check_between("accuracy", accuracy, 0, 0.4)
     if not isinstance(fit, Fit | Problem):
         raise TypeError(f"laplace takes a Problem or a Fit, such as choice.fit, not {fit!r}.")
     if isinstance(fit, IvanovFit):
@@ -239,7 +235,7 @@ def laplace(
     # Leaving out an eigenvalue λ changes a variance by at most the factor 1 + λ.
     options["above"] = 1e-9 if rank else (1 + accuracy) ** 2 - 1
     problem, settings = fit if isinstance(fit, Problem) else fit.problem, {"hessian": hessian}
-    with Run("laplace", problem, settings, checkpoint=checkpoint, progress=progress) as run:
+    with Run("laplace", problem, settings, checkpoint, progress) as run:
         if isinstance(fit, Problem):
             fit = minimize(fit, checkpoint=checkpoint and Path(checkpoint) / "fit")
             problem = fit.problem
@@ -264,13 +260,13 @@ def _unjudged(fit: Fit, run: Run, exact: bool, **options: Any) -> Laplace:
         # An eigenvector has norm 1 in the prior's precision, so these are its blocks' shares.
         flat, space = spectrum.values.argmin(), problem.space
         shares = spectrum.vectors[flat] * spectrum.duals[flat]
-        names = [n for n in space.blocks if space.pair(shares, space.join({n: 1.0})) > 0.01]
+        names = [n for n in space.blocks if space.pair(shares, space.ones([n])) > 0.01]
         raise ValueError(
             "The Hessian at the fit is not positive definite: the data and priors leave a "
             f"combination of {names} open, or the fit is no minimum. Give priors, fix an "
             'unknown, or use hessian="gauss_newton".'
         )
-    small = [name for name, block in problem.space.blocks.items() if block.distributed is None]
+    small = problem.space.scalars
     deviations = np.sqrt(prior.updated(fit.x, spectrum).variance(names=small).clip(0.0))
     values, stds = problem.entries(fit.x), problem.natural.at(fit.x).tangent(deviations)
     scalars = {name: (values[name], stds[problem.space.slices[name]]) for name in small}
@@ -283,8 +279,7 @@ def ranges_around(fit: Fit, deviations: float = 8.0) -> dict[str, tuple[Any, Any
     They reach this many standard deviations of the Laplace approximation to each side of a fit, in
     the logarithm where `log=True`, and keep within the bounds.
     """
-    if not 0 < deviations < np.inf:
-        raise ValueError(f"deviations must be a positive number, not {deviations}.")
+    check_positive(deviations=deviations)
     with Run("ranges_around", problem := fit.problem) as run:
         reach = deviations * np.sqrt(_unjudged(fit, run, False, above=0.01).variance())
     lower, upper = (problem.unpack(problem.space.clip(fit.x + sign * reach)) for sign in (-1, 1))

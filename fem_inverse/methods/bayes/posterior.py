@@ -15,11 +15,11 @@ from fem_inverse.results import plot
 from fem_inverse.results.result import Result
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.records import record
-from fem_inverse.spaces import Array, Space, Vector
+from fem_inverse.spaces import Array, Vector
 
 from .chains import ChainRunner, Chains, RunningMoments
 from .diagnostics import diagnose, judge_mixing
-from .summaries import Prediction, named, numerical_lines
+from .summaries import Prediction, numerical_lines
 
 PRINTED_ROWS = 12
 EVENTS = {
@@ -112,8 +112,8 @@ class Posterior(Result):
     @cached_property
     def draws(self) -> Named:
         """For each Scalar, an array of chains, steps and its own shape."""
-        small = {n: p for n, p in self.problem.parameters.items() if p.block.distributed is None}
-        parts = Space(self.problem.comm, {n: p.block for n, p in small.items()}).split(self.traces)
+        small = {name: self.problem.parameters[name] for name in self.problem.space.scalars}
+        parts = self.problem.space.part(*small).split(self.traces)
         shapes = {n: np.shape(p.wrap(p.initial, n)) for n, p in small.items()}
         return Named({n: parts[n].reshape(self.traces.shape[:2] + shapes[n]) for n in small})
 
@@ -124,12 +124,12 @@ class Posterior(Result):
     @cached_property
     def mean(self) -> Named:
         """The posterior means by name: numbers, arrays and Functions."""
-        return named(self.problem, self.moments.mean)
+        return self.problem.named(self.moments.mean)
 
     @cached_property
     def std(self) -> Named:
         """The posterior standard deviations by name."""
-        return named(self.problem, self._deviation)
+        return self.problem.named(self._deviation)
 
     def interval(self, name: str, level: float = 0.95) -> Array:
         """The ends of a Scalar's equal-tailed credible interval, widened by its shift."""

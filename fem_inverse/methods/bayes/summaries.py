@@ -18,7 +18,7 @@ from fem_inverse.methods.discretization.widening import (
     widened,
 )
 from fem_inverse.problem.problem import Problem
-from fem_inverse.problem.unknowns import Named, entry_labels
+from fem_inverse.problem.unknowns import entry_labels
 from fem_inverse.results import plot
 from fem_inverse.results.result import Result, data_frame
 from fem_inverse.runtime.arguments import check_between
@@ -29,12 +29,6 @@ from fem_inverse.spaces import Array
 SURROGATE_TESTS = 8
 """The number of a posterior's samples at which a surrogate is compared with its model. The error
 varies smoothly over the posterior, and each test costs a solve."""
-
-
-def named(problem: Problem, values: Array) -> Named:
-    """A vector's blocks as numbers, arrays and new Functions, with no transform. Collective."""
-    parts = problem.space.split(values).items()
-    return Named({name: problem.parameters[name].wrap(part, name) for name, part in parts})
 
 
 def shortened(rows: list[str], most: int = 12) -> list[str]:

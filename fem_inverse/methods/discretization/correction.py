@@ -13,7 +13,8 @@ from dataclasses import replace
 import numpy as np
 
 from fem_inverse.errors import SolveError
-from fem_inverse.maps import Explicit, Linearization, Map, Sum, real_line
+from fem_inverse.maps import Explicit, FunctionMap, Map, Sum
+from fem_inverse.maps import total as weighted_sum
 from fem_inverse.methods.regularization.ivanov import IvanovFit, constraint
 from fem_inverse.optimize.all_at_once import AllAtOnce
 from fem_inverse.optimize.constrained.program import Node, Program
@@ -160,12 +161,12 @@ class Correction:
         # The gradient that is left at x, as by the fit's tolerance, is no part of the shift.
         left = start.gradient + (start.weight * start.penalty.gradient if start.penalty else 0.0)
         free = (space.lower < self.x) & (self.x < space.upper)
-        tilt = _Tilt(space, self.x, change[self.space.size :] - free * left)
+        slope = weighted_sum(space, change[self.space.size :] - free * left)
+        tilt = slope @ _translation(space, space.split(-self.x))
 
         def corrected(f: Map) -> Map:
-            return (
-                f @ _Translation(f.domain, offsets) if isinstance(f, NegativeLogLikelihood) else f
-            )
+            is_misfit = isinstance(f, NegativeLogLikelihood)
+            return f @ _translation(f.domain, offsets) if is_misfit else f
 
         cost = Sum([self.program.cost.cost.substitute(corrected), tilt])
         is_small = size <= QUADRATIC_WITHIN and not self.has_costs
@@ -182,23 +183,7 @@ class Correction:
         return space.clip(node.x + move.step)
 
 
-class _Translation(Map):
-    """Adds known vectors to some blocks."""
-
-    def __init__(self, space: Space, offsets: Mapping[str, Array]) -> None:
-        self.domain = self.codomain = space
-        self.offset = space.join({name: offsets[name] for name in space.blocks if name in offsets})
-
-    def at(self, x: Array) -> Linearization:
-        return Explicit(x + self.offset, np.array, np.array)
-
-
-class _Tilt(Map):
-    """The linear function with a given gradient that vanishes at a given point."""
-
-    def __init__(self, space: Space, x: Array, gradient: Array) -> None:
-        self.domain, self.codomain, self.x, self.gradient = space, real_line(space), x, gradient
-
-    def at(self, x: Array) -> Linearization:
-        push = lambda dx: self.domain.pair(dx, self.gradient[None])
-        return Explicit(push((x - self.x)[None])[0], push, lambda w: w * self.gradient)
+def _translation(space: Space, offsets: Mapping[str, Array]) -> Map:
+    """The Map that adds known vectors to some blocks."""
+    offset = space.join({name: offsets[name] for name in space.blocks if name in offsets})
+    return FunctionMap(space, space, lambda x: Explicit(x + offset, np.array, np.array))

@@ -9,7 +9,7 @@ from weakref import WeakKeyDictionary
 import numpy as np
 
 from fem_inverse.errors import SolveError
-from fem_inverse.maps import Explicit, Linearization, Map
+from fem_inverse.maps import Explicit, FunctionMap, Map
 from fem_inverse.methods.regularization.ivanov import IvanovFit
 from fem_inverse.optimize.fit import Fit
 from fem_inverse.problem.model import Model
@@ -75,8 +75,7 @@ class Shift(Result):
     @cached_property
     def values(self) -> Named:
         """The shifts by name, on the natural scale."""
-        parts = self.problem.space.split(self._natural).items()
-        return Named({n: self.problem.parameters[n].wrap(part, n) for n, part in parts})
+        return self.problem.named(self._natural)
 
     def __getitem__(self, name: str) -> Any:
         return self.values[name]
@@ -115,7 +114,7 @@ class Shift(Result):
             size = lambda change: norm(change) / (ROUNDING * norm(before) or 1e-100)
             errors = reading_errors(problem, read, after, size, model)
             caveats.extend(e.caveat for e in errors.values() if e.caveat not in ["", *self.caveats])
-            return _Constant(f, before), _Constant(f, after + total(errors))
+            return _constant(f, before), _constant(f, after + total(errors))
 
         def value(f: Map, side: int) -> Array:
             known = f.substitute(lambda g: readings(g)[side] if isinstance(g, Observed) else g)
@@ -154,7 +153,7 @@ class Shift(Result):
     def to_frame(self) -> Any:
         """The estimate and the shift of each entry of the Scalars."""
         space = self.problem.space
-        small = space.join({n: 1.0 for n, b in space.blocks.items() if b.distributed is None}) > 0
+        small = space.ones(space.scalars) > 0
         columns = {"estimate": self.problem.natural.values(self.x[None])[0], "shift": self._natural}
         labels = entry_labels(self.problem.parameters)
         return data_frame({title: column[small] for title, column in columns.items()}, labels)
@@ -170,15 +169,11 @@ class Shift(Result):
         return [*fields, sources]
 
 
-class _Constant(Map):
-    """Stands in for a Map whose value is known."""
-
-    def __init__(self, like: Map, value: Array) -> None:
-        self.domain, self.codomain, self.value = like.domain, like.codomain, value
-
-    def at(self, x: Array) -> Linearization:
-        zeros = lambda space: lambda rows: np.zeros((len(rows), space.size))
-        return Explicit(self.value, zeros(self.codomain), zeros(self.domain))
+def _constant(like: Map, value: Array) -> Map:
+    """A stand-in for a Map whose value is known."""
+    zeros = lambda space: lambda rows: np.zeros((len(rows), space.size))
+    known = Explicit(value, zeros(like.codomain), zeros(like.domain))
+    return FunctionMap(like.domain, like.codomain, lambda x: known)
 
 
 def discretization_shift(fit: Fit) -> Shift:

@@ -45,8 +45,8 @@ def profile(axes: Any, result: Any) -> None:
             place = {"xycoords": "axes fraction", "ha": side, "color": colour}
             axes.annotate(end.closed_by, (0.07 if side == "left" else 0.93, 0.93), **place)
     if interval.numerical >= VISIBLE_SHARE:
-        side = int(result.shift > 0)
-        span = [list(one)[side] for one in (replace(result, shift=0.0).interval(), interval)]
+        moved = int(result.shift > 0)
+        span = [list(one)[moved] for one in (replace(result, shift=0.0).interval(), interval)]
         axes.axvspan(*span, color="C2", alpha=0.2, label="numerical")
     low = min(0.0, 2 * rises.min()) - 0.05 * limit
     axes.set(ylim=(low, 1.3 * limit), ylabel="twice the rise of the cost")

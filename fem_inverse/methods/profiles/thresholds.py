@@ -98,7 +98,7 @@ def pivots(optimum: Node, problem: Problem, wanted: list[Quantity]) -> list[Pivo
 
 def _noise_groups(problem: Problem) -> tuple[list[str], Array]:
     """The unknown that sets the size of each estimated noise, and a row that marks its readings."""
-    groups: dict[str, dict[str, Array]] = {}
+    groups: dict[str, dict[str, np.ndarray]] = {}
     for name, noise in problem.noise.items():
         if noise.parameters:
             groups.setdefault(noise.level or min(noise.parameters), {})[name] = 1.0 * noise.present

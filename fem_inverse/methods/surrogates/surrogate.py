@@ -56,7 +56,8 @@ def surrogate_run(
     """The Run in which a surrogate is built. The `options` are its checkpoint and progress."""
     if not isinstance(problem, Problem):
         raise TypeError("A surrogate is built for a Problem. Give Problem(model, data).")
-    return Run(method, problem, {"experiment": experiment}, *options, problem.tasks(ensemble))
+    (checkpoint, progress), groups = options, problem.tasks(ensemble)
+    return Run(method, problem, {"experiment": experiment}, checkpoint, progress, groups)
 
 
 @record("ChaosRun")

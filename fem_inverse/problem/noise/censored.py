@@ -100,7 +100,7 @@ class Censored(IndependentNoise):
             return None
         with np.errstate(all="ignore"):
             log_chance = self.noise.log_cdf(limit, mu, **own)
-        tied = (0.0, np.exp(log_chance), -np.expm1(log_chance))
+        tied: Any = (0.0, np.exp(log_chance), -np.expm1(log_chance))
         return [np.where(y > limit, a, b) for a, b in zip(tails, tied, strict=True)]
 
     def with_dual(self) -> Self:

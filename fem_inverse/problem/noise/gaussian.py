@@ -66,11 +66,7 @@ class GaussianNoise(Heteroscedastic):
 
     def costs(self, predicted: Array, **arguments: Array) -> Array:
         squares, sigma = self._sum_of_squares(predicted), self._level(arguments["sigma"])
-        return (
-            squares / (2 * sigma**2) + self.count * np.log(sigma)
-            if self._declared_as
-            else squares / 2
-        )
+        return squares / (2 * sigma**2) + self.count * np.log(sigma)
 
     def expand(self, predicted: Array, **arguments: Array) -> LocalCost:
         sigma, count = float(self._level(arguments["sigma"])), self.count

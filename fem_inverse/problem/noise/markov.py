@@ -69,7 +69,7 @@ class Markov(Noise):
             )
         noise._whole = order, sensors, self.clock(times)
         kept = noise.present[order]
-        noise._series = Series(*(part[kept] for part in noise._whole), noise.space.size)
+        noise._series = Series(order[kept], sensors[kept], noise._whole[2][kept], noise.space.size)
         return noise
 
     _whole: tuple[Any, Any, Any]
@@ -98,7 +98,7 @@ class Markov(Noise):
         own, last = self._entries(series, argument)
         r = (predicted - self.values) * (1.0 if weights is None else weights)
         white = own[..., series.kinds] * r + last[..., series.kinds] * r[..., series.previous]
-        squares, sigma = self.space.pair(white**2, 1.0 * self.present), sigma[..., 0]
+        squares, sigma = self.space.pair(white**2, self.present.astype(float)), sigma[..., 0]
         return squares / (2 * sigma**2) + self.count * np.log(sigma) + self._constant(weights, own)
 
     def expand(self, predicted: Array, **arguments: Array) -> LocalCost:

@@ -123,7 +123,7 @@ class Distribution(IndependentPrior):
         self._location, self._scale = shapes.pop("loc", 0.0), shapes.pop("scale", 1.0)
         # A frozen distribution checks its arguments at every call, which would dominate a cheap
         # chain. SciPy's newer classes can skip that, but they do not cover every family.
-        if unchecked := _unchecked_class(family.name, type(family)):
+        if unchecked := _unchecked_class(family.name, family.__class__):
             self._standard = unchecked(**shapes, validation_policy="skip_all")
         else:
             self._standard = family(**shapes)

@@ -174,8 +174,3 @@ class GaussianMeasure:
         if self.prior.factored:
             return np.broadcast_to(self.prior.variance(), self.space.size)
         return diagonal(self.covariance, self.space)
-
-
-def row_pairs(space: Space, duals: Array, vectors: Array) -> Array:
-    """The pairing of each row with its counterpart. Collective."""
-    return space.pair(duals * vectors, np.ones(space.size))

@@ -9,7 +9,8 @@ import ufl
 from mpi4py import MPI
 
 from fem_inverse.errors import collectively
-from fem_inverse.fem.files.meshes import read_mesh, tag_groups
+from fem_inverse.fem.files.meshes import read_mesh
+from fem_inverse.fem.geometry import tag_groups
 
 COMM = MPI.COMM_WORLD
 PLATE = Path(__file__).parents[3] / "meshes" / "plate.msh"

@@ -1,6 +1,6 @@
 """Terms that follow a table in time: known data, or a history of unknowns."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import cached_property
 from typing import Any
 
@@ -8,13 +8,14 @@ import numpy as np
 import ufl
 from dolfinx import fem
 from numpy.typing import ArrayLike
+from ufl.algorithms import extract_coefficients
 
 from fem_inverse.runtime.arguments import real_array
 from fem_inverse.spaces import Array
 from fem_inverse.stepping.schemes import bracket, time_grid
 
-from .forms.halo import Halo
-from .forms.symbolic import Expr
+from .halo import Halo
+from .symbolic import Expr
 
 
 class Series:
@@ -86,15 +87,18 @@ class FunctionSeries(fem.Function, Series):
         return _weighted_sum(self.function_space.mesh, self.times, self.stepwise, self.members)
 
 
+def written_out(source: Any, owns: Callable[[Expr], bool]) -> Any:
+    """A form or expression, with each series that holds a model's own symbols as their sum."""
+    series = [s for s in extract_coefficients(source) if isinstance(s, FunctionSeries)]
+    sums = {s: s.expression for s in series if any(map(owns, s.members))}
+    return ufl.replace(source, sums) if sums else source
+
+
 def _weighted_sum(mesh: Any, times: Array, stepwise: bool, terms: Sequence[Any]) -> Expr:
     """The terms times their hat functions in time, or times the indicators of their intervals."""
     shape = max((t.ufl_shape for t in terms if isinstance(t, ufl.core.expr.Expr)), key=len)
-    terms = [
-        t
-        if isinstance(t, ufl.core.expr.Expr)
-        else fem.Constant(mesh, _numbers(t) + np.zeros(shape))
-        for t in terms
-    ]
+    constant = lambda numbers: fem.Constant(mesh, _numbers(numbers) + np.zeros(shape))
+    terms = [t if isinstance(t, ufl.core.expr.Expr) else constant(t) for t in terms]
     if any(term.ufl_shape != shape for term in terms):
         raise ValueError("The values of a time series must all have one shape.")
     weights = ConstantSeries(mesh, times, stepwise, np.eye(len(terms)))
