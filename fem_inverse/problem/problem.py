@@ -138,7 +138,7 @@ class Problem(Objective):
         self.penalty = Penalties(self.space, self.prior)
         self.recycles_curvature = all(m.recycles_curvature for m in self.models.values())
         # Unless the cost is χ²/2, it has an additive constant that hides its typical size.
-        if any(noise.parameters or not noise.gaussian for noise in self._declared_noise.values()):
+        if not all(noise.gaussian and noise.unitless for noise in self._declared_noise.values()):
             self.cost_scale = sum(noise.count for noise in self.noise.values()) / 2
         super().__init__(Sum([self.likelihood, self.penalty]), self.prior)
 

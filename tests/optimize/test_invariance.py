@@ -6,7 +6,7 @@ import numpy as np
 import pytest
 import ufl
 from dolfinx import fem, mesh
-from invariance import COMBINED, REFERENCE
+from invariance import COMBINED, REFERENCE, SIGMA, Variant
 from support import COMM, close, space
 from toys import Linear, problem_of
 
@@ -101,3 +101,17 @@ def test_a_field_without_a_prior_is_found_in_any_units(method):
         fit = fi.minimize(fi.Problem(pde, cost=cost), method=method)
         assert fit.converged
         assert close(fit.x / unit.value, np.ones_like(fit.x), 1e-5)
+
+
+def test_known_correlated_noise_stops_a_fit_alike_in_any_units():
+    def fitted(variant):
+        plain, noise = variant.problem("kqb"), fi.noise.AR1(SIGMA * variant.readings, 0.5)
+        data = {
+            n: fi.Measurements(d.observation, d.values, noise=noise) for n, d in plain.data.items()
+        }
+        return fi.minimize(plain.replace(data=data), fi.minimize(plain).x, tolerance=1e-3)
+
+    # Its cost has the constant n log σ, which must not count as the size of the cost.
+    reference, scaled = fitted(REFERENCE), fitted(Variant(readings=1e12))
+    assert scaled.converged and scaled.iterations == reference.iterations
+    assert scaled.reason == reference.reason
