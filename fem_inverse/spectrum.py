@@ -153,6 +153,8 @@ class _LanczosBasis:
         room = self.space.dimension - self.count
         for _ in range(10):
             squares, turn = np.linalg.eigh(self.space.pair(duals, vectors))
+            # The rows are fit to be normalised if that loses at most two digits, and none of them
+            # is so short beside H that rounding could make up much of it.
             if squares[0] > max(1e-4 * squares[-1], (1e-6 * scale) ** 2):
                 break
             duals, vectors = turn.T[-room:] @ duals, turn.T[-room:] @ vectors

@@ -6,6 +6,9 @@ import numpy as np
 
 from fem_inverse.spaces import Action, Array, Space
 
+NEGLIGIBLE = 1e-13
+"""An eigenvalue of a projected matrix below this share of the largest is rounding error."""
+
 
 class Projection:
     """A basis, orthonormal in a diagonal metric, with its images under operators. Collective."""
@@ -36,7 +39,7 @@ class Projection:
         for least in (1e-20, 0.25):
             new = new - space.pair(metric * new, V) @ V
             sizes, mixes = np.linalg.eigh(space.pair(metric * new, new))
-            kept = sizes > max(least, 1e-13 * sizes.max(initial=0))
+            kept = sizes > max(least, NEGLIGIBLE * sizes.max(initial=0))
             new = ((mixes[:, kept] / np.sqrt(sizes[kept])).T @ new)[::-1][: self.room - j]
             if not len(new):
                 return False

@@ -55,6 +55,7 @@ def sampled(times: np.ndarray) -> np.ndarray:
     if len(times) <= 2 * SAMPLES:
         return times
     counts = (spaced(1, len(times), SAMPLES) for spaced in (np.geomspace, np.linspace))
+    # The offset keeps a count that is whole up to rounding from being raised to the next.
     return times[np.unique(np.ceil(np.concatenate(list(counts)) - 1e-6).astype(int) - 1)]
 
 

@@ -195,6 +195,7 @@ def _arrange(
     if not np.isfinite(points).all():
         raise ValueError("a coordinate is not finite")
     extent = np.ptp(points, axis=0)
+    # A coordinate is constant if it varies by no more than rounding.
     gdim = max([tdim - 1, *np.flatnonzero(extent > 1e-12 * extent.max()).tolist()]) + 1
     if gdim > points.shape[1]:
         raise ValueError("the nodes have too few coordinates")

@@ -105,7 +105,10 @@ def _search(mesh: Mesh, x: Array, noise: float, rounding: float) -> tuple[Indice
     """The rank that has each point (`comm.size` for none), and on it the cell and place there."""
 
     def reach(sizes: Array) -> Array:
-        """How far outside a cell a point may be: rounding counts for at most a tenth of a cell."""
+        """How far outside a cell a point may be.
+
+        A millionth of the cell is always allowed. Rounded coordinates get up to a tenth of it.
+        """
         return noise + 1e-6 * sizes + np.minimum(rounding, 0.1 * sizes)
 
     comm, element, numbers = mesh.comm, coordinate_element(mesh), cell_order(mesh)[0]

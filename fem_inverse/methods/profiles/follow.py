@@ -136,6 +136,7 @@ class Follower:
             if last.rise >= self.goal:
                 return self._end("threshold")
             room = self._room(last.value)
+            # The bound counts as reached once the distance from it is only rounding error.
             if self.sign * (self.bound - last.value) <= 1e-12 * min(self.scale, room):
                 own, entry = self.program.problem.space, self.quantity.entry
                 if self.bound in (own.lower[entry], own.upper[entry]):
@@ -146,6 +147,8 @@ class Follower:
             if len(self.rows) >= max_points:
                 return self._end("failure", f"max_points={max_points} came first")
             length = min(self._length(std), longest, room, abs(self.bound - last.value))
+            # A step is negligible at a ten-thousandth of the way so far or, at the start, at the
+            # accuracy of the solves. On the way back from a runaway it may have to be shorter.
             shortest = max(1e-9 * self.scale, 1e-4 * abs(last.value - first.value))
             shortest = min(shortest, 1e-6 * room, length)
             for _ in range(40):
@@ -199,6 +202,7 @@ class Follower:
     def _aim(self) -> float:
         """The root that the next point should have: equal strides to just past the goal."""
         root, goal = _root(self.rows[-1].rise), _root(self.goal) + AIM_BEYOND
+        # A stride may be a fifth longer to save a point. The tiny term breaks exact ties.
         return root + (goal - root) / np.ceil((goal - root) / STRIDE - 0.2 + 1e-9).clip(1)
 
     def _length(self, std: float) -> float:

@@ -228,6 +228,7 @@ class WeightSearch:
             fit = self._fit(weight := float(np.exp(t)))
             trace, variance = self._trace(weight), self.sigma**2
             if self.rule.estimated:
+                # The floor keeps this finite where the fit interpolates the readings.
                 variance = count * fit.residual**2 / max(count - trace, 1e-9)
             self._record(fit, trace=trace)
             found, expected = count * weight * fit.norm**2, variance * (trace - unpenalised)

@@ -53,7 +53,8 @@ def step_width(costs: Array, step: float, stage: int) -> float:
     """The width over which a step is rounded off. It spans all N costs at first, and √N at last.
 
     Any narrower, and the minimiser would follow single scenarios rather than their distribution.
-    The logistic function rises from 5% to 95% within three widths to either side.
+    The logistic function rises from 5% to 95% within three widths to either side. The width stays
+    above 1e-8 of the threshold, which is about the error of the solves.
     """
     spanned = round(len(costs) ** (1 - stage / (2 * STAGES - 2)))
     distance = np.sort(np.abs(costs - step))[max(spanned, 2) - 1]

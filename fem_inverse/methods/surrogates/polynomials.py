@@ -217,6 +217,7 @@ def _stieltjes(distribution: Any, count: int) -> tuple[Array, Array]:
         x = np.asarray(distribution.dist.xk, float)
         x, weights = x + distribution.support()[0] - x[0], distribution.dist.pk
     elif hasattr(distribution, "pmf"):
+        # Atoms beyond these quantiles weigh less than the rounding error of the others.
         x = np.arange(distribution.ppf(1e-15), distribution.isf(1e-15) + 1)
         weights = distribution.pmf(x)
     else:

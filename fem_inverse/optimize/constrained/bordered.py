@@ -23,6 +23,9 @@ from fem_inverse.spaces import Action, Array, Mask, Space
 
 ROUNDS = 60
 """The most active sets to try for one step; a few are usual."""
+RELATIVE_ACCURACY = 1e-6
+"""A step is also solved once its error is this share of its own gain, as later steps mend that."""
+
 FAINT = 1e-9
 """The curvature that is added in the metric of typical changes, so that steps are finite in the
 directions that nothing determines. It stands for a standard deviation of 30,000 such changes."""
@@ -203,7 +206,7 @@ class Bordered:
             direction = subspace.precondition(free * slope)
             error = pair(free * slope, direction) / (2 * (self.convexity + weight))
             scale = abs(change) + (weight * ball.value if ball and not small.feasible else 0)
-            solved = error <= self.accuracy + 1e-6 * scale
+            solved = error <= self.accuracy + RELATIVE_ACCURACY * scale
             if solved or not subspace.extend(direction[None]):
                 # If the basis has room and still cannot grow, the residual is only rounding error.
                 solved = solved or subspace.count < subspace.room
@@ -246,6 +249,7 @@ class _Projected:
         axes, least = null @ axes, values.min(initial=0)
         # A curvature of -1e-3 in the metric changes a likelihood by nothing within a trust region.
         self.definite = least > -1e-3 - 1e-10 * values.max(initial=0)
+        # The damping must outweigh both the rounding of the eigenvalues and any negative one.
         damping = max(damping, 1e-14 * values.max(initial=0), -2 * least)
         gradient = self.vectors[0] + H @ base
         for _ in range(30):
@@ -287,6 +291,7 @@ class _Projected:
             z = step(np.exp(logarithm))
             return float((out + curvatures * z / 2) @ z - slack)
 
+        # The Lagrangian is convex only above this multiplier. The margin keeps steps finite.
         convex = ball.guess - (1 - 1e-6) / curvatures.max(initial=1e-300)
         self.weight, self.feasible = max(ball.least, convex), True
         if excess(np.log(self.weight)) > 0:

@@ -7,9 +7,13 @@ unknown for each row of B, and Newton's method solves it from any start without 
 
 import numpy as np
 
+from fem_inverse.linalg.projection import NEGLIGIBLE
 from fem_inverse.spaces import Array
 
 from .bordered import Bordered, Move
+
+APPROXIMATION_ERROR = 1e-4
+"""The rank suffices once the approximation misjudges a step's gain by less than this share."""
 
 
 class LowRankBordered(Bordered):
@@ -33,7 +37,7 @@ class LowRankBordered(Bordered):
         subspace, news = self.subspace(np.ones(len(row), bool)), gradient / self.metric
         while True:
             values, axes = np.linalg.eigh(subspace.projected[0])
-            kept = values > 1e-13 * values.max(initial=0)
+            kept = values > NEGLIGIBLE * values.max(initial=0)
             factor = (axes[:, kept] / np.sqrt(values[kept])).T @ subspace.rows[1]
             dual = _Dual(self, gradient, np.vstack([factor, row / size]), shift / size, bounds)
             step, z, damping, solved = dual.follow(radius, 2 * self.accuracy)
@@ -41,7 +45,7 @@ class LowRankBordered(Bordered):
             image = self.hessian(step[None])[0]
             error = (pair(image, step) - np.sum(pair(factor, step) ** 2)) / 2
             change = pair(gradient + image / 2, step)
-            if error <= self.accuracy + 1e-4 * abs(change):
+            if error <= self.accuracy + APPROXIMATION_ERROR * abs(change):
                 break
             if not subspace.extend(np.array([step, news])):
                 solved = False
@@ -74,9 +78,12 @@ class _Dual:
         """Newton's method on the piecewise quadratic dual, with an exact line search."""
         from scipy.optimize import brentq
 
+        # The equation's multiplier has no curvature once all entries are on bounds. A trace of
+        # it keeps the matrix regular.
         ones = np.append(np.ones(len(z) - 1), 1e-10 / damping)
         for _ in range(100):
             step, slope = self._step(z, damping), self._slope(z, damping)
+            # The equation must hold to seven digits of the step, or absolutely if that is zero.
             met = abs(slope[-1]) <= 1e-7 * (abs(self.shift) + self.system.norm(step)) + 1e-10
             if met and slope[:-1] @ slope[:-1] <= 0.1 * self.system.accuracy:
                 return z, True

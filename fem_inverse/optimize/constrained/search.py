@@ -122,6 +122,7 @@ def settle(
     program, search = node.program, TrustRegionSearch(node, target, exact)
     allowed = program.tolerance * (DUAL_MARGIN if program.problem.has_duals else 1)
     allowed = max(allowed, COST_ROUNDING * abs(node.value))
+    # The states and the ball must hold to a tenth of that, as far as the solves have digits.
     stopping = Stopping(float(np.clip(0.1 * allowed, 1e-10, 0.1)), max_iterations, allowed)
     descent = iterate(search, node, stopping, run=run, key=key)
     failure = "" if search.move.solved else "the bordered system was not solved"

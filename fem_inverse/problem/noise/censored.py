@@ -83,6 +83,7 @@ class Censored(IndependentNoise):
         """
         own = {a: value for a, value in arguments.items() if a != "limit"}
         (cost, score), above = self._below(mu, arguments), self.noise.curvature(y, mu, **own)
+        # Far below the limit the cost and the score vanish, and the curvature is taken as zero.
         factor = np.where(cost > 1e-12, 1 / (cost * (2 - np.exp(-cost))), 0.0)
         return [
             [
