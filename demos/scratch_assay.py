@@ -74,6 +74,7 @@ for name, unknowns in {"Fisher-KPP": FISHER, "Porous-Fisher": POROUS}.items():
         summary[key]["intervals"] = {n: list(ends) for n, ends in profiles.intervals().items()}
         summary[key]["converged"] = profiles.converged
 
+report.print(fi.compare_models(fits))
 fisher = fits["Fisher-KPP"]
 converged = all(entry["converged"] for entry in summary.values())
 report.summary(D=fisher["D"], r=fisher["r"], converged=converged, **summary)
