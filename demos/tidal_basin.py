@@ -71,7 +71,7 @@ prior = fi.Matern(M, std=0.4, length=4000, mean=np.log(0.04))
 problem = fi.Problem(model, data, prior={"n": prior})
 tide = {"amplitude": stats.uniform(0.5, 1.0), "phase": stats.uniform(-0.3, 0.6)}
 
-options = {"ensemble": ensemble, "tolerance": 1e-3}
+options = {"ensemble": ensemble, "tolerance": 1e-4}
 classical = fi.calibrate(problem, tide, fi.criteria.MeanConditions(), **options)
 start = time.perf_counter()
 robust = fi.calibrate(problem, tide, scenarios=scenarios, start=classical, **options)

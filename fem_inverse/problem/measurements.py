@@ -41,8 +41,8 @@ class Measurements:
         skipped: How many readings were dropped before, for want of a value.
         sensor: The label of each reading's sensor.
         file, lines: The table that the readings came from, and the line of each in it.
-        simulated_on: Set by `simulate`, to the discretisation of its model. The copies that
-            `with_values` and `subset` make keep it, so give real readings to new Measurements.
+        simulated_on: Set by `simulate`, to the discretisation of its model. Copies keep it for as
+            long as they keep the values.
     """
 
     def __init__(
@@ -114,7 +114,9 @@ class Measurements:
         """Other readings of the same sensors, and another noise level if one is given."""
         sigma = self.sigma if sigma is None else sigma
         noise = self.noise if sigma is None else None
-        return Measurements(self.observation, values, sigma, noise=noise, **self._origins())
+        # New values may be real ones, and must not escape the check of the mesh's error.
+        origins = self._origins() | ({} if values is self.values else {"simulated_on": None})
+        return Measurements(self.observation, values, sigma, noise=noise, **origins)
 
     def _origins(self, rows: Any = slice(None)) -> dict[str, Any]:
         """The arguments that say where some of the readings came from."""
@@ -279,7 +281,7 @@ def simulate(
     """
     observation = where if isinstance(where, Observation) else Points(where)
     made_on, truth = model.exact.discretization(), dict(truth or {})
-    data = Measurements(observation, [], sigma, noise=noise, simulated_on=made_on)
+    data = Measurements(observation, [], sigma, noise=noise)
     if data.noise is None:
         raise TypeError("simulate needs sigma= or noise=. For exact readings give sigma=0.")
     own = {n: p.flatten(truth.pop(n, p.initial)) for n, p in data.noise.parameters.items()}
@@ -297,4 +299,5 @@ def simulate(
     readings = exact_model.observe(observations)
     space, exact = readings.codomain, readings.at(np.zeros(0)).value
     source = data.noise.on(space, np.full(space.size, np.nan), observation)
-    return data.with_values(source.fix(own).draw(exact, space.normal(seed)))
+    values = source.fix(own).draw(exact, space.normal(seed))
+    return Measurements(observation, values, sigma, noise=noise, simulated_on=made_on)

@@ -176,6 +176,7 @@ def test_simulated_readings_need_no_check_on_their_own_discretisation():
         assert shift["k"] == 0 and "simulated" in str(shift)
     finer = fi.simulate(rod(V=space(1, 6, ("P", 3))), X, {"k": 1.0}, sigma=1e-4, seed=0)
     assert_mends(*shift_for(model, finer))
+    assert_mends(*shift_for(model, data.with_values(finer.values, 1e-4)))
     _, shift = shift_for(model, finer, discrete_truth=True)
     assert shift["k"] == 0 and "declared" in str(shift)
 
