@@ -19,7 +19,7 @@ import fem_inverse as fi
 parser = argparse.ArgumentParser(description=__doc__)
 noise = parser.add_mutually_exclusive_group()
 noise.add_argument("--sigma", type=float, default=1e-3, help="the noise of the readings")
-noise.add_argument("--small", dest="sigma", action="store_const", const=2e-2, help="--sigma 0.02")
+noise.add_argument("--small", dest="sigma", action="store_const", const=5e-3, help="--sigma 0.005")
 parser.add_argument("--degree", type=int, default=2, help="the degree of the elements")
 parser.add_argument("--out", type=Path, default=Path("out/adaptive_fit"), metavar="DIR")
 args = parser.parse_args()
@@ -54,7 +54,7 @@ adaptive.fit.write(report / "fit.vtu")
 table = adaptive.to_frame()
 report.print(table)
 
-# Uniform refinement is given five times as many cells and more, and is not meant to arrive.
+# Uniform refinement gets twenty times as many cells, and may run out of them.
 with warnings.catch_warnings(action="ignore", category=fi.ConvergenceWarning):
     uniform = fi.adapt(problem_on, plate, fraction=1, max_cells=20 * adaptive.levels[-1].cells)
 report.print("With uniform refinement:", uniform)
@@ -68,7 +68,7 @@ def errors(axes):
         axes.loglog(rows["dofs"], true, "o", color=line.get_color(), label=f"{label}, true")
     axes.axhline(adaptive.tolerance, color="k", linestyle=":")
     axes.set(xlabel="dofs of the state", ylabel="error of k, in standard deviations")
-    axes.legend()
+    axes.legend(loc="lower left", fontsize="small")
 
 
 report.figure("errors.png", adaptive.panels()[-2], errors)

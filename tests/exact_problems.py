@@ -107,17 +107,21 @@ def elasticity(cells=8):
     return Case(model, where, np.outer(bump_at(x), [1, -2]).ravel(), {"mu": 1.0})
 
 
-def corner(cells=8, degree=1, angle=1.5 * np.pi):
+def l_shape(cells):
+    square = mesh.create_rectangle(COMM, [(-1, -1), (1, 1)], (2 * cells, 2 * cells))
+    left, top = (mesh.locate_entities(square, 2, half) for half in HALVES)
+    return mesh.create_submesh(square, 2, np.union1d(left, top))[0]
+
+
+def corner(cells=8, degree=1, angle=1.5 * np.pi, domain=None):
     """The harmonic function r^λ sin λθ with λ = π / angle, for an L-shape or for half of a slit.
 
     The unknown is a source, whose true value is zero.
     """
     slit, power = angle > 1.9 * np.pi, np.pi / angle
-    corners, counts = [(-1, slit - 1), (1, 1)], (2 * cells, (2 - slit) * cells)
-    domain = mesh.create_rectangle(COMM, corners, counts)
-    if not slit:
-        left, top = (mesh.locate_entities(domain, 2, half) for half in HALVES)
-        domain = mesh.create_submesh(domain, 2, np.union1d(left, top))[0]
+    if slit:
+        domain = mesh.create_rectangle(COMM, [(-1, 0), (1, 1)], (2 * cells, cells))
+    domain = domain or l_shape(cells)
     V, (x, y) = fem.functionspace(domain, ("P", degree)), ufl.SpatialCoordinate(domain)
     turn = ufl.atan2(-x - y, y - x) + 3 * pi / 4  # θ, with its jump outside the domain
     value = (x * x + y * y) ** (power / 2) * sin(power * turn)

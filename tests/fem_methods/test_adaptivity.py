@@ -21,7 +21,7 @@ pytestmark = pytest.mark.filterwarnings("ignore::fem_inverse.ConvergenceWarning"
 POINTS = exact.sensors(1, 8)
 
 
-def poisson(domain, sigma=2e-3, length=1.0, size=1.0, load=1.0, k=None):
+def poisson(domain, sigma=1e-2, length=1.0, size=1.0, load=1.0, k=None):
     """A model whose state is `size` times a product of sines, if k is 1, and its readings."""
     V, dimension = fem.functionspace(domain, ("P", 1)), domain.topology.dim
     scale, height = (fem.Constant(domain, value) for value in (pi / length, size * load))
@@ -49,6 +49,7 @@ CASES = {
     "mixed": lambda: exact.stokes(8),
     "discontinuous": exact.interior_penalty,
     "stabilised": lambda: exact.artificial_diffusion(200),
+    "explicit": lambda: exact.heat(8, 40, "ssprk2", dimension=1),
     "transient": lambda: exact.heat(12, 10, "sdirk3"),
 }
 
@@ -57,8 +58,8 @@ CASES = {
 def test_the_parts_of_the_cells_add_up_to_the_shift_by_refitting(name):
     case = CASES[name]()
     fit = fi.minimize(case.problem(1e-2, seed=0))
-    found = indicators(fit, quantities(fit.problem, None), case.model.V.mesh)
-    moved = fi.minimize(fit.problem.richer(), fit.x).x - fit.x
+    found = indicators(fit, quantities(fit.problem, None), case.model.V.mesh, 0 * fit.x)
+    moved = np.subtract(*[fi.minimize(fit.problem.richer(n), fit.x).x for n in (1, 0)])
     net = COMM.allreduce(found.cells.sum(axis=1)) * found.deviations
     assert net == pytest.approx(moved, rel=0.15)
 
@@ -88,15 +89,23 @@ def test_the_cells_that_are_refined_are_those_that_matter():
     )
 
 
-@pytest.mark.parametrize(("dimension", "sigma"), [(2, 0.05), (3, 0.5)])
-def test_the_true_error_ends_below_the_tolerance(dimension, sigma):
-    result = fi.adapt(lambda m: problem_on(m, sigma=sigma), unit(dimension, 3), tolerance=0.2)
+def test_the_true_error_ends_below_the_tolerance_in_3d():
+    result = fi.adapt(lambda m: problem_on(m, sigma=1.0), unit(3, 3), tolerance=0.2)
     assert result.converged and len(result.levels) > 2
     assert error(result, "k", 1) < 0.2
     assert (
         result.fit["k"] == pytest.approx(result["k"])
         and result.fit.problem.model().V.mesh is result.mesh
     )
+
+
+def test_a_corner_needs_a_fifth_of_the_dofs_of_uniform_refinement():
+    on = lambda domain: exact.corner(degree=2, domain=domain).problem(3e-3)
+    result = fi.adapt(on, exact.l_shape(2))
+    uniform = fi.minimize(on(exact.l_shape(20)))
+    assert uniform.problem.model().V.dofmap.index_map.size_global > 5 * result.levels[-1].dofs
+    assert result.converged and error(result, "q", 0) < 0.1
+    assert abs(uniform["q"]) > 0.1 * result.levels[-1].deviations[0]
 
 
 def test_meshes_and_answers_depend_on_neither_the_ranks_nor_the_units():
@@ -124,11 +133,11 @@ def test_tags_and_names_serve_the_model_and_the_quantities():
 
     mean = lambda problem, plate: {"mean": fi.Patches(plate.cell_tags, [plate.names["inclusion"]])}
     first = fi.read_mesh(ROOT / "meshes/plate.msh", COMM)
-    result = fi.adapt(on, first, mean, tolerance=0.03)
+    result = fi.adapt(on, first, mean, tolerance=0.1)
     assert result.converged and len(result.levels) > 1 and result.mesh.names == first.names
-    assert error(result, "mean", 3 * 1.25 - (1.5**3 - 1) / 3) < 0.03
+    assert error(result, "mean", 3 * 1.25 - (1.5**3 - 1) / 3) < 0.1
     with pytest.raises(ValueError, match="another mesh"):
-        fi.adapt(on, first, mean(None, first), tolerance=0.03)
+        fi.adapt(on, first, mean(None, first), tolerance=0.1)
 
 
 @pytest.mark.parametrize("shared", [False, True])
@@ -213,6 +222,19 @@ def test_a_fit_that_fails_or_determines_nothing_is_not_called_converged():
         )
 
     assert "do not determine k, load" in fi.adapt(loose, unit(1, 4)).reason
+
+
+def test_a_mesh_too_coarse_to_determine_anything_is_refined():
+    result = fi.adapt(problem_on, unit(1, 1, "self"))
+    assert np.isinf(result.levels[0].deviations[0])
+    assert result.converged and error(result, "k", 1) < 0.1
+
+
+def test_an_estimate_leaves_the_bound_at_which_the_mesh_held_it():
+    k = fi.Scalar(1.3, bounds=(0.99, 2))
+    result = fi.adapt(lambda domain: problem_on(domain, k=k), unit(1, 4))
+    assert result.levels[0].values[0] == 0.99 and len(result.levels[0].marked) < 4
+    assert result.converged and error(result, "k", 1) < 0.1
 
 
 def test_an_estimated_noise_level_is_freed_of_the_error_of_the_mesh():

@@ -17,18 +17,21 @@ from fem_inverse.fem.files.output import Picture, picture
 from fem_inverse.fem.forms.numbering import cell_order
 from fem_inverse.fem.refinement import can_carry, carry, check_refinable, mesh_of
 from fem_inverse.methods.discretization.shift import shift_of
-from fem_inverse.methods.discretization.widening import MARGIN
 from fem_inverse.methods.profiles.optimum import NO_OPTIMUM
 from fem_inverse.methods.profiles.quantities import Quantity, Wanted, quantities
 from fem_inverse.optimize.fit import Fit, minimize
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results.run import Folder, Run
+from fem_inverse.runtime.arguments import check_positive
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Array, Indices, Mask, allsum
 
 from .indicators import indicators, on_problem, state_size
 from .result import Adaptation, MeshLevel, gathered
 
+MARGIN = 2.0
+"""A true shift is taken to be at most this multiple of the estimated one. Small shifts are found
+from one richer model alone, which is only known to halve the error."""
 CANCELLATION = 10.0
 """The cells' parts in a shift may add up to so many tolerances in magnitude. More could cancel by
 chance, and the shift would then be too small a difference to be known well."""
@@ -42,10 +45,16 @@ FIELD_NOTE = (
 
 
 class Outcome(NamedTuple):
-    """The work on one mesh. The doubts are those of the check, and `caveats` what it left out."""
+    """The work on one mesh.
+
+    Attributes:
+        sources: The norm of the readings' error from each source, as in `Shift`.
+        doubts, caveats: Those of the check, and what it could not tell.
+    """
 
     fit: Fit
     level: MeshLevel
+    sources: dict[str, float]
     doubts: tuple[Doubt, ...] = ()
     caveats: tuple[str, ...] = ()
 
@@ -56,8 +65,8 @@ def adapt(
     of: Wanted | Callable[[Problem, Any], Wanted] = None,
     *,
     tolerance: float = 0.1,
-    fraction: float = 0.6,
-    max_meshes: int = 30,
+    fraction: float = 0.4,
+    max_meshes: int = 40,
     max_cells: int = 500_000,
     start: Mapping[str, Any] | None = None,
     fit_options: Mapping[str, Any] | None = None,
@@ -151,12 +160,11 @@ def adapt(
 
 
 def _check_settings(tolerance: float, fraction: float, max_meshes: int, max_cells: int) -> None:
-    if not 0 < tolerance < np.inf:
-        raise ValueError(f"tolerance must be a positive number, not {tolerance}.")
+    check_positive(tolerance=tolerance, max_cells=max_cells)
     if not 0 < fraction <= 1:
         raise ValueError(f"fraction must be above 0 and at most 1, not {fraction}.")
-    if not (isinstance(max_meshes, Integral) and max_meshes >= 1 and max_cells >= 1):
-        raise ValueError("max_meshes and max_cells must be whole numbers of at least 1.")
+    if not (isinstance(max_meshes, Integral) and max_meshes >= 1):
+        raise ValueError(f"max_meshes must be a whole number of at least 1, not {max_meshes}.")
 
 
 def _built(problem_on: Callable[[Any], Problem], mesh: Any) -> Problem:
@@ -196,26 +204,36 @@ def _examine(fit: Fit, wanted: Sequence[Quantity], mesh: Mesh, fraction: float) 
     if _stopped_early(fit):
         values = np.array([quantity.map.at(fit.x).value[0] for quantity in wanted])
         level = MeshLevel(*sizes, values, *[np.nan * values] * 4, np.zeros(0, int))
-        return Outcome(fit, level, caveats=("The fit reached no optimum. Change fit_options.",))
+        return Outcome(fit, level, {}, caveats=("The fit reached no optimum. Change fit_options.",))
     if (shift := shift_of(fit)).exemption:
         raise ValueError(
             f"The mesh has no error to remove, since {shift.exemption}. Leave out discrete_truth, "
             "and simulate any readings once, on a model that is much finer than the first mesh."
         )
-    values, deviations, cells = indicators(fit, wanted, mesh)
+    values, deviations, cells = indicators(fit, wanted, mesh, shift.step)
     for quantity in (wanted[number] for number in np.flatnonzero(deviations == 0)):
         raise ValueError(
-            f"{quantity.name!r} does not depend on the unknowns, so it has no standard deviation "
-            "to hold its error against. Leave it out."
+            f"{quantity.name!r} does not depend on the unknowns on this mesh, so it has no "
+            "standard deviation to hold its error against. Leave it out."
         )
     shifts, caveats = shift.of([quantity.map for quantity in wanted])
     net, gross = allsum(mesh.comm, [cells.sum(axis=1), np.abs(cells).sum(axis=1)])
-    marked = _numbers(mesh, mark(mesh.comm, np.abs(cells).sum(axis=0), fraction))
-    relative = np.concatenate(shifts) / deviations
+    relative = np.where(np.isfinite(deviations), np.concatenate(shifts) / deviations, np.nan)
+    # The residuals do not see every error, such as that of the quadrature in a Functional.
+    is_unseen = np.abs(relative).max() > CANCELLATION * gross.max()
+    is_unseen &= not shift.sources["the time steps"]
+    share = 1.0 if is_unseen or _is_too_coarse(fit, deviations, shift.sources) else fraction
+    marked = _numbers(mesh, mark(mesh.comm, np.abs(cells).sum(axis=0), share))
     level = MeshLevel(*sizes, values, deviations, relative, net, gross, marked)
     if loose := [wanted[number].name for number in np.flatnonzero(~np.isfinite(deviations))]:
         caveats.append(f"The data do not determine {', '.join(loose)}. Add a prior, or change of=.")
-    return Outcome(fit, level, shift.doubts, (*shift.caveats, *caveats))
+    return Outcome(fit, level, shift.sources, shift.doubts, (*shift.caveats, *caveats))
+
+
+def _is_too_coarse(fit: Fit, deviations: Array, sources: Mapping[str, float]) -> bool:
+    """Whether something is undetermined, and a mesh error above the noise may be the cause."""
+    is_loose = bool(fit.runaways) or not np.isfinite(deviations).all()
+    return is_loose and sources.get("the mesh", 0.0) > 1
 
 
 def mark(comm: MPI.Comm, sizes: Array, fraction: float) -> Mask:
@@ -240,13 +258,12 @@ def _numbers(mesh: Mesh, marked: Mask) -> Indices:
 
 
 def _verdict(outcome: Outcome, tolerance: float) -> tuple[Doubt, ...] | None:
-    """The doubts to stop with, or None if a finer mesh is called for.
-
-    The shifts are estimates, and get the margin that they have in intervals.
-    """
+    """The doubts to stop with, or None if a finer mesh is called for."""
     level = outcome.level
     known = np.isfinite(level.deviations)
     unchecked = tuple(Doubt("unchecked", text.rstrip("."), "adapt") for text in outcome.caveats)
+    if _is_too_coarse(outcome.fit, level.deviations, outcome.sources):
+        return None
     if not known.any():
         return unchecked
     shifts, net, gross = (np.abs(sizes[known]) for sizes in (level.shifts, level.net, level.gross))
@@ -255,24 +272,21 @@ def _verdict(outcome: Outcome, tolerance: float) -> tuple[Doubt, ...] | None:
     # Where the richer models gave no shift, the residuals still say whether to go on.
     if MARGIN * np.maximum(shifts, net * bool(unchecked)).max() <= tolerance:
         return (*outcome.doubts, *unchecked)
-    if gross.max() > tolerance / CANCELLATION and not _steps_dominate(outcome, tolerance):
+    # Given time steps are to blame if their error is large, or if the mesh has next to none.
+    of_steps = outcome.sources["the time steps"]
+    is_large = MARGIN * of_steps > tolerance and 2 * MARGIN * net.max() <= tolerance
+    if not (is_large or (of_steps and CANCELLATION * gross.max() <= tolerance)):
         return None
     message = (
-        f"a shift of {shifts.max():.2g} standard deviations is left that a finer mesh does not "
-        "remove. If a time scheme is named, shorten its steps or leave scheme= out"
+        f"the time steps leave a shift of {shifts.max():.2g} standard deviations, which a finer "
+        "mesh does not remove. Shorten them, or leave out scheme= to have them chosen"
     )
     return (*outcome.doubts, *unchecked, Doubt("time_steps", message, "adapt"))
 
 
-def _steps_dominate(outcome: Outcome, tolerance: float) -> bool:
-    """Whether the mesh's own part is well within the tolerance, and given steps have an error."""
-    is_fine = 2 * MARGIN * np.abs(outcome.level.net).max() <= tolerance
-    return bool(is_fine and shift_of(outcome.fit).sources["the time steps"] > tolerance / MARGIN)
-
-
 def _limit(name: str, level: MeshLevel) -> Doubt:
     message = (
-        f"{name} was reached with a shift of {np.nanmax(np.abs(level.shifts)):.2g} standard "
+        f"{name} was reached with a shift of {np.fmax.reduce(np.abs(level.shifts)):.2g} standard "
         f"deviations, whose parts in the cells add up to {level.gross.max():.2g} in magnitude. "
         "Raise that limit or the tolerance, or use elements of a higher degree"
     )
@@ -283,15 +297,17 @@ def _carried(fit: Fit, problem: Problem) -> Array:
     """The estimates of a fit as the start of the problem on the next mesh.
 
     A field is interpolated in the variable that is fitted, so a logarithm keeps it positive. What
-    cannot be carried over keeps its declared start.
+    cannot be carried over keeps its declared start. So does a fit that ran away, since the cost
+    has no slope there that could lead back.
     """
     parts = problem.space.split(problem.initial)
     for name, entries in fit.problem.space.split(fit.x).items():
-        old, new = fit.problem.parameters[name], problem.parameters.get(name)
-        if new is not None and new.block.distributed is not None and can_carry(new.space):
-            parts[name] = carry(entries, old.space, new.space)
-        elif new is not None and new.block.distributed is None and new.block.size == len(entries):
+        if fit.runaways or (new := problem.parameters.get(name)) is None:
+            continue
+        if new.block.distributed is None and new.block.size == len(entries):
             parts[name] = entries
+        elif new.block.distributed is not None and can_carry(new.space):
+            parts[name] = carry(entries, fit.problem.parameters[name].space, new.space)
     return problem.space.clip(problem.space.join(parts))
 
 

@@ -10,7 +10,7 @@ The weights are read off the problem's own derivatives, so any noise, cost or pr
 """
 
 from collections.abc import Callable, Sequence
-from functools import cache, cached_property
+from functools import cache
 from typing import NamedTuple
 
 import numpy as np
@@ -24,14 +24,17 @@ from fem_inverse.optimize.constrained.program import Node
 from fem_inverse.optimize.fit import Fit
 from fem_inverse.problem.objective import Point
 from fem_inverse.problem.problem import Observed, Problem
+from fem_inverse.runtime.memory import check_memory
 from fem_inverse.spaces import Array
-from fem_inverse.stepping.sweeps import SteppedMap
+from fem_inverse.stepping.sweeps import SteppedMap, Trajectory
 
 from .residuals import cell_errors, layout_of
 
 DIFFERENCE = 1e-2
-"""δj is differentiated by a step of this many standard deviations. The error of that is a percent
-of the model's nonlinearity over one of them, and a shorter step would magnify the solvers' own."""
+"""δj is differentiated by central differences over this many standard deviations, or typical
+changes if those are smaller. The error is about its square; a shorter step magnifies rounding."""
+COPIES = 4
+"""The richer states of all steps are held about so many times while they are interpolated."""
 TOLERANCE = 1e-5
 """The error that is allowed in the cost at a step of one standard deviation, where it is 1/2."""
 
@@ -57,8 +60,12 @@ def on_problem(problem: Problem) -> Callable[[Map], Map]:
     return lambda f: f.substitute(lambda g: again(g) if isinstance(g, Observed) else g)
 
 
-def indicators(fit: Fit, wanted: Sequence[Quantity], mesh: Mesh) -> Indicators:
-    """The dual-weighted residuals of quantities of a fit. Collective."""
+def indicators(fit: Fit, wanted: Sequence[Quantity], mesh: Mesh, shift: Array) -> Indicators:
+    """The dual-weighted residuals of quantities of a fit. Collective.
+
+    Args:
+        shift: That of `x`. It tells which unknowns only the mesh's error holds at a bound.
+    """
     # An explicit scheme has shorter steps for a higher degree, and level 0 has those steps too.
     problem, richer = fit.problem.richer(0), fit.problem.richer(1)
     likelihood, models = _tapped(problem.likelihood, richer.likelihood, mesh)
@@ -70,19 +77,22 @@ def indicators(fit: Fit, wanted: Sequence[Quantity], mesh: Mesh) -> Indicators:
     cost = Point(likelihood, fit.x, counted=False)
     cells = np.zeros((len(wanted), mesh.topology.index_map(mesh.topology.dim).size_local))
     for number in np.flatnonzero(np.isfinite(deviations) & (deviations > 0)):
-        cost.hessian(_step(node, rows[number] / deviations[number]), problem.has_smooth_noise)
+        step = _step(node, rows[number] / deviations[number], shift)
+        length = DIFFERENCE / max(np.sqrt(node.space.pair(node.metric * step, step)), 1.0)
+        cost.hessian(step, problem.has_smooth_noise)
         # In an ensemble, each group has evaluated only its own experiments.
-        moved = sum((tap.slope() for tap in models if tap.is_used), cells[number])
+        moved = sum((tap.slope(length) for tap in models if tap.is_used), cells[number])
         moved = moved if problem.ensemble is None else problem.ensemble.sum(moved)
-        own = sum(tap.errors for tap in maps[number][1] if tap.is_used)
+        own = sum(tap.errors() for tap in maps[number][1] if tap.is_used)
         cells[number] = own / deviations[number] - moved
     values = np.array([point.value[0] for point in points])
     return Indicators(values, deviations, cells)
 
 
-def _step(node: Node, row: Array) -> Array:
-    """`H⁻¹ row` with the Fisher matrix, for the unknowns that are not at a bound."""
-    free = (node.space.lower < node.x) & (node.x < node.space.upper)
+def _step(node: Node, row: Array, shift: Array) -> Array:
+    """`H⁻¹ row` with the Fisher matrix, for the unknowns that do not stay at a bound."""
+    halfway = node.x + shift / 2
+    free = (node.space.lower < halfway) & (halfway < node.space.upper)
     reach = np.where(free, np.inf, 0.0)
     return node.system(exact=False).solve(-row, bounds=(-reach, reach)).step
 
@@ -128,6 +138,7 @@ class _Tap(Map):
 
     x: Array
     dx: Array
+    solved: Trajectory
 
     def __init__(self, model: SteppedMap, richer: SteppedMap, mesh: Mesh) -> None:
         self.model, self.richer, self.mesh, self.is_used = model, richer, mesh, False
@@ -140,24 +151,39 @@ class _Tap(Map):
                 "A model is not on the mesh that the function was given. Build the function space, "
                 "the measures and the conditions from its argument."
             )
-        self.x, self.is_used, inner = x, not self.model.stateless, self.model.at(x)
+        self.x, self.is_used, self.solved = x, not self.model.stateless, self.model.at(x)
 
         def pull(w: Array) -> Array:
             self.weights.append(w[0].copy())
-            return inner.pull(w)
+            return self.solved.pull(w)
 
         def push(dx: Array) -> Array:
             self.dx = dx[0].copy()
-            return inner.push(dx)
+            return self.solved.push(dx)
 
-        return Explicit(inner.value, push, pull)
+        return Explicit(self.solved.value, push, pull)
 
-    @cached_property
+    def _states(self) -> Array:
+        layout = layout_of(self.richer)
+        needed = 8 * COPIES * layout.size * self.richer.plan.count
+        check_memory(layout.comm, needed, "Weighting the residuals", "Use more machines.")
+        return np.array(list(self.solved.states()))
+
     def errors(self) -> Array:
         """Each cell's part in the error of the whole Map."""
-        return cell_errors(self.model, self.richer, self.x, self.weights[0])
+        layout = layout_of(self.model)
+        return cell_errors(self.richer, self.x, self.weights[0], self._states(), layout)
 
-    def slope(self) -> Array:
-        """The derivative of `errors` in the direction of the latest Hessian action."""
-        x, w = self.x + DIFFERENCE * self.dx, self.weights[0] + DIFFERENCE * self.weights[-1]
-        return (cell_errors(self.model, self.richer, x, w) - self.errors) / DIFFERENCE
+    def slope(self, length: float) -> Array:
+        """The derivative of `errors` along the latest Hessian action, by central differences.
+
+        The states follow their tangents, so no nonlinear equation is solved.
+        """
+        here = self.x, self.weights[0], self._states()
+        changes = self.dx, self.weights[-1], self.solved.state_tangents(self.dx[None])[0]
+
+        def errors(step: float) -> Array:
+            x, w, states = (a + step * b for a, b in zip(here, changes, strict=True))
+            return cell_errors(self.richer, x, w, states, layout_of(self.model))
+
+        return (errors(length) - errors(-length)) / (2 * length)

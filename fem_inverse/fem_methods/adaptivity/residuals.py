@@ -22,13 +22,10 @@ from scipy import linalg, sparse
 from fem_inverse.fem.forms.elements import cell_entries, dof_transformation, orientations
 from fem_inverse.fem.forms.halo import Halo
 from fem_inverse.fem.forms.workspace import Workspace
-from fem_inverse.runtime.memory import check_memory
 from fem_inverse.spaces import Array, Indices
 from fem_inverse.stepping.adjoint import AdjointSweep
 from fem_inverse.stepping.sweeps import SteppedMap
 
-COPIES = 4
-"""The richer states of all steps are held about so many times while they are interpolated."""
 ROUNDING = 1e-13
 """Entries of a cell's interpolation matrix that are smaller than this are zeros."""
 
@@ -40,17 +37,18 @@ def layout_of(model: SteppedMap) -> Halo:
     return layout
 
 
-def cell_errors(model: SteppedMap, richer: SteppedMap, x: Array, w: Array) -> Array:
-    """For each owned cell, its signed part in `w · (richer(x) - model(x))`. Collective.
+def cell_errors(richer: SteppedMap, x: Array, w: Array, states: Array, coarse: Halo) -> Array:
+    """For each owned cell, its signed part in the error of `w · readings`. Collective.
 
-    It costs one solve of the model and one adjoint solve of the richer one.
+    It costs one adjoint solve of the richer model.
+
+    Args:
+        states, coarse: The model's states at `x`, with a row for each step, and their layout.
     """
-    coarse, fine = layout_of(model), layout_of(richer)
-    needed = 8 * COPIES * fine.size * richer.plan.count
-    check_memory(fine.comm, needed, "Weighting the residuals", "Use more machines.")
+    fine = layout_of(richer)
     keep = Workspace.of(fine.V).keep
     up, down = keep("transfers", lambda: (Transfer(coarse, fine), Transfer(fine, coarse)))
-    trajectory = richer.at(x, up.apply(np.array(list(model.at(x).states()))))
+    trajectory = richer.at(x, up.apply(states))
     sweep = AdjointSweep(trajectory.readout, [], w[None], "adjoint", None, stateless=False)
     sweep.reactions = True
     on_fine, on_coarse = np.zeros(fine.owned), np.zeros(coarse.owned)

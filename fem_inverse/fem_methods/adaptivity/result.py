@@ -33,6 +33,7 @@ class MeshLevel:
         values, deviations: The estimates and their standard deviations, or those of the logarithm
             where an unknown has `log=True`.
         shifts: How far the estimates would move without the discretisation error, in deviations.
+            It is NaN for a quantity that is not determined.
         net, gross: The sum of the cells' parts in the shift, and the sum of their magnitudes. They
             see one degree more, and no error of the time steps.
         marked: The numbers of the cells that the next mesh refines, as `cell_order` counts them.
@@ -114,10 +115,9 @@ class Adaptation(Result):
             value = self[name]
             deviation = last.deviations[number] * (value if self.logs[number] else 1)
             now, before = last.shifts[number], first.shifts[number]
-            lines.append(
-                f"{name:{width}}  {value:<11.6g} ± {deviation:<8.2g} shift {now:+.2g} standard "
-                f"deviations, at first {before:+.3g}"
-            )
+            line = f"{name:{width}}  {value:<11.6g} ± {deviation:<8.2g}"
+            line += f" shift {now:+.2g} standard deviations" if np.isfinite(now) else ""
+            lines.append(line + (f", at first {before:+.3g}" if np.isfinite(before) else ""))
         return lines + self.notes
 
     def to_frame(self) -> Any:
@@ -133,8 +133,21 @@ class Adaptation(Result):
 
     def panels(self) -> list[plot.Panel]:
         """The first, the middle and the last mesh, and the shifts against the number of dofs."""
-        meshes = [partial(_draw_mesh, title=t, fields=p) for t, p in self._pictures.items()]
+        meshes = [partial(self._draw_mesh, title=title) for title in self._pictures]
         return [*meshes, self._draw_shifts]
+
+    def _draw_mesh(self, axes: Any, title: str) -> None:
+        """Colour the cells by their size. The triangles of a cut in 3D are no cells to outline."""
+        picture = Picture(**self._pictures[title])
+        sizes = np.concatenate([fields["values"] for fields in self._pictures.values()])
+        plot.field(axes, picture, title, cmap="YlGnBu_r", vmin=sizes.min(), vmax=sizes.max())
+        if picture.points.shape[1] == 1:
+            axes.set_ylabel("cell size")
+            return
+        axes.figure.axes[-1].set_ylabel("cell size")  # that of the colour bar
+        if not picture.cut and len(picture.cells) <= MOST_EDGES:
+            width = min(0.5, 10 / np.sqrt(len(picture.cells)))
+            axes.triplot(*picture.points.T, picture.cells, color="k", linewidth=width)
 
     def _draw_shifts(self, axes: Any) -> None:
         dofs = [level.dofs for level in self.levels]
@@ -148,19 +161,6 @@ class Adaptation(Result):
         axes.set(xscale="log", yscale="log", title="discretisation error")
         axes.set(xlabel="dofs of the state", ylabel="shift, in standard deviations")
         axes.legend()
-
-
-def _draw_mesh(axes: Any, title: str, fields: dict[str, Any]) -> None:
-    """Colour the cells by their size. The triangles of a cut through tetrahedra are no cells."""
-    picture = Picture(**fields)
-    plot.field(axes, picture, title, cmap="YlGnBu_r")
-    if picture.points.shape[1] == 1:
-        axes.set_ylabel("cell size")
-        return
-    axes.figure.axes[-1].set_ylabel("cell size")
-    if not picture.cut and len(picture.cells) <= MOST_EDGES:
-        width = min(0.5, 10 / np.sqrt(len(picture.cells)))
-        axes.triplot(*picture.points.T, picture.cells, color="k", linewidth=width)
 
 
 def gathered(fit: Fit) -> dict[str, tuple[Indices, Array]]:
