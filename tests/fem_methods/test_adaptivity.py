@@ -128,7 +128,7 @@ def test_tags_and_names_serve_the_model_and_the_quantities():
         )
         cold = fi.dirichlet(V, 0.0, plate.facet_tags.find(tag["left"]))
         x = exact.sensors(2, 5) * [2, 1]
-        data = fi.Measurements(x, 3 * x[:, 0] - x[:, 0] ** 2 / 2, 0.01)
+        data = fi.Measurements(x, 3 * x[:, 0] - x[:, 0] ** 2 / 2, 0.003)
         return fi.Problem(fi.Steady(form, V, {"k": exact.unknown()}, bcs=[cold]), data)
 
     mean = lambda problem, plate: {"mean": fi.Patches(plate.cell_tags, [plate.names["inclusion"]])}
