@@ -224,6 +224,21 @@ def test_a_fit_that_fails_or_determines_nothing_is_not_called_converged():
     assert "do not determine k, load" in fi.adapt(loose, unit(1, 4)).reason
 
 
+def test_a_cell_in_which_a_coefficient_jumps_is_refined():
+    jump, x = 0.43, np.array([0.1, 0.2, 0.3, 0.6, 0.8])
+    flux = 1 / (jump + (1 - jump) / 0.1)
+    data = fi.Measurements(x, np.where(x < jump, flux * x, 1 - flux * (1 - x) / 0.1), 1e-3)
+
+    def on(domain):
+        V, X = fem.functionspace(domain, ("P", 1)), ufl.SpatialCoordinate(domain)[0]
+        form = lambda u, v, p: ufl.conditional(jump > X, 1, p.k) * u.dx(0) * v.dx(0) * dx
+        model = fi.Steady(form, V, {"k": exact.unknown(0.2)}, bcs=[fi.dirichlet(V, X)])
+        return fi.Problem(model, data)
+
+    result = fi.adapt(on, unit(1, 10), max_cells=60)
+    assert result.converged and error(result, "k", 0.1) < 0.1
+
+
 def test_a_mesh_too_coarse_to_determine_anything_is_refined():
     result = fi.adapt(problem_on, unit(1, 1, "self"))
     assert np.isinf(result.levels[0].deviations[0])

@@ -2,7 +2,7 @@
 
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import asdict
-from itertools import count
+from itertools import compress, count
 from numbers import Integral
 from pathlib import Path
 from typing import Any, NamedTuple
@@ -112,7 +112,7 @@ def adapt(
         with Run("adapt", problem, checkpoint=folder) as own:
             if (stored := own.load("outcome")) is not None:
                 return Outcome(*stored)
-            kept = {"checkpoint": folder and folder / "fit", "progress": False}
+            kept: dict[str, Any] = {"checkpoint": folder and folder / "fit", "progress": False}
             fit = minimize(problem, x, **kept, **(fit_options or {}))
             outcome = _examine(fit, _wanted(fit.problem, mesh, of), mesh_of(mesh), fraction)
             if not _stopped_early(fit):  # such a fit resumes, if it is allowed more iterations
@@ -152,7 +152,7 @@ def adapt(
                 problem.fingerprint,
                 fit,
                 mesh,
-                doubts=(*fit.doubts, *doubts),
+                doubts=(*fit.doubts, *(doubts or ())),
                 checked="" if doubts else f"no shift exceeds {tolerance:g} standard deviations",
                 held_by=problem.everyone,
             )
@@ -203,7 +203,8 @@ def _examine(fit: Fit, wanted: Sequence[Quantity], mesh: Mesh, fraction: float) 
     sizes = _size(mesh), state_size(fit.problem)
     if _stopped_early(fit):
         values = np.array([quantity.map.at(fit.x).value[0] for quantity in wanted])
-        level = MeshLevel(*sizes, values, *[np.nan * values] * 4, np.zeros(0, int))
+        blank = np.nan * values
+        level = MeshLevel(*sizes, values, blank, blank, blank, blank, np.zeros(0, int))
         return Outcome(fit, level, {}, caveats=("The fit reached no optimum. Change fit_options.",))
     if (shift := shift_of(fit)).exemption:
         raise ValueError(
@@ -211,7 +212,7 @@ def _examine(fit: Fit, wanted: Sequence[Quantity], mesh: Mesh, fraction: float) 
             "and simulate any readings once, on a model that is much finer than the first mesh."
         )
     values, deviations, cells = indicators(fit, wanted, mesh, shift.step)
-    for quantity in (wanted[number] for number in np.flatnonzero(deviations == 0)):
+    for quantity in compress(wanted, deviations == 0):
         raise ValueError(
             f"{quantity.name!r} does not depend on the unknowns on this mesh, so it has no "
             "standard deviation to hold its error against. Leave it out."
@@ -225,7 +226,7 @@ def _examine(fit: Fit, wanted: Sequence[Quantity], mesh: Mesh, fraction: float) 
     share = 1.0 if is_unseen or _is_too_coarse(fit, deviations, shift.sources) else fraction
     marked = _numbers(mesh, mark(mesh.comm, np.abs(cells).sum(axis=0), share))
     level = MeshLevel(*sizes, values, deviations, relative, net, gross, marked)
-    if loose := [wanted[number].name for number in np.flatnonzero(~np.isfinite(deviations))]:
+    if loose := [quantity.name for quantity in compress(wanted, ~np.isfinite(deviations))]:
         caveats.append(f"The data do not determine {', '.join(loose)}. Add a prior, or change of=.")
     return Outcome(fit, level, shift.sources, shift.doubts, (*shift.caveats, *caveats))
 
@@ -317,4 +318,5 @@ def _picture(mesh: Mesh) -> dict[str, Any]:
     cells = sizes.function_space.dofmap.list[:, 0]
     mesh.topology.create_connectivity(mesh.topology.dim, mesh.topology.dim)
     sizes.x.array[cells] = mesh.h(mesh.topology.dim, np.arange(len(cells), dtype=np.int32))
-    return asdict(picture(sizes, log=True) or Picture(*[np.zeros(0)] * 3, ()))
+    empty = np.zeros(0)
+    return asdict(picture(sizes, log=True) or Picture(empty, empty, empty, ()))

@@ -2,7 +2,7 @@
 
 An error δj in the cost moves the optimum by `-H⁻¹ δj'`, where H is the Hessian. So a quantity Q
 with an error δQ of its own moves by `δQ - δj' · H⁻¹ Q'`. Both terms are errors of weighted sums of
-readings, which `cell_errors` takes apart. See R. Becker and B. Vexler, "A posteriori error
+readings, which `dof_errors` takes apart. See R. Becker and B. Vexler, "A posteriori error
 estimation for finite element discretization of parameter identification problems", Numerische
 Mathematik 96 (2004).
 
@@ -28,7 +28,7 @@ from fem_inverse.runtime.memory import check_memory
 from fem_inverse.spaces import Array
 from fem_inverse.stepping.sweeps import SteppedMap, Trajectory
 
-from .residuals import cell_errors, layout_of
+from .residuals import dof_errors, in_cells, layout_of
 
 DIFFERENCE = 1e-2
 """δj is differentiated by central differences over this many standard deviations, or typical
@@ -172,7 +172,8 @@ class _Tap(Map):
     def errors(self) -> Array:
         """Each cell's part in the error of the whole Map."""
         layout = layout_of(self.model)
-        return cell_errors(self.richer, self.x, self.weights[0], self._states(), layout)
+        errors = dof_errors(self.richer, self.x, self.weights[0], self._states(), layout)
+        return in_cells(errors, layout, layout_of(self.richer))
 
     def slope(self, length: float) -> Array:
         """The derivative of `errors` along the latest Hessian action, by central differences.
@@ -184,6 +185,7 @@ class _Tap(Map):
 
         def errors(step: float) -> Array:
             x, w, states = (a + step * b for a, b in zip(here, changes, strict=True))
-            return cell_errors(self.richer, x, w, states, layout_of(self.model))
+            return dof_errors(self.richer, x, w, states, layout_of(self.model))
 
-        return (errors(length) - errors(-length)) / (2 * length)
+        slope = (errors(length) - errors(-length)) / (2 * length)
+        return in_cells(slope, layout_of(self.model), layout_of(self.richer))

@@ -22,7 +22,7 @@ from scipy import linalg, sparse
 from fem_inverse.fem.forms.elements import cell_entries, dof_transformation, orientations
 from fem_inverse.fem.forms.halo import Halo
 from fem_inverse.fem.forms.workspace import Workspace
-from fem_inverse.spaces import Array, Indices
+from fem_inverse.spaces import Array, Indices, allsum
 from fem_inverse.stepping.adjoint import AdjointSweep
 from fem_inverse.stepping.sweeps import SteppedMap
 
@@ -37,8 +37,13 @@ def layout_of(model: SteppedMap) -> Halo:
     return layout
 
 
-def cell_errors(richer: SteppedMap, x: Array, w: Array, states: Array, coarse: Halo) -> Array:
-    """For each owned cell, its signed part in the error of `w · readings`. Collective.
+def _transfers(coarse: Halo, fine: Halo) -> tuple["Transfer", "Transfer"]:
+    make = lambda: (Transfer(coarse, fine), Transfer(fine, coarse))
+    return Workspace.of(fine.V).keep("transfers", make)
+
+
+def dof_errors(richer: SteppedMap, x: Array, w: Array, states: Array, coarse: Halo) -> Array:
+    """The parts of the richer and the model's dofs in the error of `w · readings`. Collective.
 
     It costs one adjoint solve of the richer model.
 
@@ -46,8 +51,7 @@ def cell_errors(richer: SteppedMap, x: Array, w: Array, states: Array, coarse: H
         states, coarse: The model's states at `x`, with a row for each step, and their layout.
     """
     fine = layout_of(richer)
-    keep = Workspace.of(fine.V).keep
-    up, down = keep("transfers", lambda: (Transfer(coarse, fine), Transfer(fine, coarse)))
+    up, down = _transfers(coarse, fine)
     trajectory = richer.at(x, up.apply(states))
     sweep = AdjointSweep(trajectory.readout, [], w[None], "adjoint", None, stateless=False)
     sweep.reactions = True
@@ -60,7 +64,19 @@ def cell_errors(richer: SteppedMap, x: Array, w: Array, states: Array, coarse: H
         smooth = down.apply(z)
         on_fine += (r * np.where(fixed, -flux, z - up.apply(smooth))).sum(axis=0)
         on_coarse += (up.transposed(r * ~fixed) * smooth).sum(axis=0)
-    return up.share_out(on_fine) + down.share_out(on_coarse)
+    return np.append(on_fine, on_coarse)
+
+
+def in_cells(errors: Array, coarse: Halo, fine: Halo) -> Array:
+    """For each owned cell, its signed part in the sum of `dof_errors`. Collective.
+
+    A quadrature error in one cell, as from a jump inside it, gives its dofs large parts of opposite
+    signs. Shared with the neighbours, those would cancel in that cell alone. So the magnitudes of
+    the second term only say where its total goes.
+    """
+    (up, down), (on_fine, on_coarse) = _transfers(coarse, fine), np.split(errors, [fine.owned])
+    total, magnitude = allsum(fine.comm, [on_coarse.sum(), np.abs(on_coarse).sum()])
+    return up.share_out(on_fine) + down.share_out(np.abs(on_coarse)) * total / (magnitude or 1.0)
 
 
 class Transfer:
@@ -108,7 +124,7 @@ def _in_cell(source: Any, target: Any, turn: int) -> Array:
         return linalg.block_diag(*[_in_cell(*pair, turn) for pair in parts])
     if source.sub_elements and target.sub_elements:
         one = _in_cell(source.sub_elements[0], target.sub_elements[0], turn)
-        return np.kron(one, np.eye(source.num_sub_elements))
+        return np.kron(one, np.eye(source.num_sub_elements)).astype(float)
     matrix = basix.compute_interpolation_operator(source.basix_element, target.basix_element)
     before, after = (dof_transformation(element, turn).T for element in (source, target))
     return np.linalg.solve(after, matrix @ before)

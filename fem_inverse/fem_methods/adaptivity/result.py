@@ -165,7 +165,8 @@ class Adaptation(Result):
 
 def gathered(fit: Fit) -> dict[str, tuple[Indices, Array]]:
     """The labels and the entries of each unknown, free of the partition. Collective."""
-    space, found = fit.problem.space, {}
+    space = fit.problem.space
+    found: dict[str, tuple[Indices, Array]] = {}
     for name, entries in space.split(fit.x).items():
         block, labels = space.blocks[name], np.arange(len(entries))
         if block.labels is not None:
