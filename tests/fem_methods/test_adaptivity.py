@@ -195,9 +195,10 @@ def test_a_field_is_carried_over_stored_and_restored(folder):
 def test_a_limit_gives_a_doubt_and_a_checkpoint_resumes_on_other_ranks(folder):
     with fi.count() as whole:
         expected = fi.adapt(problem_on, unit(1, 4))
+    most = len(expected.levels) - 2
     if COMM.rank == 0:
         with pytest.warns(fi.ConvergenceWarning, match="max_meshes"):
-            fi.adapt(problem_on, unit(1, 4, "self"), max_meshes=4, checkpoint=folder)
+            fi.adapt(problem_on, unit(1, 4, "self"), max_meshes=most, checkpoint=folder)
     COMM.barrier()
     with fi.count() as rest:
         result = fi.adapt(problem_on, unit(1, 4), checkpoint=folder)
