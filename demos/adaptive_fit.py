@@ -68,7 +68,8 @@ def errors(axes):
         axes.loglog(rows["dofs"], true, "o", color=line.get_color(), label=f"{label}, true")
     axes.axhline(adaptive.tolerance, color="k", linestyle=":")
     axes.set(xlabel="dofs of the state", ylabel="error of k, in standard deviations")
-    axes.legend(loc="lower left", fontsize="small")
+    axes.margins(y=0.25)
+    axes.legend(loc="upper right", fontsize="small")
 
 
 report.figure("errors.png", adaptive.panels()[-2], errors)

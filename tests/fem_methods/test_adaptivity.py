@@ -236,8 +236,9 @@ def test_a_cell_in_which_a_coefficient_jumps_is_refined():
         model = fi.Steady(form, V, {"k": exact.unknown(0.2)}, bcs=[fi.dirichlet(V, X)])
         return fi.Problem(model, data)
 
-    result = fi.adapt(on, unit(1, 10), max_cells=60)
-    assert result.converged and error(result, "k", 0.1) < 0.1
+    result = fi.adapt(on, unit(1, 10), max_meshes=20)
+    assert [doubt.kind for doubt in result.doubts] == ["unchecked"]  # no mesh follows the jump
+    assert error(result, "k", 0.1) < 0.1
 
 
 def test_a_mesh_too_coarse_to_determine_anything_is_refined():

@@ -113,8 +113,15 @@ class Transfer:
         return self.source.collect(self.target.spread(duals) @ self._matrix)
 
     def share_out(self, values: Array) -> Array:
-        """Divide a number for each entry of the target equally among the cells that have it."""
-        return (self.target.spread(values)[self._entries] / self._counts[self._entries]).sum(axis=1)
+        """Divide a number for each entry of the target among the cells that have it.
+
+        The shares go by size. Otherwise a cell could be refined for ever for its neighbour's error.
+        """
+        target, mesh, entries = self.target, self.target.V.mesh, self._entries
+        mesh.topology.create_connectivity(mesh.topology.dim, mesh.topology.dim)
+        sizes = mesh.h(mesh.topology.dim, np.arange(len(entries), dtype=np.int32))
+        sums = np.bincount(entries.ravel(), sizes.repeat(entries.shape[1]), target.size)
+        return sizes * target.spread(values / target.collect(1.0 * sums))[entries].sum(axis=1)
 
 
 def _in_cell(source: Any, target: Any, turn: int) -> Array:
