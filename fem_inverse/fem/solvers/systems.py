@@ -142,19 +142,20 @@ class System:
         choices = (
             [self.options] if self.options else candidates(self.traits, self.symmetric, positive)
         )
-        # What worked last time is tried first, so a failure is paid for once.
+        # What worked last time is tried first, so a failure is paid for once. If it fails now, that
+        # may be for what it has kept of an earlier matrix, so every solver is then tried afresh.
         if self.engine is not None and self.engine.options in choices:
-            choices = choices[choices.index(self.engine.options) :]
+            choices = [self.engine.options, *choices]
         self._choices, self._ready, self._checked, self._left = choices, False, False, None
         TOTAL.solver_seconds += perf_counter() - start
 
     def _solve(self, rhs: Array, transpose: bool) -> Array:
         """Solve, and go on to the next solver where one fails."""
-        proven = self.engine
         while True:
             try:
                 if not self._ready:
                     if self.engine is None or self.engine.options != self._choices[0]:
+                        petsc_comm(self.structure.halo.comm)  # This frees the solvers that failed.
                         self.engine = Engine(self.matrix, self._choices[0])
                     TOTAL.factorizations += 1
                     self.engine.setup()
@@ -168,11 +169,11 @@ class System:
                 self._checked = self._checked or self._check(rhs[0], solution[0], transpose)
                 return solution
             except (SolveError, PETSc.Error) as error:
+                self.engine, self._ready = None, False
                 if len(self._choices) == 1:
-                    self.engine, self._ready = proven, False
                     # MUMPS may report only in the solve that its factorisation has failed.
                     raise error if isinstance(error, SolveError) else SolveError(SINGULAR) from None
-                self._choices, self._ready = self._choices[1:], False
+                self._choices = self._choices[1:]
 
     def _check(self, b: Array, x: Array, transpose: bool) -> bool:
         """Test a solution by its residual, as direct solvers pass a singular matrix in silence.

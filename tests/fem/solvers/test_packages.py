@@ -8,7 +8,7 @@ from support import check_contract, noisy, on, space
 from ufl import div, dx, grad, inner
 
 import fem_inverse as fi
-from fem_inverse.fem.solvers import engines
+from fem_inverse.fem.solvers import engines, systems
 
 
 @pytest.mark.parametrize("installed", [("petsc", "superlu_dist"), ("petsc",)])
@@ -30,6 +30,22 @@ def test_saddle_points_and_their_adjoints_need_neither_mumps_nor_suitesparse(
     check_contract(fi.Problem(pde, noisy(pde, speed)))
     with pytest.raises(fi.SolveError, match="singular"):
         fi.Steady(lambda u, v, p: (v - u.dx(0) * v.dx(0)) * dx, space(1, 4)).solve()
+
+
+def test_a_solver_that_an_earlier_matrix_has_spoilt_is_replaced(monkeypatch):
+    V, setup, spoilt = space(1, 6), engines.Engine.setup, []
+
+    def setup_once(engine):
+        if engine in spoilt:
+            raise fi.SolveError("The factorisation broke down.")
+        spoilt.append(engine)
+        setup(engine)
+
+    monkeypatch.setattr(engines.Engine, "setup", setup_once)
+    monkeypatch.setattr(systems, "candidates", lambda *a: engines.candidates(*a)[-1:])
+    pde = fi.Steady(lambda u, v, p: (p.k * u - 1) * v * dx, V, {"k": fi.Scalar(1.0)})
+    for k in (1.0, 2.0, 4.0):
+        assert pde.predict(fi.Points([0.5]), k=k) == pytest.approx(1 / k)
 
 
 def test_packages_are_found_only_if_petsc_has_them():
