@@ -32,7 +32,10 @@ def attempts(
         refined = _refined(problem, guess, ensemble)
     if refined:
         yield "chains on a surrogate rebuilt around the posterior", refined, coarse
-    yield "chains on the full model", problem.exact, coarse or refined or problem
+    exact = problem.exact
+    if exact.chooses_steps:  # A rough fit finds where the time steps must be accurate.
+        exact = minimize(exact, guess, tolerance=1e-3, progress=False).problem
+    yield "chains on the full model", exact, coarse or refined or problem
 
 
 def _refined(problem: Problem, guess: Array, ensemble: Ensemble | None) -> Problem:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any
 import numpy as np
 
 from fem_inverse.maps import Explicit, Linearization, Map
+from fem_inverse.problem.accuracy import Accuracy
 from fem_inverse.problem.identity import digest
 from fem_inverse.problem.model import Model
 from fem_inverse.problem.observations import Observation
@@ -43,21 +44,27 @@ class StandIn(Model):
         return self.with_fixed(PolynomialReadings(self.surrogate, exact, np.hstack(parts), losses))
 
     def doubts_at(self, problem: Problem, experiment: str, x: Array) -> tuple[Doubt, ...]:
-        """The surrogate's own doubts, and its error at `x` against the noise there, by a solve."""
+        """The surrogate's own doubts, and its error at `x` against the noise there, by a solve.
+
+        The error includes that of any time steps, which were chosen for other values and noise.
+        """
         entries, noises = problem.entries(x), problem.noise_at(x)
         values = self.fixed | {name: entries[name] for name in self.parameters}
         point, surrogate = self.surrogate.domain.join(values), self.surrogate
         own = {n: problem.observations[n] for n in noises if problem.experiments[n] == experiment}
-        if not (own and surrogate.basis.covers(point)):  # the polynomials give no readings there
+        used = surrogate if surrogate.basis.covers(point) else surrogate.model
+        if not own or (used is surrogate.model and not used.chooses_steps):
             return surrogate.doubts
-        maps = surrogate.observe(own), surrogate.model.observe(own)
+        accuracy = Accuracy(own, values, lambda space, readings: noises, "optimum")
+        maps = used.observe(own), surrogate.model.for_accuracy(accuracy).observe(own)
         cheap, exact = (f.codomain.split(f.values(point[None])) for f in maps)
         squares = [squares_over_noise(noises[n], cheap[n][0], cheap[n] - exact[n]) for n in own]
         if (error := np.sqrt(np.sum(squares))) <= MAX_LOCAL_ERROR:
             return surrogate.doubts
         message = (
             f"where the result lies, the error is {error:.3g} times the noise, so estimates may be "
-            "as many standard deviations off. Build it on ranges_around(fit), or use sample"
+            "as many standard deviations off. Build it on ranges_around(fit), with any unknown σ "
+            "starting at its estimate, or use sample"
         )
         return (*surrogate.doubts, Doubt("surrogate_error", message, "surrogate"))
 
