@@ -37,13 +37,18 @@ Callback = Callable[[Point, Iterate], None]
 
 @dataclass(frozen=True, eq=False)
 class Descent:
-    """Where a descent ended, and how. `doubts` and `checked` are those of a Result."""
+    """Where a descent ended, and how. `doubts` and `checked` are those of a Result.
+
+    Attributes:
+        diagonal: The curvatures that were last measured, if any were.
+    """
 
     point: Any
     history: list[Iterate]
     doubts: tuple[Doubt, ...] = ()
     checked: str = ""
     residuals: list[KKTResidual] = field(default_factory=list)
+    diagonal: Array | None = None
 
     @property
     def converged(self) -> bool:
@@ -115,10 +120,12 @@ def iterate(
         more = len(history) <= stopping.max_iterations
         outcome, residual, largest, optimal = _next(search, point, stopping, largest, more)
         residuals.append(residual)
-        if optimal and (better := search.escape(point, state.origin)) is not None:
+        stuck = optimal or (more and outcome.point is None)
+        if stuck and (better := search.escape(point, state.origin)) is not None:
             outcome, optimal = Outcome(better, 1.0), False
         if outcome.point is None or not more:
-            return _verdict(point, history, residuals, stopping, optimal, outcome.error)
+            ended = _verdict(point, history, residuals, stopping, optimal, outcome.error)
+            return replace(ended, diagonal=search.memory.diagonal)
         point, fraction = outcome.point, outcome.fraction
         search.objective.advance_duals(point.x, fraction)
 

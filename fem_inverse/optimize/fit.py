@@ -58,7 +58,8 @@ class Fit(Result):
         """The result of a descent, with the doubts about its end. `more` sets further fields."""
         point, predictions = descent.point, problem.predictions(descent.point)
         chi2 = sum(noise.chi2(predictions[n]) for n, noise in problem.noise_at(point.x).items())
-        ran, lines = runaways(problem, point), describe(problem, point.x, point.gradient)
+        ran = runaways(problem, point, descent.diagonal)
+        lines = describe(problem, point.x, point.gradient)
         doubts = (*(r.doubt(problem) for r in ran), *problem.doubts_at(point.x), *descent.doubts)
         fields = {"cost": point.value, "doubts": doubts, "checked": descent.checked} | more
         return cls(

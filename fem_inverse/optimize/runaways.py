@@ -1,5 +1,6 @@
 """Finding the unknowns that have run away, towards zero or infinity, as the cost levelled off."""
 
+from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -11,13 +12,13 @@ from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.records import stored
 from fem_inverse.spaces import Array
 
-from .scaling import SINGULAR, logarithms, magnitude
+from .scaling import LEVEL, SINGULAR, level_entries, logarithms, magnitude, multiplied
 
 FAR = float(np.log(100))
-"""Only a scalar that has moved by more than a factor of 100 is examined, so that most fits pay
-nothing. A cost that levels off is not least to the tolerance before that."""
-LEVEL = 1e-6
-"""A cost is level if a factor of ten changes it by less than this part of it."""
+"""Scalars that run away together are looked for only if one has moved by more than a factor of 100,
+so that most fits pay nothing."""
+DECADES = (1, 2, 4, 8, 12, 16, 24, 32, 48)
+"""A scalar that the cost does not feel is tried at these powers of ten times its value."""
 SHARE = 0.05
 """An entry belongs to a runaway if it moves by this share of the entry that moves most."""
 EXACT_FIT = 1e-11
@@ -49,9 +50,15 @@ class Runaway(NamedTuple):
         return Doubt("runaway", f"{name} {end} {cause}. {advice}, or profile it for a limit")
 
 
-def runaways(problem: Problem, point: Point) -> tuple[Runaway, ...]:
-    """The scalars that have run away on the way from the declared start to here. Collective."""
+def runaways(problem: Problem, point: Point, diagonal: Array | None = None) -> tuple[Runaway, ...]:
+    """The scalars that have run away, or that lie on a plateau without an end. Collective.
+
+    Args:
+        diagonal: The curvatures at the point, which show a plateau however short the way to it was.
+    """
     space, signs = problem.space, _level_way(problem, point)
+    for entry in level_entries(problem, point, diagonal):
+        signs[entry] = signs[entry] or _open_side(problem, point, entry)
     for noise in problem.noise.values():
         if noise.level in problem.parameters and noise.count:
             level = problem.entries(point.x)[noise.level][0]
@@ -61,6 +68,35 @@ def runaways(problem: Problem, point: Point) -> tuple[Runaway, ...]:
     parts = space.split(signs)
     found = ((name, entry) for name in small_blocks(space) for entry in np.flatnonzero(parts[name]))
     return tuple(Runaway(name, int(entry), int(parts[name][entry])) for name, entry in found)
+
+
+def _level(problem: Problem, point: Point) -> float:
+    """The change of the cost that counts as none. A likelihood has no units, so 1 is its size."""
+    return LEVEL * max(magnitude(problem, point.value), 1.0 if problem.noise else 0.0)
+
+
+@np.errstate(all="ignore")
+def _rise(problem: Problem, point: Point, way: Array, length: float) -> float:
+    """How much higher the cost is once the unknowns are multiplied by `exp(length × way)`."""
+    try:
+        x = problem.space.clip(multiplied(problem.space, point.x, way, length))
+        return problem.at(x).value - point.corrected_value
+    except SolveError:  # The model cannot be solved so far out, which disproves nothing.
+        return np.nan
+
+
+def _open_side(problem: Problem, point: Point, entry: int) -> int:
+    """The direction in which one scalar may go on for ever, if the cost rises in the other."""
+    space, level = problem.space, _level(problem, point)
+    unit = np.log(10) * (np.arange(space.size) == entry)
+    above, below = (
+        any(_rise(problem, point, unit, sign * power) > level for power in DECADES)
+        for sign in (1, -1)
+    )
+    side = int(below) - int(above)
+    if not logarithms(space)[entry]:  # Zero is then a value like any other.
+        side = max(side, 0) * int(np.sign(point.x[entry]))
+    return 0 if np.isfinite((space.upper if side > 0 else space.lower)[entry]) else side
 
 
 def _level_way(problem: Problem, point: Point) -> Array:
@@ -81,20 +117,13 @@ def _level_way(problem: Problem, point: Point) -> Array:
     units = unit_vectors(space, small)
     changes = units * np.where(logs, 1.0, x)
     matrix = np.nan_to_num(space.pair(point.gauss_newton(changes), changes))
-    level = LEVEL * max(magnitude(problem, point.value), 1.0 if problem.noise else 0.0)
+    level = _level(problem, point)
     values, axes = np.linalg.eigh(matrix)
     flat = axes[:, values <= level + SINGULAR * values[-1]].T @ units
     way = space.pair(flat, travel) @ flat
     if (length := np.abs(space.pair(units, way)).max()) <= FAR / 2:
         return none
-
-    def rise(factor: float) -> float:
-        try:
-            moved = np.where(logs, x + factor * way, x * np.exp(np.where(logs, 0, factor * way)))
-            return problem.at(space.clip(moved)).value - point.corrected_value
-        except SolveError:  # The model cannot be solved so far out, which disproves nothing.
-            return np.nan
-
+    rise = partial(_rise, problem, point, way)
     if rise(np.log(10) / length) > level or abs(rise(-1.0)) <= level:
         return none
     return outward * (way * np.sign(travel) > SHARE * length)

@@ -1,10 +1,12 @@
-"""Leaving a stationary point that is no minimum: a saddle, a maximum, or a kink without a slope.
+"""Leaving a stationary point that is no minimum: a saddle, a plateau, or a kink without a slope.
 
-A descent ends on one only if its start has a symmetry that all steps keep, as `a b` has at zero, or
-a sum of two exponentials at equal rates. So only the unknowns that show a symmetry are examined.
+A descent ends on a saddle only if its start has a symmetry that all steps keep, as `a b` has at
+zero, or a sum of two exponentials at equal rates. So only the unknowns that show a symmetry are
+examined, and those that the cost hardly feels, as on a plateau or at a point of inflection.
 """
 
 from collections.abc import Callable, Iterator
+from functools import partial
 
 import numpy as np
 
@@ -14,7 +16,7 @@ from fem_inverse.problem.objective import Point, small_blocks
 from fem_inverse.spaces import Array
 
 from .directions.direction import Direction
-from .scaling import NOISE, digits_scale
+from .scaling import NOISE, digits_scale, level_entries, logarithms, multiplied
 
 EQUAL = 1e-6
 """Scalars that agree to this relative accuracy differ by the solves' errors at most."""
@@ -22,6 +24,12 @@ LANCZOS_STEPS = 8
 """The Hessian actions that are spent on finding a direction of negative curvature."""
 RUNG, RUNGS = 100.0, 8
 """Probes grow or shrink by this factor, this many times, which covers units from 1e-16 to 1e16."""
+BISECTIONS = 8
+"""A probe that has jumped from a level cost to a higher one may have passed over a valley. So many
+bisections find the edge of the level part to 2% of its distance."""
+
+Path = Callable[[float], Array]
+"""The unknowns at some distance, of either sign, from a stationary point."""
 
 
 def escape(
@@ -34,11 +42,23 @@ def escape(
         at: Gives the iterate at other unknowns.
     """
     size = digits_scale(direction.objective, point.value)
-    for way in _suspect_ways(direction, point, origin):
-        for sign in (1, -1):
-            if (x := _probe(point, sign * way, at, NOISE * size)) is not None:
+    for path in _suspect_paths(direction, point, origin):
+        for sign in (1.0, -1.0):
+            if (x := _probe(point, path, sign, at, NOISE * size)) is not None:
                 return at(x)
     return None
+
+
+def _suspect_paths(direction: Direction, point: Point, origin: Array) -> Iterator[Path]:
+    """The straight ways, and then for each level scalar one by factors and one through zero."""
+    space, x = point.space, point.x
+    straight = lambda way, length: x + length * way
+    yield from (partial(straight, way) for way in _suspect_ways(direction, point, origin))
+    for entry in level_entries(direction.objective, point, direction.memory.diagonal):
+        unit = 1.0 * (np.arange(space.size) == entry)
+        yield partial(multiplied, space, x, unit)
+        if not logarithms(space)[entry]:
+            yield partial(straight, unit * x)
 
 
 def _suspect_ways(direction: Direction, point: Point, origin: Array) -> Iterator[Array]:
@@ -65,26 +85,44 @@ def _suspect_ways(direction: Direction, point: Point, origin: Array) -> Iterator
     yield from [np.sum(level, axis=0), *level] if len(level) > 1 else level
 
 
-def _probe(point: Point, way: Array, at: Callable[[Array], Point], noise: float) -> Array | None:
-    """Look along a way of unknown scale for the shortest step that changes the cost, and on."""
+@np.errstate(all="ignore")  # Probes go far beyond any sensible value.
+def _probe(
+    point: Point, path: Path, length: float, at: Callable[[Array], Point], noise: float
+) -> Array | None:
+    """Look along a path of unknown scale for the shortest step that changes the cost, and on."""
     space = point.space
 
     def change(length: float) -> float:
-        x = space.clip(point.x + length * way)
+        if space.any(~np.isfinite(x := space.clip(path(length)))):
+            return np.inf
         try:
             return at(x).corrected_value - point.corrected_value if space.any(x != point.x) else 0.0
         except SolveError:
             return np.inf
 
-    length, found = 1.0, change(1.0)
+    found = change(length)
     too_short = abs(found) <= noise
     for _ in range(RUNGS):
         if found < -noise or too_short != (abs(found) <= noise):
             break
         length *= RUNG if too_short else 1 / RUNG
         found = change(length)
+    if found >= -noise and too_short != (abs(found) <= noise):
+        level = length / RUNG if too_short else length
+        length, found = _past_edge(change, level, noise)
     if not found < -noise:
         return None
     while (further := change(4 * length)) < found - noise:
         length, found = 4 * length, further
-    return space.clip(point.x + length * way)
+    return space.clip(path(length))
+
+
+def _past_edge(change: Callable[[float], float], level: float, noise: float) -> tuple[float, float]:
+    """Bisect between a length with a level cost and the next rung, until the cost is lower."""
+    factor = RUNG
+    for _ in range(BISECTIONS):
+        factor **= 0.5
+        if (found := change(length := level * factor)) < -noise:
+            break
+        level = length if found <= noise else level
+    return length, found

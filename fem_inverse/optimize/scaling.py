@@ -5,13 +5,17 @@ import numpy as np
 from fem_inverse.problem.objective import Objective, Point, small_blocks
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import Logarithms
-from fem_inverse.spaces import Array, Mask, Space
+from fem_inverse.spaces import Array, Indices, Mask, Space
 
 NOISE = 1e-9
 """A relative change below this may be the error of the model's solves, and not a real change."""
 EPSILON = float(np.finfo(float).eps)
 SINGULAR = 50 * EPSILON
 """The rounding error in the eigenvalues of a matrix of up to 50 rows, relative to the largest."""
+LEVEL = 1e-6
+"""A cost is level if a factor of ten in an unknown changes it by less than this part of it."""
+NO_SLOPE = 1e-30
+"""A slope below this part of the cost is zero, or so small that its square may have underflowed."""
 PLAUSIBLE = 1e3
 """The default scale of 1 is kept if the problem suggests one within this factor of it. The trust
 region grows or shrinks by that much within a few steps."""
@@ -46,8 +50,34 @@ def field_curvatures(space: Space, point: Point, names: list[str]) -> dict[str, 
 def curvatures(objective: Objective, point: Point) -> Array:
     """A diagonal for the Hessian. It is zero in the fields that their prior preconditions."""
     space, found = objective.space, objective.scalar_curvatures(point)
-    bare = [name for name in space.blocks if name not in found and name not in objective.prior]
+    bare = [name for name in unpreconditioned(objective) if name not in found]
     return space.join(found | field_curvatures(space, point, bare))
+
+
+def unpreconditioned(objective: Objective) -> list[str]:
+    """The unknowns that have no prior, or one that brings no preconditioner."""
+    prior = objective.prior
+    return [n for n in objective.space.blocks if n not in prior or not prior[n].preconditions]
+
+
+def level_entries(objective: Objective, point: Point, diagonal: Array | None) -> Indices:
+    """The scalars that the cost hardly feels, by its slope and the Hessian's `diagonal`.
+
+    They may lie on a plateau, where a descent cannot tell which way is down. It takes no solve.
+    """
+    if diagonal is None:
+        return np.zeros(0, int)
+    space, cost = point.space, magnitude(objective, point.value)
+    sizes = np.where(logarithms(space), 1.0, np.abs(point.x)) * space.ones(small_blocks(space))
+    slopes = np.abs(point.gradient) * sizes
+    level = np.maximum(slopes, diagonal * sizes**2) <= LEVEL * cost
+    return np.flatnonzero((sizes > 0) & (level | (slopes <= NO_SLOPE * cost)))
+
+
+def multiplied(space: Space, x: Array, way: Array, length: float) -> Array:
+    """The unknowns with their natural values multiplied by `exp(length × way)`."""
+    logs = logarithms(space)
+    return np.where(logs, x + length * way, x * np.exp(np.where(logs, 0, length * way)))
 
 
 def logarithms(space: Space) -> Mask:

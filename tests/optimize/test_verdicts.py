@@ -92,6 +92,30 @@ def test_an_unknown_that_runs_away_is_named_with_its_direction(method, log, powe
     assert fit["a"] == pytest.approx(0.95, rel=1e-5)
 
 
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize(("start", "log"), [(60.0, False), (900.0, False), (1e-30, True)])
+def test_a_start_on_a_plateau_is_left(solver, start, log):
+    unknowns = {"k": fi.Scalar(start * 1e-12, log=log)}
+    fit = solver(heated(lambda k: 5 - 5 * ufl.exp(-k), unknowns, 1e-12))
+    assert fit.converged
+    assert fit["k"] * 1e12 == pytest.approx(np.log(5 / 3))
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+def test_a_point_of_inflection_is_passed(solver):
+    fit = solver(heated(lambda a: -(a**3), {"a": fi.Scalar(1.0)}))
+    assert fit.converged
+    assert fit["a"] == pytest.approx(-(2 ** (1 / 3)))
+
+
+@pytest.mark.parametrize("solver", SOLVERS)
+@pytest.mark.parametrize(("start", "log"), [(10.0, False), (60.0, False), (1e3, True)])
+def test_a_runaway_is_named_however_short_its_way_was(solver, start, log):
+    problem = heated(lambda k: 1.9 - ufl.exp(-k), {"k": fi.Scalar(start * 1e12, log=log)}, 1e12)
+    with pytest.warns(fi.ConvergenceWarning, match="'k' grows"):
+        assert solver(problem).runaways == (("k", 0, 1),)
+
+
 def test_unknowns_that_run_away_together_are_both_named(folder):
     s = np.linspace(1, 5, 5)  # The readings bend upwards, so only the ratio of v and k matters.
     slopes = lambda v, k: np.column_stack([s / (k + s), -v * s / (k + s) ** 2])

@@ -9,7 +9,7 @@ import numpy as np
 from fem_inverse.optimize.active_set import advance
 from fem_inverse.optimize.all_at_once import AllAtOnce, KKTPoint
 from fem_inverse.optimize.merit import consistent_states
-from fem_inverse.optimize.scaling import magnitude, typical_metric
+from fem_inverse.optimize.scaling import magnitude, typical_metric, unpreconditioned
 from fem_inverse.problem.objective import Point, is_few, small_blocks, unit_vectors
 from fem_inverse.problem.problem import Problem
 from fem_inverse.spaces import Array, Mask, Space
@@ -21,6 +21,11 @@ RADIUS = 2.0
 """The longest step that a quadratic is trusted for, in units of typical changes."""
 BARE_CONVEXITY = 1e-6
 """The least curvature that is assumed, in the metric, for a field that has no prior."""
+STIFFEST = 1e5
+"""The greatest curvature of a scalar in the metric in which a Hessian is inverted. The solver damps
+all directions by the rounding error of the greatest one, which is then no more than `FAINT`."""
+STIFFEST_STEP = 1e10
+"""The same for the trust region, whose steps must stay long. The damping is then 1e-4."""
 
 
 @dataclass(eq=False)
@@ -35,6 +40,8 @@ class Program:
         limit: If given, the problem's penalty is no part of the cost, but is at most this.
         least: The weight that the penalty keeps when it is below its limit.
         weights: The metric of typical changes, which is found at the first iterate that needs it.
+        narrowing: For each entry, what that iterate's metric is multiplied by to meet
+            `STIFFEST_STEP`. Later iterates keep the factor.
     """
 
     problem: Problem
@@ -45,6 +52,7 @@ class Program:
     least: float = 0.0
     quantity: AllAtOnce | None = None
     weights: Array | None = None
+    narrowing: Array | float = 1.0
 
     @property
     def unregularised(self) -> bool:
@@ -112,34 +120,43 @@ class Node:
         self.penalty = None
         if program.limit is not None:
             self.penalty = Point(program.problem.penalty, self.x, counted=False)
-        self._systems: dict[bool, Bordered] = {}
+        self._systems: dict[tuple[bool, bool], Bordered] = {}
 
     @property
     def gradient(self) -> Array:
         """That of the cost."""
         return self.terms[0].gradient
 
+    def _scalar_curvatures(self, exact: bool) -> Array:
+        """The diagonal of the cost's Hessian for the scalars, and zero for the fields."""
+        units = unit_vectors(self.space, small := small_blocks(self.space))
+        return (units * self.terms[0].hessian(units, exact)).sum(axis=0) if small else 0 * self.x
+
     @cached_property
     def weights(self) -> Array:
         """The metric of the space, with the problem's own scales where those are mere defaults."""
-        space, term, program = self.space, self.terms[0], self.program
+        term, program = self.terms[0], self.program
         if program.weights is None:
-            units = unit_vectors(space, small := small_blocks(space))
-            diagonal = (units * term.hessian(units, False)).sum(axis=0) if small else 0 * self.x
+            diagonal = self._scalar_curvatures(False)
             cost = max(magnitude(program.problem, self.value), 1.0)  # A likelihood has no units.
             program.weights = typical_metric(program.problem, term.point, diagonal, cost)
+            stiffness = diagonal / self._relative(program.weights)
+            program.narrowing = np.maximum(stiffness / STIFFEST_STEP, 1.0)
         return program.weights
 
     @cached_property
     def metric(self) -> Array:
         """The norm of the trust region: `weights`, but relative where an unknown is larger."""
-        space, metric = self.space, self.weights.copy()
+        return self._relative(self.weights) * self.program.narrowing
+
+    def _relative(self, weights: Array) -> Array:
+        space, metric = self.space, weights.copy()
         for name, part in space.slices.items():
             own = space.join({name: self.x[part]})
-            squares = self.weights * own**2
+            squares = weights * own**2
             if not self.program.problem.parameters[name].log:
                 field = space.blocks[name].distributed is not None
-                size = space.pair(self.weights * own, own) if field else squares[part]
+                size = space.pair(weights * own, own) if field else squares[part]
                 metric[part] /= np.maximum(size, 1)
         return metric
 
@@ -151,10 +168,15 @@ class Node:
             errors.append(self.penalty.value / self.program.limit - 1)
         return max(errors)
 
-    def system(self, exact: bool) -> Bordered:
-        """The bordered system, with the Lagrangian's Hessian or with the Fisher matrix."""
-        if exact in self._systems:
-            return self._systems[exact]
+    def system(self, exact: bool, inverted: bool = False) -> Bordered:
+        """The bordered system, with the Lagrangian's Hessian or with the Fisher matrix.
+
+        Args:
+            inverted: It is for variances. They need no trust region, and a scalar that is known to
+                many digits must not drown the others in its rounding errors.
+        """
+        if (key := (exact, inverted)) in self._systems:
+            return self._systems[key]
         program, problem, x, terms = self.program, self.program.problem, self.x, self.terms
         multiplier = self.multiplier if exact and len(terms) > 1 else 0.0
 
@@ -166,18 +188,20 @@ class Node:
         if self.penalty is not None and program.limit is not None:
             penalty = (self.penalty.value, self.penalty.gradient, self.penalty.hessian)
             ball = Ball(*penalty, program.limit, program.least, self.weight)
-        convexity = 0.0 if ball else BARE_CONVEXITY if program.unregularised else 1.0
-        bare = {n: w for n, w in self.space.split(self.weights).items() if n not in problem.prior}
-        self._systems[exact] = (LowRankBordered if program.boxed and not exact else Bordered)(
+        bare = {n: self.weights[self.space.slices[n]] for n in unpreconditioned(problem)}
+        bare_field = bare.keys() - small_blocks(self.space)
+        convexity = 0.0 if ball else BARE_CONVEXITY if bare_field else 1.0
+        least = self._scalar_curvatures(exact) / STIFFEST if inverted else 0.0
+        self._systems[key] = (LowRankBordered if program.boxed and not exact else Bordered)(
             self.space,
             hessian,
-            self.metric,
+            np.maximum(self.metric, least),
             lambda free: problem.preconditioner(x, bare, free),
             convexity,
             program.tolerance / 20,
             ball,
         )
-        return self._systems[exact]
+        return self._systems[key]
 
     def solve(self, shift: float = 0.0, exact: bool = False, radius: float = RADIUS) -> Move:
         """The step that shifts the quantity. An indefinite Hessian gives way to Fisher's."""
@@ -197,11 +221,13 @@ class Node:
             The solutions, and which of them are unbounded since the matrix is singular. None if the
             matrix is not positive, or could not be inverted.
         """
-        system = self.system(exact) if self.penalty is None else self._penalised(exact)
+        system = (
+            self.system(exact, inverted=True) if self.penalty is None else self._penalised(exact)
+        )
         pair, solutions, unbounded = self.space.pair, [], []
         for row in rows:
             # For so large a gradient it is the solver's relative accuracy that counts.
-            size = 1e9 / (np.sqrt(pair(row / self.metric, row)) or 1.0)
+            size = 1e9 / (np.sqrt(pair(row / system.metric, row)) or 1.0)
             move = system.solve(-size * row)
             if not (move.definite and move.solved):
                 return None
@@ -211,11 +237,11 @@ class Node:
 
     def _penalised(self, exact: bool) -> Bordered:
         """The system in which the ball is a term of the cost."""
-        plain, penalty = self.system(exact), self.penalty
+        plain, penalty = self.system(exact, inverted=True), self.penalty
         assert penalty is not None
         hessian = lambda block: plain.hessian(block) + self.weight * penalty.hessian(block)
         return Bordered(
-            self.space, hessian, self.metric, plain.preconditioner, self.weight, plain.accuracy
+            self.space, hessian, plain.metric, plain.preconditioner, self.weight, plain.accuracy
         )
 
     def after(self, move: Move, fraction: float = 1.0) -> Array:

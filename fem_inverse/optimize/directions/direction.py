@@ -8,7 +8,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fem_inverse.linalg.conjugate_gradients import Conjugates
-from fem_inverse.optimize.scaling import curvatures, magnitude, relative_change
+from fem_inverse.optimize.scaling import curvatures, magnitude, relative_change, unpreconditioned
 from fem_inverse.optimize.stopping import Distance
 from fem_inverse.problem.objective import Objective, Point, small_blocks
 from fem_inverse.runtime.records import stored
@@ -112,11 +112,8 @@ class Direction(ABC):
         """The inverse of the measured curvatures, and for the other fields that of their prior."""
         space, diagonal = self.space, self.memory.diagonal
         assert diagonal is not None
-        small, parts = (
-            small_blocks(space),
-            space.split(np.where(diagonal > 0, diagonal, space.weights)),
-        )
-        own = {n: part for n, part in parts.items() if n in small or n not in self.objective.prior}
+        parts = space.split(np.where(diagonal > 0, diagonal, space.weights))
+        own = {n: parts[n] for n in small_blocks(space) + unpreconditioned(self.objective)}
         return self.objective.preconditioner(x, own, free)
 
     def distance(self, point: Point, step: Array) -> Distance:

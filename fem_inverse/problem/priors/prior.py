@@ -88,8 +88,16 @@ class Prior(ABC):
         return None
 
     def preconditioner(self, x: Array, free: Mask | None) -> Action | None:
-        """An approximate inverse of the Hessian on the free entries, or None to use the metric."""
+        """An approximate inverse of the Hessian on the free entries.
+
+        It is optional. Without it, methods take the metric and scale it by a measured curvature.
+        """
         return None
+
+    @property
+    def preconditions(self) -> bool:
+        """Whether the prior has a `preconditioner` of its own."""
+        return type(self).preconditioner is not Prior.preconditioner
 
     def preconditioner_with(
         self, misfits: Callable[[Any], Any], x: Array, free: Mask | None, factor: float = 1.0
@@ -194,6 +202,10 @@ class Scaled(Prior):
     def preconditioner(self, x: Array, free: Mask | None) -> Any:
         inverse = self.base.preconditioner(x, free)
         return inverse and (lambda dual: inverse(dual) / self.factor)
+
+    @property
+    def preconditions(self) -> bool:
+        return self.base.preconditions
 
     def preconditioner_with(
         self, misfits: Callable[[Any], Any], x: Array, free: Mask | None, factor: float = 1.0

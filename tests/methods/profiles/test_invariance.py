@@ -5,6 +5,8 @@ from functools import cache
 import numpy as np
 import pytest
 from invariance import COMBINED, REFERENCE, VARIANTS
+from scipy import stats
+from toys import Linear, problem_of
 
 import fem_inverse as fi
 
@@ -41,3 +43,17 @@ def test_an_ellipsoid_is_the_same_in_every_variant(variant, case):
 @pytest.mark.parametrize("case", CASES)
 def test_a_profile_is_the_same_in_every_variant(variant, case):
     check(variant, case, fi.profile)
+
+
+@pytest.mark.parametrize(("offset", "start"), [(1e9, 0.0), (0.0, 1e12)])
+def test_intervals_depend_on_neither_an_offset_nor_the_start(offset, start):
+    t = np.linspace(-1, 2, 8)
+    matrix, values = np.vander(t, 3, increasing=True), np.sin(3 * t)
+    centre, (squares,), *_ = np.linalg.lstsq(matrix, values)
+    std = np.sqrt(squares / 5 * np.linalg.inv(matrix.T @ matrix)[1, 1])
+    model = Linear(matrix, {"a": fi.Scalar(start), "b": fi.Scalar(0.0), "c": fi.Scalar(0.0)})
+    problem = problem_of(model, values + offset, fi.Scalar(1.0, log=True))
+    fit = fi.minimize(problem.replace(discrete_truth=True))
+    for method in (fi.ellipsoid, fi.profile):
+        found = method(fit, "b").intervals()["b"]
+        assert [*found] == pytest.approx(stats.t.interval(0.95, 5, centre[1], std), rel=1e-3)
