@@ -11,9 +11,9 @@ from typing import Protocol
 import numpy as np
 
 from fem_inverse.errors import SolveError
-from fem_inverse.spaces import Array, Indices, Space
+from fem_inverse.spaces import Array, Indices, Space, allsum
 
-from .error_estimates import Solved, StateError, contributions, local_errors
+from .error_estimates import Solved, StateError, contributions, local_errors, sampled
 from .grids import balanced, graded, halvings_to, subdivided
 from .steps import component_norms
 from .sweeps import Trajectory
@@ -23,8 +23,15 @@ FIRST_STEPS = 4
 """The fewest steps of a phase: one more than a cubic interpolation needs."""
 SUDDEN = 0.03
 """A start is sudden if the local error of the first step is this share of the step's change."""
+ROUNDING = 1e-9
+"""A change below this share of the state may be nothing but the error of the solvers."""
 GRADING = 512
 """The first step of a sudden start is at least this much shorter than its phase."""
+AT_REST, MOST_GRADINGS = 0.3, 3
+"""All change is over within two steps if the later change is below this share of theirs. The start
+is then graded again, up to this often, which reaches 1e-8 of the phase."""
+MOST_UNDEFINED = 6
+"""How often all steps are halved for readings that are not finite, before those count as true."""
 SAFETY = 1.5
 """A refinement aims this far below the tolerance, so that it seldom has to be repeated."""
 MOST_HALVINGS = 3
@@ -72,7 +79,7 @@ class Refinement:
         self, solve: Callable[[Timeline], Trajectory], moments: Mapping[int, Array], goal: Goal
     ) -> None:
         self.solve, self.moments, self.goal = solve, moments, goal
-        self.failures, self.failed_until, self.changes = 0, 0.0, True
+        self.failures, self.undefined, self.failed_until, self.changes = 0, 0, 0.0, True
 
     def first(self, timeline: Timeline) -> Solved:
         """The solution on a few even steps between the stops, graded into each sudden start."""
@@ -90,16 +97,41 @@ class Refinement:
         if not grids:
             return plain
         steep = self.solved(plain.timeline.on(grids))
+        if any(_is_over_at_once(plain, number) for number in grids):
+            return self._with_resolved_starts(steep)
         # A start that is smooth on the scale of the shortest step was only badly resolved.
         return steep if any(_starts_suddenly(steep, number) for number in grids) else plain
 
+    def _with_resolved_starts(self, steep: Solved) -> Solved:
+        """The solution with first steps so short that they follow the change of the state.
+
+        A step that is far too long brings the state to rest, also where it would really grow or
+        oscillate, and so do its halves. If no step follows the change, it is a true jump.
+        """
+        deeper = steep
+        for _ in range(MOST_GRADINGS):
+            timeline = deeper.timeline
+            grids = {n: timeline.grid(n) for n in timeline.adaptive if _is_over_at_once(deeper, n)}
+            if not grids:
+                return deeper
+            grids = {n: graded(grid, (grid[1] - grid[0]) / GRADING) for n, grid in grids.items()}
+            deeper = self.solved(timeline.on(grids))
+        return steep
+
     def solved(self, timeline: Timeline) -> Solved:
-        """The solution on this timeline, or on a finer one if some step fails."""
+        """The solution on this timeline, or on a finer one if some step or reading fails."""
         while True:
             try:
-                return Solved(timeline, self.solve(timeline))
+                trajectory = self.solve(timeline)
             except SolveError as error:
                 timeline = self._after_failure(timeline, error)
+                continue
+            # Long steps overshoot, which can leave the logarithm of a decaying state undefined.
+            undefined = allsum(timeline.layout.comm, np.sum(~np.isfinite(trajectory.value)))
+            if not undefined or self.undefined == MOST_UNDEFINED or timeline.size > MOST_STEPS:
+                return Solved(timeline, trajectory)
+            self.undefined += 1
+            timeline = _all_halved(timeline)
 
     def _after_failure(self, timeline: Timeline, error: SolveError) -> Timeline:
         """The timeline with the step that failed cut in four. Raises if that cannot help."""
@@ -123,9 +155,7 @@ class Refinement:
         before = np.inf
         for _ in range(MOST_ROUNDS):
             timeline, readings = coarse.timeline, coarse.trajectory.value
-            fine = self.solved(
-                timeline.on({n: subdivided(timeline.grid(n), 1) for n in timeline.adaptive})
-            )
+            fine = self.solved(_all_halved(timeline))
             space = coarse.trajectory.readout.codomain
             state = StateError(coarse, fine, self.moments, self.goal.tolerance(space, readings))
             excess, w = self.goal.excess(space, readings, fine.trajectory.value, state.relative)
@@ -162,7 +192,18 @@ def _starts_suddenly(solved: Solved, number: int) -> bool:
     states = np.array([solved.trajectory.combination([n], [1.0]) for n in range(start, end + 1)])
     vectors = np.array([local_errors(states)[0], states[-1] - states[0], states[-1]])
     error, change, size = component_norms(solved.timeline.layout, vectors)
-    return bool((error > SUDDEN * change + 1e-9 * size.max()).any())  # the last term is rounding
+    return bool((error > SUDDEN * change + ROUNDING * size.max()).any())
+
+
+def _is_over_at_once(solved: Solved, number: int) -> bool:
+    """Whether the state changes in the first two steps of a phase, and hardly at all after them."""
+    levels = solved.timeline.levels[number]
+    looked_at = [*levels[:3], *sampled(levels[3:])]
+    states = np.array([solved.trajectory.combination([n], [1.0]) for n in looked_at])
+    vectors = (states[1:3] - states[0], states[2:] - states[2], states)
+    early, late, size = (component_norms(solved.timeline.layout, v).max(axis=0) for v in vectors)
+    rounding = ROUNDING * size.max()
+    return bool((early > rounding).any() and (late <= AT_REST * early + rounding).all())
 
 
 def _halvings(coarse: Solved, excess: float, w: Array, loads: Mapping[int, Array]) -> Indices:
@@ -184,6 +225,10 @@ def _halvings(coarse: Solved, excess: float, w: Array, loads: Mapping[int, Array
         if np.sum(shares / 8.0**counts) <= shares.sum() / (SAFETY * excess):
             break
     return halvings
+
+
+def _all_halved(timeline: Timeline) -> Timeline:
+    return timeline.on({n: subdivided(timeline.grid(n), 1) for n in timeline.adaptive})
 
 
 def _halved(timeline: Timeline, halvings: Mapping[int, Indices]) -> Timeline:

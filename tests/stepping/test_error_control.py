@@ -175,3 +175,16 @@ def test_interpolation_crosses_no_barrier_and_magnifies_no_error(lengths, positi
     found = (weights * np.abs(grid - kink)[nodes]).sum(axis=1)
     assert found == pytest.approx(np.abs(times - kink), abs=1e-8)
     assert np.abs(weights).sum(axis=1).max() < 3
+
+
+@pytest.mark.serial
+def test_fast_growth_is_not_damped_away_by_long_steps():
+    logistic = rate(lambda u, t: 1e5 * u * (1 - u), initial=0.01)
+    assert logistic.predict(MIDDLE) == pytest.approx(1, rel=1e-4)
+
+
+@pytest.mark.serial
+def test_steps_are_cut_until_the_logarithm_of_a_decay_is_defined():
+    logarithm = fi.Points([0.5], [0.2, 0.4, 1], of=lambda u, p: ufl.ln(u))
+    found = rate(lambda u, t: -30 * u, initial=1.0).predict(logarithm)
+    assert found == pytest.approx([-6, -12, -30], abs=0.01)
