@@ -15,7 +15,7 @@ import numpy as np
 from fem_inverse.errors import SolveError
 from fem_inverse.problem.accuracy import Purpose
 from fem_inverse.problem.problem import Problem
-from fem_inverse.results.run import Run
+from fem_inverse.results.run import Folder, Run
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Array
 
@@ -88,22 +88,36 @@ def with_checked_steps(method: Wrapped) -> Wrapped:
     def checked(problem: Any, *arguments: Any, checkpoint: Any = None, **options: Any) -> Any:
         if not (isinstance(problem, Problem) and problem.chooses_steps):
             return method(problem, *arguments, checkpoint=checkpoint, **options)
-        if problem.fitted_at is None:
-            problem = problem.on_grids(problem.initial, problem.time_grids())
+
+        def attempt(problem: Problem, folder: Folder) -> Any:
+            return method(problem, *arguments, checkpoint=folder, **options)
+
         with Run(method.__name__, problem) as run:
-            for number in range(MOST_DESCENTS):
-                folder = checkpoint and Path(checkpoint, f"grid_{number}" if number else "")
-                result = method(problem, *arguments, checkpoint=folder, **options)
-                try:
-                    finer = reduce(Problem.refined, np.atleast_2d(result.x), problem)
-                except SolveError as error:
-                    return run.finish(_doubted(result, f"{UNCHECKED} {error}"))
-                if finer.step_count == problem.step_count:
-                    return run.finish(result)
-                problem = finer
-            return run.finish(_doubted(result, UNSETTLED))
+            return run.finish(until_steps_pass(attempt, problem, checkpoint))
 
     return cast(Wrapped, checked)
+
+
+def until_steps_pass(
+    attempt: Callable[[Problem, Folder], Any], problem: Problem, checkpoint: Folder
+) -> Any:
+    """The first result of `attempt(problem, folder)` at whose `x` the time steps are accurate."""
+    if not problem.chooses_steps:
+        return attempt(problem, checkpoint)
+    if problem.fitted_at is None:
+        problem = problem.on_grids(problem.initial, problem.time_grids())
+    for number in range(MOST_DESCENTS):
+        result = attempt(
+            problem, checkpoint and Path(checkpoint, f"grid_{number}" if number else "")
+        )
+        try:
+            finer = reduce(Problem.refined, np.atleast_2d(result.x), problem)
+        except SolveError as error:
+            return _doubted(result, f"{UNCHECKED} {error}")
+        if finer.step_count == problem.step_count:
+            return result
+        problem = finer
+    return _doubted(result, UNSETTLED)
 
 
 def _doubted(outcome: Any, message: str) -> Any:

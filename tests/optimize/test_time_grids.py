@@ -82,6 +82,24 @@ def test_a_method_of_many_descents_is_repeated_on_finer_steps():
     assert shift(fit.x) < 0.1
 
 
+@pytest.mark.serial
+def test_an_error_study_takes_steps_that_suit_the_truth():
+    truth, data = {"k": 60.0, "q": 50.0}, fi.Points([0.5], TIMES / 10)
+    readings = fi.Measurements(data, exact(np.log(60), 50, TIMES / 10), SIGMA)
+    study = fi.error_study(fi.Problem(tank(), readings), truth, 2, exact_data=True)
+    assert study.forward < 0.1 * SIGMA
+    assert np.abs(study.table["q"]).max() < 4 * 10 * DEVIATIONS[1]  # the tank is ten times as fast
+
+
+@pytest.mark.serial
+def test_a_weight_that_the_mesh_follows_is_chosen_on_checked_steps():
+    problem = fi.Problem(tank(), DATA, prior={"q": fi.Normal(0.0, 1.0)})
+    choice = fi.choose_weight(lambda h: problem, "a_priori", on="q", norm=5.0, decay=4.0)
+    error = choice.problem.forward.at(choice.x).value - exact(*choice.x)
+    assert choice.converged
+    assert np.linalg.norm(error) < 0.1 * SIGMA
+
+
 def test_a_source_that_starts_from_zero_gets_steps_for_the_data():
     problem = fi.Problem(tank(source=0.0).fix(k=6.0), DATA)
     assert np.linalg.norm(problem.forward.at([5.0]).value - exact(np.log(6), 5)) < 0.1 * SIGMA

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
-from fem_inverse.optimize.time_grids import with_checked_steps
+from fem_inverse.optimize.time_grids import until_steps_pass, with_checked_steps
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results.result import data_frame
 from fem_inverse.results.run import Folder, Run
@@ -82,11 +82,17 @@ def choose_weight(
     if not callable(problem):
         choice, run = _choose(problem, options, on, progress, checkpoint)
         return run.finish(choice)
-    size, paths = COARSEST, []
+    size, paths, runs = COARSEST, [], []
+
+    def attempt(built: Problem, folder: Folder) -> WeightChoice:
+        choice, run = _choose(built, options, on, progress, folder)
+        runs.append(run)
+        return choice
+
     with count() as counts:
         for number in range(MOST_MESHES):
             folder = None if checkpoint is None else Path(checkpoint, str(number))
-            choice, run = _choose(problem(size), options, on, progress, folder)
+            choice = until_steps_pass(attempt, problem(size), folder)
             paths.append(choice.path.assign(h=size))
             # A coarse mesh may hide the answer, but a failed search does not say how fine to go.
             found = choice.weight if choice.converged else None
@@ -97,7 +103,8 @@ def choose_weight(
         else:
             cause = "the weight and the mesh size do not settle. Give a problem on a fixed mesh"
             choice = replace(choice, doubts=(*choice.doubts, Doubt("no_weight", cause, name)))
-    return run.finish(replace(choice, path=pd.concat(paths, ignore_index=True), counts=counts))
+    path = pd.concat(paths, ignore_index=True)
+    return runs[-1].finish(replace(choice, path=path, counts=counts))
 
 
 def _choose(

@@ -45,7 +45,8 @@ class Resampler:
     def __init__(
         self, problem: Problem, truth: Any, exact_data: bool, on: On, weighed: bool, norms: Norms
     ) -> None:
-        self.problem, self.truth = problem, problem.vector(truth)
+        self.truth = problem.vector(truth)
+        self.problem = problem = problem.refined(self.truth)  # the fits will end near the truth
         known = hold_noise(problem, self.truth)
         # A weight stands in for the noise level, which can then no longer be estimated beside it.
         fitted = weighable(known) if weighed else problem
