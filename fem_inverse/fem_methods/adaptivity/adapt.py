@@ -13,7 +13,7 @@ from dolfinx.mesh import Mesh
 from mpi4py import MPI
 
 from fem_inverse.errors import SolveError
-from fem_inverse.fem.files.output import Picture, picture
+from fem_inverse.fem.files.output import picture
 from fem_inverse.fem.forms.numbering import cell_order
 from fem_inverse.fem.refinement import can_carry, carry, check_refinable, mesh_of
 from fem_inverse.methods.discretization.shift import shift_of
@@ -147,7 +147,7 @@ def adapt(
                 levels,
                 tolerance,
                 [] if problem.space.replicated else [FIELD_NOTE],
-                {f"{levels[n].cells} cells": pictures[n] for n in shown},
+                {f"{levels[n].cells} cells": problem.comm.bcast(pictures[n]) for n in shown},
                 gathered(fit),
                 problem.fingerprint,
                 fit,
@@ -312,11 +312,11 @@ def _carried(fit: Fit, problem: Problem) -> Array:
     return problem.space.clip(problem.space.join(parts))
 
 
-def _picture(mesh: Mesh) -> dict[str, Any]:
-    """The fields of the Picture of the cells' sizes. Its arrays are empty but on rank 0."""
+def _picture(mesh: Mesh) -> dict[str, Any] | None:
+    """The fields of the Picture of the cells' sizes, on rank 0. Collective."""
     sizes = fem.Function(fem.functionspace(mesh, ("DG", 0)))
     cells = sizes.function_space.dofmap.list[:, 0]
     mesh.topology.create_connectivity(mesh.topology.dim, mesh.topology.dim)
     sizes.x.array[cells] = mesh.h(mesh.topology.dim, np.arange(len(cells), dtype=np.int32))
-    empty = np.zeros(0)
-    return asdict(picture(sizes, log=True) or Picture(empty, empty, empty, ()))
+    drawn = picture(sizes, log=True)
+    return None if drawn is None else asdict(drawn)
