@@ -1,11 +1,14 @@
 """Sizes of the unknowns and of the cost, taken from the problem so that no step has units."""
 
+from contextlib import suppress
+
 import numpy as np
 
+from fem_inverse.errors import SolveError
 from fem_inverse.problem.objective import Objective, Point, small_blocks
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import Logarithms
-from fem_inverse.spaces import Array, Indices, Mask, Space
+from fem_inverse.spaces import Array, Mask, Space
 
 NOISE = 1e-9
 """A relative change below this may be the error of the model's solves, and not a real change."""
@@ -60,18 +63,30 @@ def unpreconditioned(objective: Objective) -> list[str]:
     return [n for n in objective.space.blocks if n not in prior or not prior[n].preconditions]
 
 
-def level_entries(objective: Objective, point: Point, diagonal: Array | None) -> Indices:
+def level_entries(objective: Objective, point: Point, diagonal: Array | None) -> list[int]:
     """The scalars that the cost hardly feels, by its slope and the Hessian's `diagonal`.
 
-    They may lie on a plateau, where a descent cannot tell which way is down. It takes no solve.
+    They may lie on a plateau, where a descent cannot tell which way is down. Collective.
     """
     if diagonal is None:
-        return np.zeros(0, int)
+        return []
     space, cost = point.space, magnitude(objective, point.value)
     sizes = np.where(logarithms(space), 1.0, np.abs(point.x)) * space.ones(small_blocks(space))
     slopes = np.abs(point.gradient) * sizes
     level = np.maximum(slopes, diagonal * sizes**2) <= LEVEL * cost
-    return np.flatnonzero((sizes > 0) & (level | (slopes <= NO_SLOPE * cost)))
+    suspects = np.flatnonzero((sizes > 0) & (level | (slopes <= NO_SLOPE * cost)))
+    return [int(i) for i in suspects if not _is_parabola(objective, point, i, diagonal[i])]
+
+
+@np.errstate(all="ignore")
+def _is_parabola(objective: Objective, point: Point, entry: int, curvature: float) -> bool:
+    """Whether the curvature predicts a clear rise, as for a scalar whose optimum is near zero."""
+    x, rise = point.x.copy(), 100 * LEVEL * magnitude(objective, point.value)
+    x[entry] += np.sqrt(2 * rise / curvature)
+    if np.isfinite(x[entry]) and x[entry] <= point.space.upper[entry]:
+        with suppress(SolveError):
+            return bool(abs(objective.at(x).value - point.corrected_value - rise) < rise / 10)
+    return False
 
 
 def multiplied(space: Space, x: Array, way: Array, length: float) -> Array:

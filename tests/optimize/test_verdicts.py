@@ -116,6 +116,13 @@ def test_a_runaway_is_named_however_short_its_way_was(solver, start, log):
         assert solver(problem).runaways == (("k", 0, 1),)
 
 
+def test_an_optimum_near_zero_is_not_searched_like_a_plateau():
+    line = Curve(lambda a: [a, a], lambda a: [[1], [1]], {"a": fi.Scalar(1.0)}, 2)
+    fit = fi.minimize(problem_of(line, [1.0, 2e-6 - 1], 1.0))
+    assert fit["a"] == pytest.approx(1e-6)
+    assert fit.counts.linearizations <= 5
+
+
 def test_unknowns_that_run_away_together_are_both_named(folder):
     s = np.linspace(1, 5, 5)  # The readings bend upwards, so only the ratio of v and k matters.
     slopes = lambda v, k: np.column_stack([s / (k + s), -v * s / (k + s) ** 2])
