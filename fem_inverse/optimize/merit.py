@@ -14,7 +14,7 @@ from fem_inverse.spaces import Array
 
 from .active_set import advance
 from .all_at_once import AllAtOnce, Condensed, KKTPoint
-from .directions.direction import Memory, Step
+from .directions.direction import Memory, StepPath
 from .reduced import LineSearch
 from .scaling import NOISE, magnitude
 from .search import SUFFICIENT_DECREASE, Outcome, Trial, backtrack
@@ -68,9 +68,9 @@ class AllAtOnceSearch(LineSearch):
     def step(self, point: KKTPoint, accuracy: float) -> Outcome:
         if point.infeasibility < FAR_OFF:
             return super().step(point, accuracy)
-        return self.along(point, Step.along(0 * point.x))
+        return self.along(point, StepPath.along(0 * point.x))
 
-    def along(self, point: KKTPoint, step: Step) -> Outcome:
+    def along(self, point: KKTPoint, step: StepPath) -> Outcome:
         self.memory.penalty = max(self.memory.penalty / 4, least_penalty(point, self.model))
         size = magnitude(self.objective, point.value)
         return merit_search(point, self.model, step, self.memory.penalty, size)
@@ -87,7 +87,9 @@ def consistent_states(form: AllAtOnce, x: Array) -> Array:
         if point.infeasibility <= ONE_STEP_LEFT:
             return point.states + point.correction
         model = point.condensed(False)
-        outcome = merit_search(point, model, Step.along(0 * x), least_penalty(point, model) or 1.0)
+        outcome = merit_search(
+            point, model, StepPath.along(0 * x), least_penalty(point, model) or 1.0
+        )
     cause = outcome.error or "Give the model a better guess."
     raise SolveError(f"The all-at-once iteration found no states at these parameters. {cause}")
 
@@ -99,7 +101,7 @@ def least_penalty(point: KKTPoint, model: Condensed) -> float:
 
 
 def merit_search(
-    point: KKTPoint, model: Condensed, step: Step, penalty: float, cost: float = 0.0
+    point: KKTPoint, model: Condensed, step: StepPath, penalty: float, cost: float = 0.0
 ) -> Outcome:
     """Search along a step, with the states following it. `cost` is the size of the cost."""
     space, form = point.space, point.form

@@ -13,7 +13,7 @@ from fem_inverse.spaces import Array
 from .active_set import advance, violation
 from .all_at_once import Condensed
 from .directions.dense_newton import DenseNewton
-from .directions.direction import Direction, Memory, Step
+from .directions.direction import Direction, Memory, StepPath
 from .directions.newton_cg import NewtonCG
 from .directions.quasi_newton import QuasiNewton
 from .saddles import escape
@@ -79,7 +79,7 @@ class LineSearch(Search):
     def step(self, point: Any, accuracy: float) -> Outcome:
         full, path = self.proposal.solve(accuracy)
         most = np.where(logarithms(self.space), MAX_LOGARITHMIC_STEP, np.inf)
-        step = Step(full, lambda part: np.clip(path(part), -part * most, part * most))
+        step = StepPath(full, lambda part: np.clip(path(part), -part * most, part * most))
         distance, outcome = self.distance(point, step.full), Outcome()
         if not distance.is_rounding(magnitude(self.objective, point.value)):
             outcome = self.along(point, step)
@@ -87,7 +87,7 @@ class LineSearch(Search):
             self.direction.accept(point, outcome.point, outcome.fraction)
         return outcome._replace(distance=distance)
 
-    def along(self, point: Any, step: Step) -> Outcome:
+    def along(self, point: Any, step: StepPath) -> Outcome:
         """Search along a step."""
         space, inside = self.space, self.space.clip(point.x)
         outside, length = violation(space, point.x), space.norm(inside + step.full - point.x)
@@ -138,7 +138,7 @@ class WatchdogSearch(LineSearch):
     algorithms for constrained optimization, Mathematical Programming Studies 16, 1982.
     """
 
-    def along(self, point: Point, step: Step) -> Outcome:
+    def along(self, point: Point, step: StepPath) -> Outcome:
         outcome, memory = super().along(point, step), self.memory
         if outcome.point is None:
             return outcome
@@ -149,7 +149,7 @@ class WatchdogSearch(LineSearch):
                 return self._watchdog_step(point, step, outcome.point.value) or outcome
         return outcome
 
-    def _watchdog_step(self, point: Point, step: Step, to_beat: float) -> Outcome | None:
+    def _watchdog_step(self, point: Point, step: StepPath, to_beat: float) -> Outcome | None:
         """The full step and some of Gauss-Newton, if they lead to a lower cost."""
         search = LineSearch(self.objective, "gauss_newton")
         far = self.objective.at(advance(self.space, point.x, step.path(1.0)))

@@ -4,9 +4,10 @@ import math
 import warnings
 from abc import abstractmethod
 from collections import Counter
-from collections.abc import Callable, Iterable, Mapping
+from collections.abc import Callable, Iterable, Mapping, Sequence
 from contextlib import suppress
 from functools import cached_property
+from pathlib import Path
 from typing import Any, ClassVar, Self
 from weakref import WeakKeyDictionary
 
@@ -15,6 +16,8 @@ import numpy as np
 from fem_inverse.ensemble import Ensemble
 from fem_inverse.errors import SolveError
 from fem_inverse.maps import Map
+from fem_inverse.problem.accuracy import Accuracy
+from fem_inverse.problem.identity import digest
 from fem_inverse.problem.model import Model
 from fem_inverse.problem.observations import Observation
 from fem_inverse.problem.problem import Problem
@@ -23,17 +26,17 @@ from fem_inverse.results.plot import Panel
 from fem_inverse.results.result import Result, data_frame
 from fem_inverse.results.run import Run
 from fem_inverse.runtime.arguments import check_choice
-from fem_inverse.runtime.doubts import ConvergenceWarning
+from fem_inverse.runtime.doubts import ConvergenceWarning, Doubt
 from fem_inverse.runtime.memory import check_memory
 from fem_inverse.runtime.records import Fields, record
 from fem_inverse.spaces import Array, Readings, Seed
 
 from . import accuracy
-from .accuracy import Errors, verdict
+from .accuracy import Errors, squares_over_noise, verdict
 from .expansion import Expansion
 from .polynomials import Basis
 from .ranges import ValidationPoints, distributions, trials
-from .stand_in import StandIn
+from .readings import PolynomialReadings
 
 DEGREES = (1, 2, 3, 4, 6, 8, 11, 15, 20)
 """The degrees that are tried in turn. They grow by a third, so the last takes most of the work."""
@@ -44,6 +47,11 @@ SAME = 1e-10
 
 GRID_TRIALS = 4
 """Chosen time steps are checked at so many of the test points. Each check costs three solves."""
+
+
+MAX_LOCAL_ERROR = 0.2
+"""The norm of error / σ that a result tolerates. It bounds the shift of an estimate in standard
+deviations, and at this size a 95% interval still covers 94.5%."""
 
 
 class ExtrapolationWarning(UserWarning):
@@ -102,6 +110,67 @@ def _with_steps_for(problem: Problem, points: Iterable[Mapping[str, Array]]) -> 
             problem = problem.refined(x, "rough") if problem.fitted_at is None else problem
             problem = problem.refined(x)
     return problem
+
+
+class StandIn(Model):
+    """A surrogate in the place of its model, possibly with known values for some unknowns."""
+
+    def __init__(self, surrogate: "Surrogate") -> None:
+        super().__init__(surrogate.model.comm, surrogate.model.parameters)
+        self.surrogate = surrogate
+
+    @property
+    def exact(self) -> Model:
+        return self.surrogate.model.fix(**self.fixed)
+
+    def observe(self, observations: Mapping[str, Observation], losses: Sequence[str] = ()) -> Map:
+        """The Map from the unknowns, on their natural scale, to one block for each observation."""
+        parts = [self.surrogate.expansion(each).coefficients for each in observations.values()]
+        exact = self.surrogate.model.observe(observations, losses)
+        basis, leave = self.surrogate.basis, self.surrogate.leave
+        return self.with_fixed(PolynomialReadings(basis, np.hstack(parts), exact, losses, leave))
+
+    def doubts_at(self, problem: Problem, experiment: str, x: Array) -> tuple[Doubt, ...]:
+        """The surrogate's own doubts, and its error at `x` against the noise there, by a solve.
+
+        The error includes that of any time steps, which were chosen for other values and noise.
+        """
+        entries, noises = problem.entries(x), problem.noise_at(x)
+        values = self.fixed | {name: entries[name] for name in self.parameters}
+        point, surrogate = self.surrogate.domain.join(values), self.surrogate
+        own = {n: problem.observations[n] for n in noises if problem.experiments[n] == experiment}
+        used = surrogate if surrogate.basis.covers(point) else surrogate.model
+        if not own or (used is surrogate.model and not used.chooses_steps):
+            return surrogate.doubts
+        accuracy = Accuracy(own, values, lambda space, readings: noises, "optimum")
+        maps = used.observe(own), surrogate.model.for_accuracy(accuracy).observe(own)
+        cheap, exact = (f.codomain.split(f.values(point[None])) for f in maps)
+        squares = [squares_over_noise(noises[n], cheap[n][0], cheap[n] - exact[n]) for n in own]
+        if (error := np.sqrt(np.sum(squares))) <= MAX_LOCAL_ERROR:
+            return surrogate.doubts
+        message = (
+            f"where the result lies, the error is {error:.3g} times the noise, so estimates may be "
+            "as many standard deviations off. Build it on ranges_around(fit), with any unknown σ "
+            "starting at its estimate, or use sample"
+        )
+        return (*surrogate.doubts, Doubt("surrogate_error", message, "surrogate"))
+
+    def identity(self, observations: Mapping[str, Observation]) -> Any:
+        basis, space = self.surrogate.basis, self.surrogate.problem.forward.codomain
+        sums = {name: rows.sum(axis=0) for name, rows in self.surrogate.coefficients.items()}
+        region = [basis.degree, *basis.lower.tolist(), *basis.upper.tolist()]
+        return [self.exact.identity(observations), region, digest(space.join(sums), space)]
+
+    def flatten(self, states: Any) -> Array:
+        return self.exact.flatten(states)
+
+    def state(self) -> Any:
+        """The state of the full model."""
+        return self.exact.state()
+
+    def write(self, path: str | Path, fields: Mapping[str, Any], /) -> Path:
+        """Write fields as the full model does."""
+        return self.exact.write(path, fields)
 
 
 def _derive_verdict(old: Fields) -> Fields:

@@ -11,7 +11,7 @@ from fem_inverse.optimize.scaling import SINGULAR, digits_scale, scalar_metric
 from fem_inverse.problem.objective import Point
 from fem_inverse.spaces import Array, Mask
 
-from .direction import FIRST_RADIUS, Direction, Proposal, Step
+from .direction import FIRST_RADIUS, Direction, Proposal, StepPath
 
 SAME_HESSIAN = 1e-3
 """After a step that changes no unknown by more than this, the last Hessian serves for estimates. So
@@ -118,4 +118,4 @@ class DenseNewton(Direction):
         # As the cost levels off towards an asymptote, Gauss-Newton goes on promising the same gain
         # from ever longer steps. What the step within the trust region gains is then the truth.
         levelling = memory.flattening and self._length(full) > memory.radius >= FIRST_RADIUS
-        return Proposal(path(1.0) if levelling else full, lambda accuracy: Step(full, path))
+        return Proposal(path(1.0) if levelling else full, lambda accuracy: StepPath(full, path))

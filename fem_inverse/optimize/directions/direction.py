@@ -52,14 +52,14 @@ class Memory:
     slope_scale: float = 0.0
 
 
-class Step(NamedTuple):
+class StepPath(NamedTuple):
     """A full step, and `path(fraction)`, the shorter steps that a line search tries."""
 
     full: Array
     path: Callable[[float], Array]
 
     @classmethod
-    def along(cls, step: Array) -> "Step":
+    def along(cls, step: Array) -> "StepPath":
         return cls(step, lambda fraction: fraction * step)
 
 
@@ -67,7 +67,7 @@ class Proposal(NamedTuple):
     """A cheap estimate of a step, and `solve(accuracy)`, which computes the step itself."""
 
     estimate: Array
-    solve: Callable[[float], Step]
+    solve: Callable[[float], StepPath]
 
 
 class Direction(ABC):

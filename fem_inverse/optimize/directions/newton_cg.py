@@ -13,7 +13,7 @@ from fem_inverse.optimize.active_set import bounded_step, held
 from fem_inverse.problem.objective import Point
 from fem_inverse.spaces import Action, Array, Mask
 
-from .direction import Direction, Proposal, Step
+from .direction import Direction, Proposal, StepPath
 
 MAX_CURVATURE_GROWTH = 10
 """Learned directions hinder more than they help once bounds raise their curvature so many times."""
@@ -36,11 +36,13 @@ class NewtonCG(Direction):
         plain = self.preconditioner(point.x, free)
         estimate = -self.improved(plain, free)(point.gradient)
 
-        def solve(accuracy: float) -> Step:
+        def solve(accuracy: float) -> StepPath:
             try:
-                return Step.along(self._solve(point, plain, estimate, accuracy, self.memory.exact))
+                return StepPath.along(
+                    self._solve(point, plain, estimate, accuracy, self.memory.exact)
+                )
             except _Indefinite:
-                return Step.along(self._solve(point, plain, None, accuracy, False))
+                return StepPath.along(self._solve(point, plain, None, accuracy, False))
 
         return Proposal(estimate, solve)
 

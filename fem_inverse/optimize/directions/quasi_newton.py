@@ -12,7 +12,7 @@ from fem_inverse.problem.objective import Point, is_few, small_blocks
 from fem_inverse.spaces import Array
 
 from .dense_newton import DenseNewton
-from .direction import FIRST_RADIUS, Direction, Proposal, Step
+from .direction import FIRST_RADIUS, Direction, Proposal, StepPath
 
 MAX_PAIRS = 200
 """A gradient costs far more than the algebra on this many pairs."""
@@ -58,7 +58,7 @@ class QuasiNewton(Direction):
         for step, change, curvature, along in reversed(used):
             result = result + (along - space.pair(change, result) / curvature) * step
         way = -result
-        return Proposal(way, lambda _: Step.along(way if used else self._first(point, way)))
+        return Proposal(way, lambda _: StepPath.along(way if used else self._first(point, way)))
 
     def _first(self, point: Point, way: Array) -> Array:
         """The best step along a way by Gauss-Newton's curvature, within the first trust region."""
