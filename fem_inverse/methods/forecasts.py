@@ -1,7 +1,7 @@
 """Intervals for what has not been measured: its true value, and a new reading of it."""
 
 from collections.abc import Callable, Mapping
-from functools import singledispatch
+from functools import reduce, singledispatch
 from typing import Any, NamedTuple
 
 import numpy as np
@@ -13,6 +13,7 @@ from fem_inverse.optimize.fit import Fit
 from fem_inverse.problem.accuracy import Accuracy
 from fem_inverse.problem.measurements import Measurements
 from fem_inverse.problem.model import Model
+from fem_inverse.problem.noise.censored import Censored
 from fem_inverse.problem.noise.gaussian import GaussianNoise
 from fem_inverse.problem.noise.markov import Markov
 from fem_inverse.problem.noise.noise import Noise
@@ -40,6 +41,8 @@ NOISE_DRAWS = 32
 of an interval is then far below that of the states."""
 MOST_DRAWN = 2**24
 """Fewer are drawn where all together would be more numbers than this, which take 128 MB."""
+ANGLES = 33
+"""So many points of a quarter circle give an end of a new reading to 0.03% of its distance."""
 
 
 @record("Forecast")
@@ -294,21 +297,46 @@ def _from_chains(chains: Posterior, question: Question) -> Answer:
 def _with_noise(
     estimate: Array, ends: Array, noise: Noise | None, entries: Mapping[str, Array], reach: float
 ) -> Array | None:
-    """The interval of a new reading, from that of the true value and the noise at the estimate.
+    """The interval of a new reading, from that of the true value and the noise.
 
-    On each side, the distances of the two from the estimate are added in quadrature. That is exact
-    for a linear model with Gaussian noise, and keeps the skew of others. See Zou and Donner,
-    Construction of confidence limits about effect measures, Stat. Med. 27, 2008.
+    The true value and the noise are each taken as a function of a standard normal number. Each end
+    is the furthest reading for which those two numbers lie on a circle, as in the first-order
+    reliability method: Hasofer and Lind, Exact and invariant second-moment code format, J. Eng.
+    Mech. Div. 100, 1974. So the ends are readings that the noise can give. They are exact for a
+    linear model with Gaussian noise, and for a log-linear one with log-normal noise.
 
     Args:
-        reach: The normal quantile at which the noise is taken.
+        reach: The normal quantile at which the noise is taken if the true value is certain.
     """
     if noise is None:
         return None
     sides, noise = np.array([[-1.0], [1.0]]), noise.fix(entries)
-    scatter = noise.draw(estimate, reach * sides + 0 * estimate)
-    reading = estimate + sides * np.hypot(
-        ends - estimate, np.maximum(sides * (scatter - estimate), 0)
-    )
-    is_never_negative = noise.impossible(-np.ones_like(estimate))[0]
-    return np.where(is_never_negative, np.maximum(reading, 0.0), reading)
+    uncensored = noise.noise if isinstance(noise, Censored) else noise
+    is_never_negative = uncensored.impossible(-np.ones_like(estimate))[0]
+    least = np.where(is_never_negative, np.finfo(float).tiny, -np.inf)
+    ends = np.maximum(ends, least)
+    closed = np.where(np.isfinite(ends), ends, estimate)
+
+    def reading(angle: Any) -> Array:
+        true = np.maximum(_towards(closed, estimate, np.cos(angle)), least)
+        return noise.draw(true, sides * reach * np.sin(angle) + 0 * true)
+
+    # For a linear model with Gaussian noise, the furthest reading is at this angle.
+    linear = np.arctan2(np.abs(reading(np.pi / 2) - estimate), np.abs(closed - estimate))
+    angles = [linear, *np.linspace(0, np.pi / 2, ANGLES)]
+    furthest = sides * reduce(np.maximum, (sides * reading(angle) for angle in angles))
+    # A reading at a detection limit stands for all below, so an open end does not pass the limit.
+    lowest = np.maximum(ends, noise.known["limit"]) if isinstance(noise, Censored) else ends
+    return np.where(np.isfinite(ends), furthest, lowest)
+
+
+def _towards(ends: Array, estimate: Array, share: Array) -> Array:
+    """The true values at a share of the normal quantile that gives `ends`.
+
+    They follow the shifted log-normal distribution that has these ends and this median.
+    """
+    distances = ends - estimate
+    with np.errstate(all="ignore"):
+        skew = np.log(-distances / distances[::-1])
+        way = np.expm1(share * skew) / np.expm1(skew)
+    return estimate + distances * np.where(np.isfinite(skew) & np.isfinite(way), way, share)

@@ -96,3 +96,32 @@ def test_what_cannot_be_forecast_is_refused():
     ]:
         with pytest.raises(ValueError, match=match):
             fi.forecast(fit, *arguments, **options)
+
+
+def level_from(values, scatter):
+    model = Regression({"a": lambda x, t: 1.0}, a=fi.Scalar(1.0, log=True))
+    data = fi.Measurements(np.zeros(len(values)), values, noise=scatter)
+    return fi.minimize(fi.Problem(model, data))
+
+
+@pytest.mark.parametrize("limit", [0.0, 0.4])
+def test_a_new_log_normal_reading_has_the_normal_interval_of_its_logarithm(limit):
+    values, scatter = np.array([0.5, 3.0, 1.2]), noise.LogNormal(1.0)
+    new = noise.Censored(scatter, limit) if limit else True
+    found = fi.forecast(level_from(values, scatter), fi.Points([0.0]), noise=new)
+    ends = np.exp(stats.norm(np.log(values).mean(), np.sqrt(1 + 1 / 3)).interval(0.95))
+    assert found.new_reading.ravel() == pytest.approx(np.maximum(ends, limit), rel=3e-3)
+
+
+@pytest.mark.parametrize("method", ["profile", "ellipsoid", "laplace"])
+def test_a_new_count_is_whole_even_where_the_linearised_mean_is_negative(method):
+    found = forecast(level_from([1, 0, 1], noise.Poisson()), method, fi.Points([0.0]), noise=True)
+    assert found.new_reading.ravel().tolist() == stats.nbinom(2, 3 / 4).ppf([0.025, 0.975]).tolist()
+
+
+def test_an_open_interval_of_the_true_value_leaves_that_of_a_reading_open():
+    model = Regression({"a": lambda x, t: 1.0, "b": lambda x, t: x})
+    fit = fi.minimize(fi.Problem(model, fi.Measurements(np.zeros(3), [1.0, 1.1, 0.9], 0.1)))
+    found = fi.forecast(fit, fi.Points([0.0, 1.0]), noise=True, method="ellipsoid")
+    assert found.new_reading[:, 0] == pytest.approx(stats.norm(1, 0.2 / 3**0.5).interval(0.95))
+    assert found.new_reading[:, 1].tolist() == [-np.inf, np.inf]
