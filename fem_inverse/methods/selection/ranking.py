@@ -12,6 +12,7 @@ from scipy.special import chdtrc, softmax
 from fem_inverse.errors import SolveError
 from fem_inverse.methods.regularization.ivanov import IvanovFit
 from fem_inverse.optimize.fit import Fit, minimize
+from fem_inverse.problem.noise.censored import Censored
 from fem_inverse.problem.objective import is_few
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results import plot
@@ -171,10 +172,17 @@ def _check(fits: Mapping[str, Fit], nested: Sequence[tuple[str, str]]) -> None:
                 f"The fit {name!r} has an Ivanov constraint or a term in cost=, so it is no fit of "
                 "a likelihood and priors. Compare fits that minimize made of measurements alone."
             )
-    (first, values), *others = ((name, _values(fit.problem)) for name, fit in fits.items())
-    for name, own in others:
-        # Readings that went through a file or a change of units may differ in their last digits.
-        if len(own) != len(values) or not np.allclose(own, values, rtol=1e-10, atol=0):
+    (first, (values, limits)), *others = ((n, _readings(fit.problem)) for n, fit in fits.items())
+    # Readings that went through a file or a change of units may differ in their last digits.
+    same = lambda a, b: len(a) == len(b) and np.allclose(a, b, rtol=1e-10, atol=0)
+    for name, (own, own_limits) in others:
+        if not same(own_limits, limits):
+            raise ValueError(
+                f"{first!r} and {name!r} do not censor the same readings at the same limits "
+                f"({len(limits)} and {len(own_limits)} readings), so their ranking would depend on "
+                "the unit of the values. Give both noise.Censored with the same limit."
+            )
+        if not same(own, values):
             raise ValueError(
                 f"{first!r} and {name!r} were fitted to different readings ({len(values)} and "
                 f"{len(own)} values), so their likelihoods cannot be compared. Fit both to the "
@@ -182,13 +190,19 @@ def _check(fits: Mapping[str, Fit], nested: Sequence[tuple[str, str]]) -> None:
             )
 
 
-def _values(problem: Problem) -> Array:
-    """All measured values in order of size, however they are grouped. Collective."""
-    parts: list[Array] = []
+def _readings(problem: Problem) -> tuple[Array, Array]:
+    """The measured values, and the limits of those that are censored. Collective.
+
+    Each is in order of size, however the readings are grouped.
+    """
+    parts: list[tuple[Array, Array]] = []
     for noise in problem.noise.values():
-        own = noise.values[noise.present]
+        limit = noise.known["limit"] if isinstance(noise, Censored) else -np.inf
+        below = noise.present & (noise.values <= limit)
+        own = noise.values[noise.present & ~below], np.broadcast_to(limit, below.shape)[below]
         parts += [own] if noise.space.replicated else problem.comm.allgather(own)
-    return np.sort(np.concatenate(parts))
+    values, limits = (np.sort(np.concatenate(each)) for each in zip(*parts, strict=True))
+    return values, limits
 
 
 def _without_priors(fit: Fit) -> Fit:

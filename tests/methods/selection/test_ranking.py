@@ -119,3 +119,15 @@ def test_other_readings_are_refused_and_another_grouping_is_not():
     halves = [DATA.subset(WHERE.x[:, 0] > 0.5), DATA.subset(WHERE.x[:, 0] <= 0.5)]
     table = fi.compare_models({"a": fit(MODEL), "b": fit(MODEL, halves)}).table
     assert table.AIC["a"] == pytest.approx(table.AIC["b"])
+
+
+def test_fits_must_censor_the_same_readings_however_those_are_entered():
+    def censored(limit, entry):
+        values, noise = np.where(limit >= VALUES, entry, VALUES), fi.noise.Gaussian(0.1)
+        return fit(MODEL, fi.Measurements(WHERE, values, noise=fi.noise.Censored(noise, limit)))
+
+    for other in (fit(MODEL), censored(1.6, VALUES)):
+        with pytest.raises(ValueError, match="censor the same readings"):
+            fi.compare_models({"one": censored(1.5, VALUES), "other": other})
+    ranking = fi.compare_models({"zero": censored(1.5, 0.0), "limit": censored(1.5, 1.5)})
+    assert ranking.excess("AIC").max() < 1e-8
