@@ -8,6 +8,7 @@ import numpy as np
 from scipy import special
 
 from fem_inverse.problem.noise.counts import CountNoise
+from fem_inverse.problem.noise.markov import Markov
 from fem_inverse.problem.problem import Problem
 from fem_inverse.runtime.records import stored
 from fem_inverse.spaces import Array, Indices
@@ -159,7 +160,10 @@ class _Examined:
             z, is_known = z / spreads, False
 
         worst = residuals.outliers(z, spent, is_known, chance)
-        self.outliers, drag = rows[worst], residuals.drag_of(z[worst], share)
+        self.outliers, drag = (
+            self._without_echoes(rows[worst], rows),
+            residuals.drag_of(z[worst], share),
+        )
         z, rows = np.delete(z, worst), np.delete(rows, worst)
         self.squares = float(self.z[rows] @ self.z[rows] - drag**2)
 
@@ -169,6 +173,20 @@ class _Examined:
 
         self._multiply_successive(z, rows, means, drag)
         self.level = float(np.sqrt(np.mean(z**2) / (1 - share))) if is_known and share < 1 else 1.0
+
+    def _without_echoes(self, outliers: Indices, rows: Indices) -> Indices:
+        """The outliers, less those that only return to the model after another.
+
+        Noise that is correlated in time judges a reading by the one before, so a single mistake
+        gives two large innovations. The second reading is no further off than ordinary ones.
+        """
+        if not (len(outliers) and isinstance(self.noise, Markov)) or self.origins.times is None:
+            return outliers
+        first, second = residuals.successive(self.origins.series[rows], self.origins.times[rows])
+        follows = np.isin(outliers, rows[second][np.isin(rows[first], outliers)])
+        misses = np.abs(self.noise.values - self.predicted) / self.noise.known.get("sigma", 1.0)
+        is_ordinary = misses[outliers] <= misses[np.setdiff1d(rows, outliers)].max()
+        return outliers[~(follows & is_ordinary)]
 
     def _multiply_successive(self, z: Array, rows: Indices, means: Any, drag: float) -> None:
         self.products, self.raw_products, self.pairs, self.series = np.zeros(2), np.zeros(2), 0, 0

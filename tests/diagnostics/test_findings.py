@@ -154,3 +154,11 @@ def test_every_interval_says_that_it_is_too_narrow(method, folder):
         assert "too narrow" not in str(result) or sigma < 1
         again = fi.load(fi.save(result, folder / "result.h5"), fit.problem)
         assert (note in str(again)) == (sigma < 1)
+
+
+@pytest.mark.parametrize("sigma", [1.0, UNKNOWN])
+def test_under_correlated_noise_the_reading_after_an_outlier_is_not_blamed(sigma):
+    values = EXACT + lfilter([0.8], [1, -0.6], normal(), axis=0)
+    values[[40, 90, 91], [3, 5, 5]] += [40, 40, -15]
+    fit = fitted(values, noise=noise.AR1(sigma, 0.6))
+    assert sorted(row for _, row in kinds(fit)["outliers"].rows) == [483, 1085, 1097]
