@@ -27,7 +27,7 @@ _ZONE = r" ?(?:z|utc|(?P<sign>[-+])(?P<ahead>\d\d):?(?P<ahead_minutes>\d\d)?)"
 _MOMENT = re.compile(
     rf"(?i)^(?=.)(?P<date>{_DATE})?(?:(?(date)(?:t|,? )){_CLOCK}(?P<zone>{_ZONE})?)?$"
 )
-_PLAIN_ISO = re.compile(r"\d{4}-\d\d-\d\d \d\d:\d\d:\d\d")
+_PLAIN_ISO = re.compile(r"\d{4}-\d\d-\d\d ([01]\d|2[0-3]):\d\d:\d\d")
 # The orders in which the parts of a date may come, by whether the day is before the month.
 _ANY_ORDER = ["%Y %m %d", "%d %b %Y", "%d %B %Y", "%b %d %Y", "%B %d %Y", "%d %b %y"]
 _ORDERS = {True: ["%d %m %Y", "%d %m %y"], False: ["%m %d %Y", "%m %d %y"]}

@@ -164,6 +164,11 @@ def _one_sensor(
     if keys["value"] != "value":  # in a wide table, the column stands for the sensor
         chosen = cells.columns[keys["value"]]
         name = chosen.names[0] if chosen.names else cells.layout.name(cells.places[keys["value"]])
+        place = cells.places[keys["value"]]
+        places = [p for key, p in cells.places.items() if key.startswith("value ")]
+        twins = [p for p in places if cells.layout.name(p) == name]
+        if len(twins) > 1:  # replicates under one header are still different sensors
+            name = f"{name} {sorted(twins).index(place) + 1}"
         labels = np.full(len(table.lines), str(name))
         if "sensor" in columns:  # then the columns are its replicates
             labels = np.char.add(np.char.add(columns["sensor"], " "), labels)

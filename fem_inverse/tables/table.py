@@ -8,6 +8,7 @@ from dataclasses import dataclass
 from typing import NoReturn
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from . import dates
 from .headers import Column
@@ -20,7 +21,11 @@ type Markers = float | str | Collection[float | str] | None
 
 HEADER_WITHIN = 500
 """The number of lines that are searched for the header. Instruments write up to a few hundred."""
-_USUAL_MARKER = re.compile(r"-?(9{3,}(\.9+)?|[67]999|9{3,}\.25)|-?(1|9\.9\d*)e\+3\d")
+_USUAL_MARKER = re.compile(
+    r"-?(9{3,}(\.9+)?|[67]999|9{3,}\.25)|-99(\.9+)?|-?(1|9\.9\d*)e\+3\d"
+    r"|-32768|-?32767|65535|-2147483648|-?2147483647|-?3\.4\d*e\+38"  # the ends of binary types
+)
+_BELOW_LIMIT = re.compile(r"(?i)[<≤].*|n\.?d\.?|b\.?d\.?l\.?|b?lo[dq]|bl?ql?")
 
 
 @dataclass(frozen=True, eq=False)
@@ -138,26 +143,36 @@ class Cells:
         values = convert(cells, column.text, self.mark, grouped)
         if column.text:
             return values
-        if column.skip_missing and self.missing is not None:
-            markers = [self.missing] if np.isscalar(self.missing) else list(self.missing)
-            words = [marker for marker in markers if isinstance(marker, str)]
-            marked = np.isin(values, [marker for marker in markers if marker not in words])
-            if words:
-                marked |= np.isin(convert(cells, True, self.mark, grouped), words)
-                marked |= np.isin(values, [float(word) for word in words if _is_float(word)])
-            values = np.where(marked, np.nan, values)
-        elif column.skip_missing:
+        if not column.skip_missing:
+            return values * column.factor
+        given = [] if self.missing is None else self.missing
+        markers = [given] if np.isscalar(given) else list(given)
+        numbers = np.array([m for m in markers if not isinstance(m, str) or _is_float(m)], float)
+        marked = np.isin(values, [numbers, _in_single_precision(numbers)])
+        if words := [marker for marker in markers if isinstance(marker, str)]:
+            marked |= np.isin(convert(cells, True, self.mark, grouped), words)
+        values = np.where(marked, np.nan, values)
+        if markers or self.missing is None:
             self._check_markers(key, values)
         return values * column.factor
 
     def _check_markers(self, key: str, values: np.ndarray) -> None:
-        """Refuse a usual marker of gaps, such as -9999, that lies far outside the other values."""
-        finite = np.where(np.isfinite(values), values, np.nan)
-        for extreme in (np.fmin.reduce(finite), np.fmax.reduce(finite)):
-            others = finite[np.isfinite(finite) & (finite != extreme)]
-            far = not len(others) or np.abs(others - extreme).min() > np.ptp(others)
-            if far and _USUAL_MARKER.fullmatch(marker := f"{extreme:.15g}"):
+        """Refuse a usual marker of gaps, such as -9999, that lies far outside the other values.
+
+        A logger may have several, so none of them counts among the other values.
+        """
+        others, suspects = values[np.isfinite(values)], {}
+        for end in (np.min, np.max):
+            while len(others) and (marker := _as_marker(extreme := end(others))):
+                others, suspects[marker] = others[others != extreme], extreme
+        for marker, extreme in suspects.items():
+            if not len(others) or np.abs(others - extreme).min() > np.ptp(others):
                 remedy = f"Pass missing={marker} to skip it, or missing=[] if it is a reading."
+                if self.missing is not None:
+                    remedy = (
+                        f"Add {marker} to a list in missing=. If it is a reading, empty the cells "
+                        "of the gaps and pass missing=[]."
+                    )
                 self._refuse(key, int((values == extreme).argmax()), f"looks like a gap. {remedy}")
 
     def _moments(self, key: str, summaries: np.ndarray) -> np.ndarray | None:
@@ -236,14 +251,36 @@ class Cells:
         if gaps[row := int(wrong.argmax())]:
             self._refuse(key, row, f"{key} is missing. Fill it in, or remove the row.", quote=False)
         fault = "is not a finite number. Correct it, or remove the row."
+        cell = str(self.frame[self.places[key]][row]).strip()
         if column.skip_missing:
             fault += " If it marks a gap, list it in missing=."
-        if is_number(str(self.frame[self.places[key]][row]).strip()):
+        if column.skip_missing and _BELOW_LIMIT.fullmatch(cell):
+            fault = (
+                "is not a finite number. If it is below a detection limit, write the limit there "
+                "and take noise.Censored, since leaving it out would bias the fit upwards. If it "
+                "marks a gap, list it in missing=."
+            )
+        if is_number(cell):
             fault = (
                 f"is no number with the decimal mark {self.mark!r}. Write all numbers alike. "
                 "If thousands are grouped, name the decimal mark with decimal='.' or decimal=','."
             )
         self._refuse(key, row, fault)
+
+
+def _in_single_precision(numbers: ArrayLike) -> np.ndarray:
+    """What becomes of numbers in a file that keeps 32 bits: -999.9 turns into -999.900024."""
+    with np.errstate(over="ignore"):
+        rounded = np.asarray(numbers, np.float32).astype(float)
+    return np.where(np.isfinite(rounded), rounded, numbers)
+
+
+def _as_marker(number: float) -> str | None:
+    """The usual marker of gaps that a number is, if any."""
+    text = f"{number:.6g}"
+    if _in_single_precision(float(text)) != number:
+        text = f"{number:.15g}"
+    return text if _USUAL_MARKER.fullmatch(text) else None
 
 
 def _is_float(word: str) -> bool:

@@ -250,3 +250,38 @@ def test_field_and_laboratory_files_are_read_untouched(reference_data):
         )
         assert np.array_equal(data.values, np.ravel(frame[counts]))
         assert np.array_equal(data.observation.times, frame["Time"].repeat(3))
+
+
+@pytest.mark.parametrize("kind", [np.float64, np.float32])
+@pytest.mark.parametrize(
+    "markers", [[-99.99], [-999.9], [-32768], [65535], [-9999, -7999], [-7999, 7999]]
+)
+def test_no_usual_marker_is_read_as_a_value(markers, kind):
+    frame = pd.DataFrame({"value": np.array([-1.5, *markers, 2.5], kind)})
+    for given_markers in (None, markers[1:] or "ERR"):
+        with pytest.raises(ValueError, match=f"looks like a gap.*{markers[0]}"):
+            fi.read_readings(frame, missing=given_markers)
+    assert as_lists(fi.read_readings(frame, missing=markers)) == {"value": [-1.5, 2.5]}
+    assert fi.read_readings(frame, missing=[]).skipped == 0
+
+
+def test_replicates_under_one_header_are_different_sensors(write):
+    table = fi.read_readings(write("time,WT,WT,KO\n1,2,3,4\n"), {"value": [2, 1, 3]})
+    assert as_lists(table) == {
+        "time": [1] * 3,
+        "value": [3, 2, 4],
+        "sensor": ["WT 2", "WT 1", "KO"],
+    }
+
+
+def test_a_day_may_end_at_24_hours(write):
+    path = write(
+        "time,value\n2024-01-05 23:00:00,1\n2024-01-05 24:00:00,2\n2024-01-06 01:00:00,3\n"
+    )
+    assert fi.read_readings(path, time_unit="h").columns["time"].tolist() == [0, 1, 2]
+
+
+@pytest.mark.parametrize("cell", ["<0.05", "ND", "<LOD", "bdl"])
+def test_a_reading_below_a_limit_is_not_to_be_removed(write, cell):
+    with pytest.raises(ValueError, match=r"line 3.*noise\.Censored"):
+        fi.read_readings(write(f"time,value\n1,0.3\n2,{cell}\n"))
