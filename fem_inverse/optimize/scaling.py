@@ -74,8 +74,8 @@ def level_entries(objective: Objective, point: Point, diagonal: Array | None) ->
     sizes = np.where(logarithms(space), 1.0, np.abs(point.x)) * space.ones(small_blocks(space))
     slopes = np.abs(point.gradient) * sizes
     level = np.maximum(slopes, diagonal * sizes**2) <= LEVEL * cost
-    suspects = np.flatnonzero((sizes > 0) & (level | (slopes <= NO_SLOPE * cost)))
-    return [int(i) for i in suspects if not _is_parabola(objective, point, i, diagonal[i])]
+    suspects = np.flatnonzero((sizes > 0) & (level | (slopes <= NO_SLOPE * cost))).tolist()
+    return [i for i in suspects if not _is_parabola(objective, point, i, diagonal[i])]
 
 
 @np.errstate(all="ignore")

@@ -115,7 +115,7 @@ class Measurements:
         sigma = self.sigma if sigma is None else sigma
         noise = self.noise if sigma is None else None
         # New values may be real ones, and must not escape the check of the mesh's error.
-        origins = self._origins() | ({} if values is self.values else {"simulated_on": None})
+        origins: Any = self._origins() | ({} if values is self.values else {"simulated_on": None})
         return Measurements(self.observation, values, sigma, noise=noise, **origins)
 
     def _origins(self, rows: Any = slice(None)) -> dict[str, Any]:
