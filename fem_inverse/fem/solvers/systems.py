@@ -16,6 +16,8 @@ from fem_inverse.spaces import Array, Indices, allsum
 
 from .engines import Engine, Options, Traits, candidates
 
+UNDERFLOW = 1e-290
+"""Numbers below this lose digits to underflow in a solve, as in the far tail of a Gaussian."""
 SINGULAR = (
     "The matrix is singular. Check the boundary conditions and that coefficients are positive; "
     "if the state is only fixed up to a constant, declare that with nullspace=."
@@ -180,11 +182,12 @@ class System:
 
         The backward error must be below 1e-10, which leaves six digits for growth in the
         factorisation. A huge solution of a singular system passes that test, so the residual must
-        also be below 1% of `b`. It gives False if `b` is zero or not finite, and so tests nothing.
+        also be below 1% of `b`. It gives False, and tests nothing, if `b` is not finite, or if it
+        or the solution is too close to zero for floating-point numbers.
         """
         residual = self.structure.multiply(self.matrix, x, transpose) - b
         error, data, solution = self.structure.largest(residual, b, x)
-        if not 0 < data < np.inf:
+        if not UNDERFLOW * max(self._scale, 1.0) < data < np.inf:
             return False
         if not error <= min(1e-2 * data, 1e-10 * (self._scale * solution + data)):
             raise SolveError(SINGULAR)
