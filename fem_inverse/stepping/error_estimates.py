@@ -96,9 +96,12 @@ class StateError:
         self, number: int, moments: Array, tolerance: float
     ) -> Iterator[tuple[ComparedTime, bool]]:
         """The checks of one phase in the order of time, and whether each is at a moment."""
+        grid = self.coarse.timeline.grid(number)
+        lengths = np.diff(grid)
+        # A wave is lost where the steps get longer, which an even sample of the times may miss.
+        longer = grid[2:][lengths[1:] > 1.5 * lengths[:-1]]
         # After inconsistent initial values, a Lagrange multiplier has an impulse in the first step.
-        others = sampled(self.coarse.timeline.phases[number].grid[2:])  # type: ignore[index]
-        times = np.union1d(moments, others)
+        times = np.unique(np.concatenate([moments, sampled(grid[2:]), sampled(longer)]))
         rows = [
             zip(*solved.timeline.interpolation(times, number), strict=True)
             for solved in (self.coarse, self.fine)

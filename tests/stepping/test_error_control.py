@@ -112,11 +112,16 @@ def test_steps_meet_the_times_at_which_a_condition_switches():
 
 
 @pytest.mark.serial
-def test_an_oscillation_is_not_damped_away_by_long_steps():
+def test_an_oscillation_is_not_damped_away_by_long_steps(monkeypatch):
     V = space(1, 2, ("P", 1, (2,)))
     form = lambda u, u_t, v, p, t: ((u_t[0] - u[1]) * v[0] + (u_t[1] + u[0]) * v[1]) * dx
     pde = fi.Transient(form, V, times=[0, 8 * np.pi], initial=(1.0, 0.0))
-    assert pde.predict(fi.Points([0.5], component=0)) == pytest.approx(1, abs=2e-4)
+    position = fi.Points([0.5], component=0)
+    assert pde.predict(position) == pytest.approx(1, abs=2e-4)
+    monkeypatch.setattr(error_control, "MOST_STEPS", 200)
+    for end in (1e3, 1e5):  # too many periods for these steps, which must not give a state at rest
+        with pytest.raises(fi.SolveError, match="name a scheme"):
+            fi.Transient(form, V, times=[0, end], initial=(1.0, 0.0)).predict(position)
 
 
 @pytest.mark.serial
