@@ -20,7 +20,7 @@ from .merit import AllAtOnceSearch, is_all_at_once
 from .reduced import LineSearch, WatchdogSearch
 from .scaling import magnitude
 from .search import Outcome, Search
-from .stopping import KKTResidual, Stopping
+from .stopping import GivesUp, KKTResidual, Stopping
 
 
 @stored("Iterate")
@@ -117,7 +117,8 @@ def iterate(
         history.append(Iterate(point.value, search.gradient_norm(point), fraction))
         if callback is not None:
             callback(point, history[-1])
-        more = len(history) <= stopping.max_iterations
+        given_up = stopping.gives_up is not None and stopping.gives_up(point.x, fraction)
+        more = len(history) <= stopping.max_iterations and not given_up
         outcome, residual, largest, optimal = _next(search, point, stopping, largest, more)
         residuals.append(residual)
         stuck = optimal or (more and outcome.point is None)
@@ -195,13 +196,15 @@ def descend(
     run: Run | None = None,
     key: str | None = "descent",
     formulation: str = "reduced",
+    gives_up: GivesUp | None = None,
 ) -> Descent:
     """Minimise an objective within the bounds of its space. Collective.
 
-    The arguments are those of `minimize` and `iterate`.
+    The arguments are those of `minimize`, `iterate` and `Stopping`.
     """
     if max_iterations is None:
         max_iterations = 2000 if method == "lbfgs" else 200
     kind = LineSearch if method == "lbfgs" else WatchdogSearch
     search = (AllAtOnceSearch if is_all_at_once(formulation) else kind)(objective, method)
-    return iterate(search, start, Stopping(tolerance, max_iterations), callback, run, key)
+    stopping = Stopping(tolerance, max_iterations, gives_up=gives_up)
+    return iterate(search, start, stopping, callback, run, key)

@@ -254,9 +254,9 @@ def minimize(
     settings = {"the solver": method, "the tolerance": tolerance, "the start": problem.digest(x)}
     with Run("minimize", problem, settings, checkpoint, progress) as run:
 
-        def solve(problem: Problem, x: Array, tolerance: float, key: str) -> Descent:
-            options = (method, tolerance, max_iterations, callback, run, key)
-            return descend(problem, x, *options, formulation=formulation)
+        def solve(problem: Problem, x: Array, key: str, **rule: Any) -> Descent:
+            rule |= {"max_iterations": max_iterations, "formulation": formulation}
+            return descend(problem, x, method, callback=callback, run=run, key=key, **rule)
 
         problem, descent = on_checked_grids(problem, x, solve, tolerance, run)
         return run.finish(Fit.of(problem, descent, run.counts))

@@ -1,13 +1,17 @@
 """The stopping rule of every descent. It compares quantities of one kind, so it has no units."""
 
 import math
+from collections.abc import Callable
 from dataclasses import dataclass
 from typing import NamedTuple
 
 from fem_inverse.runtime.arguments import check_between
 from fem_inverse.runtime.records import stored
+from fem_inverse.spaces import Array
 
 from .scaling import EPSILON, NOISE
+
+GivesUp = Callable[[Array, float], bool]
 
 
 class Distance(NamedTuple):
@@ -65,11 +69,13 @@ class Stopping:
     Attributes:
         allowed_gain: For a log-likelihood, which has no units, the error that is allowed in the
             least cost. It takes the place of the relative test of the Newton decrement.
+        gives_up: Says whether to end at an iterate, given its unknowns and its step's fraction.
     """
 
     tolerance: float
     max_iterations: int
     allowed_gain: float | None = None
+    gives_up: GivesUp | None = None
 
     def __post_init__(self) -> None:
         check_between("tolerance", self.tolerance, 0, 1)

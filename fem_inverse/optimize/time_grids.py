@@ -5,8 +5,9 @@ between descents: it is checked where one has ended, and another follows if it h
 """
 
 from collections.abc import Callable
+from contextlib import suppress
 from dataclasses import replace
-from functools import reduce, wraps
+from functools import partial, reduce, wraps
 from pathlib import Path
 from typing import Any, TypeVar, cast
 
@@ -25,14 +26,30 @@ MOST_DESCENTS = 8
 """Two are usual. More are needed only while each finer grid moves the optimum far."""
 ROUGH_TOLERANCE = 0.03
 """The descent on the rough grid stops early, since the next grid will move its optimum anyway."""
+MOST_ROUGH_GRIDS = 8
+"""Each has about twice the steps of the one before, so this serves a start 250 times too slow."""
+SHORT_STEP = 0.1
+"""A step that is cut below this fraction may have been held back by the grid."""
 UNCHECKED = "the time steps could not be checked."
 UNSETTLED = (
     "each finer time grid moved the answer to where it needed a finer one still. Bound the "
     "unknowns, or name a scheme"
 )
 Wrapped = TypeVar("Wrapped", bound=Callable[..., Any])
-Descend = Callable[[Problem, Array, float, str], Descent]
-"""One descent, from a problem, a start, a tolerance and a key for the checkpoint."""
+Descend = Callable[..., Descent]
+"""One descent, from a problem, a start, a key for the checkpoint, and fields of `Stopping`."""
+
+
+def _has_outgrown(problem: Problem, x: Array, fraction: float) -> bool:
+    """Whether a step to `x` was cut short where the rough grid has become too coarse.
+
+    An implicit step has a pole at some rate of growth, and a descent would creep up to it for ever.
+    """
+    if not 0 < fraction < SHORT_STEP:
+        return False
+    with suppress(SolveError):
+        return problem.refined(x, "rough").step_count > problem.step_count
+    return False
 
 
 def on_checked_grids(
@@ -44,7 +61,7 @@ def on_checked_grids(
         The problem on the final grid, and the last descent with the history of them all.
     """
     if not problem.chooses_steps:
-        return problem, descend(problem, x, tolerance, "descent")
+        return problem, descend(problem, x, "descent", tolerance=tolerance)
 
     def refined(problem: Problem, x: Array, purpose: Purpose, number: int) -> Problem:
         if (found := run.load(f"time grid {number}")) is None:
@@ -56,10 +73,14 @@ def on_checked_grids(
     if rough := problem.fitted_at is None:
         problem = refined(problem, x, "rough", 0)
     descent = Descent(None, [])
-    for number in range(1, MOST_DESCENTS + 1):
+    number, last_number = 0, MOST_DESCENTS
+    while (number := number + 1) <= last_number:
+        watched = rough and number < MOST_ROUGH_GRIDS
+        gives_up = partial(_has_outgrown, problem) if watched else None
         # Each descent starts where the last one ended, which counts as one iterate.
         history, residuals = descent.history[:-1], descent.residuals[:-1]
-        last = descend(problem, x, max(tolerance, ROUGH_TOLERANCE * rough), f"descent {number}")
+        rule = {"tolerance": max(tolerance, ROUGH_TOLERANCE * rough), "gives_up": gives_up}
+        last = descend(problem, x, f"descent {number}", **rule)
         history, residuals = history + last.history, residuals + last.residuals
         descent = replace(last, history=history, residuals=residuals)
         x, on_grid = descent.point.x, problem
@@ -68,6 +89,9 @@ def on_checked_grids(
                 # This grid is not kept, as a run with a higher limit resumes the last descent.
                 finer = problem.refined(x)
                 return finer, replace(descent, point=finer.at(x))
+            if gives_up and gives_up(x, last.history[-1].fraction):
+                problem, last_number = refined(problem, x, "rough", number), last_number + 1
+                continue
             problem = refined(problem, x, "descent", number)
         except SolveError as error:
             return problem, _doubted(descent, f"{UNCHECKED} {error}")

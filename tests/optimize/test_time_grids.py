@@ -100,6 +100,19 @@ def test_a_weight_that_the_mesh_follows_is_chosen_on_checked_steps():
     assert np.linalg.norm(error) < 0.1 * SIGMA
 
 
+@pytest.mark.serial
+def test_a_fit_of_growth_does_not_creep_up_to_the_pole_of_a_rough_step():
+    form = lambda u, u_t, v, p, t: (u_t - p.a * u * (1 - u)) * v * dx
+    pde = fi.Transient(
+        form, space(1, 4), {"a": fi.Scalar(2.0, log=True)}, times=[0, 1], initial=1e-3
+    )
+    data = fi.Measurements(DATA.observation, 1 / (1 + 999 * np.exp(-15 * TIMES)), 0.01)
+    fit = fi.minimize(fi.Problem(pde, data))
+    assert fit.converged
+    assert fit["a"] == pytest.approx(15, abs=0.005)
+    assert len(fit.history) < 20
+
+
 def test_a_source_that_starts_from_zero_gets_steps_for_the_data():
     problem = fi.Problem(tank(source=0.0).fix(k=6.0), DATA)
     assert np.linalg.norm(problem.forward.at([5.0]).value - exact(np.log(6), 5)) < 0.1 * SIGMA

@@ -174,9 +174,9 @@ def semismooth_newton(
     settings = {"the tolerance": tolerance, "the start": problem.digest(x)}
     with Run("semismooth_newton", problem, settings, checkpoint, progress) as run:
 
-        def solve(problem: Problem, x: Array, tolerance: float, key: str) -> Descent:
-            search, rule = SemismoothSearch(problem), replace(stopping, tolerance=tolerance)
-            return search.solved(iterate(search, x, rule, run=run, key=key), tolerance)
+        def solve(problem: Problem, x: Array, key: str, **rule: Any) -> Descent:
+            search, own = SemismoothSearch(problem), replace(stopping, **rule)
+            return search.solved(iterate(search, x, own, run=run, key=key), own.tolerance)
 
         problem, descent = on_checked_grids(problem, x, solve, tolerance, run)
         result = OptimalControl.of(problem, descent, run.counts, residuals=descent.residuals)

@@ -79,9 +79,9 @@ def sqp(
     settings = {"the Hessian": hessian, "the tolerance": tolerance, "the start": problem.digest(x)}
     with Run("sqp", problem, settings, checkpoint, progress) as run:
 
-        def solve(problem: Problem, x: Array, tolerance: float, key: str) -> Descent:
+        def solve(problem: Problem, x: Array, key: str, **rule: Any) -> Descent:
             search = SQPSearch(problem, "newton" if hessian == "exact" else hessian)
-            descent = iterate(search, x, replace(stopping, tolerance=tolerance), run=run, key=key)
+            descent = iterate(search, x, replace(stopping, **rule), run=run, key=key)
             if violation(problem.space, descent.point.x):  # A result lies within the bounds.
                 return replace(descent, point=problem.at(problem.space.clip(descent.point.x)))
             return descent
