@@ -67,7 +67,7 @@ class StateError:
 
     Attributes:
         excess: The largest ratio of an error to its tolerance.
-        relative: The largest error at the moments.
+        relative: The largest error at the moments, or at another time if it is gross.
         changes: Whether the state changes in time at all.
     """
 
@@ -90,7 +90,8 @@ class StateError:
         self.scales = np.where(noise, np.inf, np.maximum(change, LEAST_CHANGE * size))
         relative = np.linalg.norm(errors / self.scales, axis=1)
         self.ratios = relative / [check.tolerance for check in self.checks]
-        self.excess, self.relative = self.ratios.max(), relative[wanted].max(initial=0.0)
+        self.excess = self.ratios.max()
+        self.relative = relative[np.array(wanted) | (self.ratios > 1)].max(initial=0.0)
 
     def _checks(
         self, number: int, moments: Array, tolerance: float
