@@ -21,6 +21,7 @@ from .forms.motion import PerGeometry
 from .forms.operators import FormOperator, Symbols
 from .forms.quadrature import custom_rule
 from .forms.symbolic import Expr, Form
+from .forms.undershoots import allow_undershoots
 from .solvers.engines import Options
 from .solvers.pool import Identity, Pool
 from .solvers.systems import NullSpace
@@ -72,9 +73,15 @@ class _SolverPerGeometry:
         return self.pool().admissible(u)
 
 
-def _requirements(symbols: Symbols, requires: Mapping[str, Any] | None) -> Requirements | None:
-    """The operator that tests conditions at the nodes of each cell. Collective."""
-    if not requires:
+def _requirements(
+    symbols: Symbols, requires: Mapping[str, Any], limits: Mapping[str, Form]
+) -> Requirements | None:
+    """The operator that tests conditions at the nodes of each cell. Collective.
+
+    Args:
+        limits: Further functionals that must not be positive, by their messages.
+    """
+    if not requires and not limits:
         return None
     V = symbols.workspace.V
     degree = max(1, V.ufl_element().embedded_superdegree)
@@ -88,7 +95,7 @@ def _requirements(symbols: Symbols, requires: Mapping[str, Any] | None) -> Requi
                 f"The requirement {message!r} must give a UFL condition, such as u > 0."
             )
         breaches.append(ufl.conditional(condition, 0.0, 1.0) * dx)
-    return Requirements(FormOperator(symbols, breaches), tuple(requires))
+    return Requirements(FormOperator(symbols, [*breaches, *limits.values()]), (*requires, *limits))
 
 
 def pde(
@@ -117,7 +124,8 @@ def pde(
             "The form must be a residual: a sum of integrals that are each linear in v. For "
             "a(u, v) = L(v), return a(u, v) - L(v)."
         )
-    residual = FormOperator(symbols, form)
+    extended, limits = allow_undershoots(form, symbols)
+    residual = FormOperator(symbols, extended)
     fixed, boundary = prescribe(symbols, bcs)
     many = reuse >= MANY_SOLVES and residual.has_constant_slopes(implicit)
     if len(nullspace):
@@ -140,7 +148,7 @@ def pde(
         same["reuse"] = 1 if list(implicit) == [STATE] else reuse
         return pde(richer, richer.residual(form), richer.conditions(conditions), **same)
 
-    requirements = _requirements(symbols, requires)
+    requirements = _requirements(symbols, requires or {}, limits)
     return Equation(residual, pool, fixed, boundary, start, requirements, enriched)
 
 
