@@ -176,9 +176,8 @@ def _verdict(
             status = "the cost is least to the accuracy of the solves"
         return Descent(point, history, (), status, residuals)
     if len(history) > stopping.max_iterations:
-        doubt = Doubt(
-            "max_iterations", f"max_iterations={stopping.max_iterations} came first; {status}"
-        )
+        message = f"max_iterations={stopping.max_iterations} came first; {status}"
+        doubt = Doubt("max_iterations", message)
     else:
         advice = "Is the model smooth here? Try check_derivatives"
         advice = f"The model fails just beyond here. {error}" if error else advice

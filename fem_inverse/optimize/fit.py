@@ -7,17 +7,17 @@ from pathlib import Path
 from typing import Any, Self
 
 import numpy as np
+from mpi4py import MPI
 
 from fem_inverse.diagnostics.findings import Finding, examine, too_narrow
 from fem_inverse.diagnostics.leverage import HatMatrix, SingularFisherMatrix
 from fem_inverse.diagnostics.table import residual_panels, residual_table
 from fem_inverse.problem.problem import Problem
-from fem_inverse.problem.unknowns import Named
+from fem_inverse.problem.unknowns import entry_labels
 from fem_inverse.results import plot
-from fem_inverse.results.result import Result
+from fem_inverse.results.result import PointEstimate, Result, data_frame
 from fem_inverse.results.run import Folder, Run
 from fem_inverse.runtime.counters import Counts
-from fem_inverse.runtime.doubts import ConvergenceWarning  # noqa: F401
 from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array, Readings, Vector, allsum
 
@@ -29,7 +29,7 @@ from .time_grids import on_checked_grids
 
 
 @record("Fit")
-class Fit(Result):
+class Fit(PointEstimate, Result):
     """The result of `minimize`. Printing is not collective; all else is.
 
     Attributes:
@@ -62,29 +62,12 @@ class Fit(Result):
         lines = describe(problem, point.x, point.gradient)
         doubts = (*(r.doubt(problem) for r in ran), *problem.doubts_at(point.x), *descent.doubts)
         fields = {"cost": point.value, "doubts": doubts, "checked": descent.checked} | more
-        return cls(
-            problem,
-            point.x,
-            history=descent.history,
-            predictions=predictions,
-            chi2=chi2,
-            counts=counts,
-            _estimates=lines,
-            runaways=ran,
-            **fields,
-        )
+        fields |= {"history": descent.history, "predictions": predictions, "chi2": chi2}
+        return cls(problem, point.x, counts=counts, _estimates=lines, runaways=ran, **fields)
 
     @property
     def iterations(self) -> int:
         return len(self.history) - 1
-
-    @cached_property
-    def values(self) -> Named:
-        """The estimates by name: numbers, arrays and DOLFINx Functions."""
-        return self.problem.unpack(self.x)
-
-    def __getitem__(self, name: str) -> Any:
-        return self.values[name]
 
     def solve(self, experiment: str | None = None) -> Any:
         """The state of the fitted model, as `model.solve` gives it."""
@@ -160,18 +143,15 @@ class Fit(Result):
 
     def to_frame(self) -> Any:
         """A row for each entry of the scalars, with its estimate and whether it is at a bound."""
-        import pandas as pd
-
-        space, rows = self.problem.space, {}
-        bound = space.split((self.x <= space.lower) | (self.x >= space.upper))
-        for name, entries in self.problem.entries(self.x).items():
-            for i, value in enumerate(entries if space.blocks[name].distributed is None else ()):
-                rows[f"{name}[{i}]" if len(entries) > 1 else name] = value, bound[name][i]
-        return pd.DataFrame.from_dict(rows, orient="index", columns=["estimate", "at a bound"])
+        space, estimates = self.problem.space, self.problem.entries(self.x)
+        at_bound = (self.x <= space.lower) | (self.x >= space.upper)
+        columns = {"estimate": space.join(estimates), "at a bound": at_bound}
+        table = data_frame(columns)[space.ones(space.scalars) > 0]
+        return table.set_axis(entry_labels(self.problem.parameters))
 
     def panels(self) -> list[plot.Panel]:
         """The fields, the fit to the data and the convergence."""
-        panels = plot.field_panels(self.problem, {"{}": self.problem.natural.at(self.x).value})
+        panels = self._field_panels()
         panels += plot.reading_panels(self.problem, self.predictions)
         if self.iterations or not panels:  # The fit of a chosen weight has no history.
             norms = [iterate.gradient_norm for iterate in self.history]
@@ -200,18 +180,11 @@ def describe(problem: Problem, x: Array, gradient: Array | None = None) -> list[
             text = text.strip("[]") if block.size == 1 else text
         else:
             bound = int(allsum(comm, bound))
-            ends = np.array(
-                comm.allgather([entries.min(initial=np.inf), entries.max(initial=-np.inf)])
-            )
-            low, high = ends[:, 0].min(), ends[:, 1].max()
+            low = comm.allreduce(entries.min(initial=np.inf), MPI.MIN)
+            high = comm.allreduce(entries.max(initial=-np.inf), MPI.MAX)
             text = f"field of {block.dimension} values from {low:.4g} to {high:.4g}"
-        note = (
-            ""
-            if not bound
-            else " (at a bound)"
-            if block.dimension == 1
-            else f" ({bound} at a bound)"
-        )
+        note = " (at a bound)" if block.dimension == 1 else f" ({bound} at a bound)"
+        note = note if bound else ""
         part = problem.space.slices[name]
         felt = gradient is None or gradient[part].any() or (x[part] != problem.initial[part]).any()
         if not comm.allreduce(bool(felt)) and name not in problem.prior:

@@ -56,8 +56,7 @@ class Control(Fit):
 
     def panels(self) -> list[plot.Panel]:
         """The controls, their active sets and the convergence."""
-        problem = self.problem
-        panels = plot.field_panels(problem, {"{}": problem.natural.at(self.x).value})
+        problem, panels = self.problem, self._field_panels()
         for name in (name for name, shares in self.active_shares.items() if any(shares)):
             pictures = problem.parameters[name].pictures(self._signs[name], f"active set of {name}")
             panels += [partial(plot.field, picture=p, title=title) for title, p in pictures.items()]
