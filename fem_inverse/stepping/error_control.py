@@ -115,7 +115,11 @@ class Refinement:
             if not grids:
                 return deeper
             grids = {n: graded(grid, (grid[1] - grid[0]) / GRADING) for n, grid in grids.items()}
-            deeper = self.solved(timeline.on(grids))
+            timeline = timeline.on(grids)
+            try:
+                deeper = Solved(timeline, self.solve(timeline))
+            except SolveError:  # a constraint that jumps can make a very short step singular
+                break
         return steep
 
     def solved(self, timeline: Timeline) -> Solved:
