@@ -14,10 +14,12 @@ def program_of(fit: Fit, tolerance: float, all_at_once: bool = False) -> Program
     if not isinstance(fit, Fit):
         given = type(fit).__name__
         raise TypeError(f"Give the result of minimize or ivanov, or choice.fit, not {given}.")
-    # Where an unknown of the model has run away the cost has levelled off, which is close enough.
+    # Where an unknown has run away the cost has levelled off, which is close enough. Only a noise
+    # level takes the cost to minus infinity with it.
     ran = {runaway.name for runaway in fit.runaways}
     stopped_early = any(doubt.kind in NO_OPTIMUM for doubt in fit.doubts)
-    if not ran.isdisjoint(fit.problem.noise_unknowns) or (stopped_early and not ran):
+    levels = {noise.level for noise in fit.problem.noise.values()}
+    if not ran.isdisjoint(levels) or (stopped_early and not ran):
         raise ValueError(f"Intervals need an optimum, but the fit did not converge: {fit.reason}")
     return fit.program(tolerance, all_at_once)
 

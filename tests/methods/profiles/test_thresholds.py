@@ -79,3 +79,14 @@ def test_a_field_takes_the_trace_of_its_hat_matrix_from_the_degrees_of_freedom()
     hat = jacobian @ np.linalg.solve(alone.at(x).gauss_newton(identity), jacobian.T)
     (pivot,) = fi.ellipsoid(fit, "sigma").pivots
     assert pivot.freedom == pytest.approx(20 - np.trace(hat), rel=1e-3)
+
+
+def test_noise_that_turns_out_to_be_gaussian_still_gives_an_interval():
+    values, sigma = np.linspace(-1, 1, 12), 0.7  # Their tails are lighter than any Student's.
+    noise = fi.noise.StudentT(sigma, dof=fi.Scalar(4.0, log=True))
+    model = Linear(np.ones((12, 1)), {"a": fi.Scalar(0.5)})
+    with pytest.warns(fi.ConvergenceWarning, match="dof"):
+        fit = fi.minimize(fi.Problem(model, fi.Measurements(np.arange(12), values, noise=noise)))
+        low, high = fi.profile(fit, "a").interval()
+    # It lies between the intervals for a known and for an estimated noise level.
+    assert 1.95 < (high - low) / 2 / (sigma / np.sqrt(12)) < stats.t(11).ppf(0.975) * 1.05
