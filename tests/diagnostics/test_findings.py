@@ -162,3 +162,10 @@ def test_under_correlated_noise_the_reading_after_an_outlier_is_not_blamed(sigma
     values[[40, 90, 91], [3, 5, 5]] += [40, 40, -15]
     fit = fitted(values, noise=noise.AR1(sigma, 0.6))
     assert sorted(row for _, row in kinds(fit)["outliers"].rows) == [483, 1085, 1097]
+
+
+def test_a_negative_binomial_of_huge_size_is_judged_as_poisson_noise():
+    counts, mean = np.random.default_rng(0).poisson(EXACT), EXACT.ravel()
+    fits = [fitted(counts, noise=n) for n in (noise.NegativeBinomial(1e20), noise.Poisson())]
+    own, expected = (f.problem.noise_at(f.x)["data"].quantile_residuals(mean) for f in fits)
+    assert own == pytest.approx(expected, abs=1e-5) and not fits[0].findings

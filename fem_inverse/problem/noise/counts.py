@@ -20,6 +20,10 @@ LEAST_MEAN = 1e-9
 """A count is expected at least this often. Finite elements undershoot where the solution is zero,
 and a count of zero must remain possible there."""
 
+LEAST_EXCESS = 1e-8
+"""SciPy's negative binomial has at least this share more variance than Poisson's. It is given by a
+probability that is so far below 1, and that would lose the mean to rounding if it were nearer."""
+
 NODES = 40
 """So many nodes of the trapezoidal rule give the information on `size` to about four digits."""
 
@@ -110,6 +114,7 @@ class NegativeBinomial(CountNoise):
         return [[(mu >= LEAST_MEAN) / self.variance(_floored(mu), size), 0.0], [0.0, own]]
 
     def distribution(self, mu: Array, size: Array) -> Any:
+        size = np.minimum(size, _floored(mu) / LEAST_EXCESS)
         return scipy.stats.nbinom(size, size / (size + _floored(mu)))
 
 
