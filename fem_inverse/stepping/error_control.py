@@ -115,10 +115,10 @@ class Refinement:
             if not grids:
                 return deeper
             grids = {n: graded(grid, (grid[1] - grid[0]) / GRADING) for n, grid in grids.items()}
-            timeline = timeline.on(grids)
             try:
-                deeper = Solved(timeline, self.solve(timeline))
+                deeper = self.solved(timeline.on(grids))
             except SolveError:  # a constraint that jumps can make a very short step singular
+                self.failures = 0
                 break
         return steep
 
