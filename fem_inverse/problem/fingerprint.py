@@ -5,10 +5,16 @@ Each function gives identities (see `identity.py`) under the words by which an e
 
 from typing import TYPE_CHECKING, Any
 
-from .identity import by_block, digest
+import numpy as np
+
+from .identity import by_block, digest, fine_digest
+from .noise.noise import Noise
 
 if TYPE_CHECKING:
     from .problem import Problem
+
+SHARE_OF_NOISE = 0.1
+"""Readings that differ, all together, by this part of their σ move no estimate by more of its."""
 
 
 def of_declarations(problem: "Problem") -> dict[str, Any]:
@@ -29,7 +35,16 @@ def of_data(problem: "Problem") -> dict[str, Any]:
         "their readings": [[name, block.dimension] for name, block in blocks.items()],
         "the measured values": {name: digest(n.measured, n.space) for name, n in noise},
         "the noise": {name: n.identity() for name, n in noise},
+        "the last digits of the measured values": {name: _last_digits(n) for name, n in noise},
     }
+
+
+def _last_digits(noise: Noise) -> Any:
+    """Tells readings on a large offset apart, by their σ if that is known, or else their spread."""
+    if noise.gaussian and noise.independent and not noise.unknown_names:
+        weighted = np.sqrt(noise.precisions(noise.values)) * noise.values
+        return fine_digest(weighted, noise.space, SHARE_OF_NOISE)
+    return fine_digest(noise.measured, noise.space)
 
 
 def of_priors(problem: "Problem") -> dict[str, Any]:

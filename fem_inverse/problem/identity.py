@@ -17,6 +17,13 @@ RELATIVE_TOLERANCE = 1e-7
 """Floats that agree to this count as equal. Readings that were simulated on another number of ranks
 differ by the tolerance of the solvers, which is some digits smaller."""
 
+SHARE_OF_SPREAD = 1e-4
+"""Numbers on a large offset must agree to this part of their spread, which is below any noise."""
+ROUNDING = 1e-12
+"""No numbers need agree to a smaller part of their size, as sums over ranks round differently."""
+PROJECTIONS = 4
+"""One random projection may happen to hide a difference, but hardly so many."""
+
 LISTED_UP_TO = 50
 """So few scalars are compared one by one; more get a digest, to keep files small."""
 
@@ -35,13 +42,37 @@ def digest(values: Any, space: Space | None = None, field: bool = True) -> list[
     x = np.ravel(values).astype(float)
     space = space or Space(MPI.COMM_SELF, {"values": Block(x.size)})
     others = np.isnan(x) + 2.0 * np.isposinf(x) + 4.0 * np.isneginf(x)
-    finite = np.where(others, 0.0, x)
+    finite, plain = _unframed(np.where(others, 0.0, x), space, field)
+    return [space.dimension, *space.pair(np.array([finite, others]), plain.normal(0)).tolist()]
+
+
+def fine_digest(values: Any, space: Space | None = None, within: float | None = None) -> Any:
+    """The identity of numbers that may lie on a large offset, as times since 1970 do.
+
+    Args:
+        space: That of `digest`.
+        within: The norm of a difference that counts as none. By default their spread gives it.
+    """
+    x = np.ravel(values).astype(float)
+    space = space or Space(MPI.COMM_SELF, {"values": Block(x.size)})
+    present = 1.0 * np.isfinite(x)
+    x, plain = _unframed(np.where(present, x, 0.0), space, True)
+    norm = lambda y: float(np.sqrt(space.pair(y, y)))
+    if within is None:
+        mean = space.pair(x, present) / max(space.pair(present, present), 1)
+        within = SHARE_OF_SPREAD * norm(present * (x - mean))
+    projections = space.pair(plain.normal(0, PROJECTIONS), x).tolist()
+    return {"projections": projections, "within": within + ROUNDING * norm(x)}
+
+
+def _unframed(finite: Array, space: Space, field: bool) -> tuple[Array, Space]:
+    """The entries in a frame that is the same on any ranks, in place, and their space."""
     # The entries of some fields, such as Raviart-Thomas ones, depend on the partition.
     for name, block in space.blocks.items():
         if field and block.frame and (frame := block.frame()) is not None:
             finite[space.slices[name]] = frame @ finite[space.slices[name]]
-    plain = Space(space.comm, {name: replace(b, frame=None) for name, b in space.blocks.items()})
-    return [space.dimension, *space.pair(np.array([finite, others]), plain.normal(0)).tolist()]
+    blocks = {name: replace(block, frame=None) for name, block in space.blocks.items()}
+    return finite, Space(space.comm, blocks)
 
 
 def entrywise(values: Any) -> list[Any]:
@@ -63,6 +94,9 @@ def by_block(space: Space, x: Array, field: bool = True) -> dict[str, Any]:
 def same(one: Any, other: Any) -> bool:
     """Whether two identities are equal, up to rounding in their floats."""
     if isinstance(one, dict) and isinstance(other, dict):
+        if one.keys() == other.keys() == {"projections", "within"}:
+            gaps = np.subtract(one["projections"], other["projections"])
+            return bool(np.abs(gaps).max() <= max(one["within"], other["within"]))
         return one.keys() == other.keys() and all(same(one[key], other[key]) for key in one)
     if isinstance(one, list | tuple) and isinstance(other, list | tuple):
         return len(one) == len(other) and all(map(same, one, other))

@@ -14,7 +14,7 @@ from numpy.typing import ArrayLike
 from fem_inverse.runtime.arguments import real_array
 from fem_inverse.spaces import Array, Indices
 
-from .identity import digest
+from .identity import digest, fine_digest
 
 
 class Observation:
@@ -30,7 +30,8 @@ class Observation:
 
     def identity(self) -> Any:
         """The numbers that describe it; see `identity.py`. A model adds the forms that it reads."""
-        return [self.stage, self.paired, None if self.times is None else digest(self.times)]
+        times = None if self.times is None else [digest(self.times), fine_digest(self.times)]
+        return [self.stage, self.paired, times]
 
     def check_single_reading(self) -> None:
         """Refuse what looks like a series in time. Transient models ask this if `times` is None."""
@@ -89,7 +90,8 @@ class Points(Observation):
 
     def identity(self) -> Any:
         arrays = self.x, self.component, self.width
-        return [*super().identity(), *(None if a is None else digest(a) for a in arrays)]
+        digests = [None if a is None else digest(a) for a in arrays]
+        return [*super().identity(), *digests, *map(fine_digest, np.transpose(self.x))]
 
     def distinct(self) -> tuple[Indices, Indices]:
         """The first row of each distinct place and component, and which of those each row has."""

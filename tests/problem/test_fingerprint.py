@@ -59,6 +59,17 @@ def test_each_change_shows_in_its_own_aspect(aspect, change):
     assert differences(scalars(), scalars(**change))[0] == aspect
 
 
+@pytest.mark.parametrize("offset", [1e7, 1e9])
+@pytest.mark.parametrize("sigma", [0.1, fi.Scalar(1.0, log=True)])
+def test_an_offset_hides_no_change_but_rounding(offset, sigma):
+    values, x = offset + np.array([2.0, -1.0, 2.5, np.nan]), offset + np.arange(4)
+    problem = lambda values, x: scalars(values=values, x=x, sigma=sigma)
+    one = problem(values, x)
+    assert not differences(one, problem(values * (1 + 1e-14), x * (1 + 1e-14)))
+    assert "measured values" in differences(one, problem(values + np.eye(4)[1] / 3, x))[0]
+    assert "sensors" in differences(one, problem(values, x + 0.1))[0]
+
+
 def test_the_fingerprint_follows_a_model_that_changes_in_place():
     problem = scalars()
     before = problem.fingerprint
