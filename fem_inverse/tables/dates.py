@@ -161,6 +161,7 @@ def _days(cells: "pd.Series", dayfirst: bool | None, refuse: Refuse) -> np.ndarr
 
 
 def _check_clock(seconds: np.ndarray, refuse: Refuse) -> None:
-    """Refuse times of day that fall by half a day or more, as they do when midnight passes."""
-    if seconds.max() < DAY and (fallen := np.diff(seconds) <= -DAY / 2).any():
-        refuse(int(fallen.argmax()) + 1, "may be on the next day. Add a column of dates before it.")
+    """Refuse times of day that fall, since nothing tells whether midnight has passed."""
+    if seconds.max() < DAY and (fallen := np.diff(seconds) < 0).any():
+        remedy = "Add a column of dates before it or, if all are of one day, sort the rows by time."
+        refuse(int(fallen.argmax()) + 1, f"may be on the next day. {remedy}")

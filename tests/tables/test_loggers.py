@@ -152,6 +152,7 @@ def test_dates_are_read_right_or_the_order_is_asked_for(write, times, form):
         ("time,value\n2024-01-05 10:00Z,1", {"origin": "2024-01-05"}, "time zone"),
         ("time,value\n10:00,1", {"origin": "2024-01-05"}, "must have a date"),
         ("time,value\n23:50,1\n00:10,2", {}, "line 3.*next day"),
+        ("time,value\n08:00,1\n16:00,2\n08:00,3", {}, "line 4.*next day"),
         ("time,value\n00:10,1\n01:30,2", {}, "hours or minutes"),
         ("time,value\n45000.5,1", {"time_unit": "h"}, "no time column of dates.*factors="),
         ("time,value\n10:00,1", {"time_unit": "weeks"}, "unit of time"),
