@@ -29,6 +29,7 @@ from fem_inverse.spaces import Array, Seed
 from fem_inverse.stepping.memory import Budget
 from fem_inverse.stepping.plan import Plan, Readout, Sample
 from fem_inverse.stepping.segment import BoundEquation, Segment, add
+from fem_inverse.stepping.stability import StabilityWatch
 from fem_inverse.stepping.steps import SLOTS, STATE, Equation, Weights
 from fem_inverse.stepping.sweeps import SteppedMap
 
@@ -106,6 +107,9 @@ class ProjectedLevels:
         total = total if scale is None else scale * total
         return total if self.source is None else total + self.source[level % len(self.source)]
 
+    def partial(self, slot: int) -> Callable[[int, Array], Array]:
+        return lambda level, x: multiply(self.projected.slope(slot, self.times[level]), x)
+
     def undefined_term(self, level: int, u: Array | None, u_t: Array | None) -> str:
         """No single term is to blame for a failure of the projected equations."""
         return ""
@@ -147,10 +151,13 @@ class GalerkinSystem:
         equations = dict.fromkeys(window.equation for window in plan.windows)
         bound = {equation: BoundEquation(equation, {}) for equation in equations}
         states = np.zeros((plan.depth, len(self.basis), self.halo.size))
+        watch = StabilityWatch(self.model.plan.explicit)
         for window in plan.windows:
             new = np.zeros((len(window.steps), *states.shape[1:]))
             states = np.concatenate([states[len(states) - plan.depth :], new])
-            Segment(window, bound[window.equation], self.halo, states).forward(None)
+            segment = Segment(window, bound[window.equation], self.halo, states)
+            segment.forward(None)
+            watch.inspect(segment)
             yield states[plan.depth :]
 
     @cached_property

@@ -6,13 +6,17 @@ unstable mode dominates that difference long before it shows in the state, so a 
 Arnoldi's iteration from there find its `z`.
 """
 
+from collections.abc import Callable, Mapping
+from functools import partial
+
 import numpy as np
 
 from fem_inverse.spaces import Array, allsum
 
 from .segment import Segment
-from .steps import STATE, component_norms
+from .steps import SLOTS, STATE, DofLayout, component_norms
 
+InnerProduct = Callable[[Array, Array], Array]
 KRYLOV_DIMENSION = 12
 """Enough for the extreme eigenvalues to within a few percent, even from a smooth start."""
 RECHECK_GROWTH = 4.0
@@ -20,42 +24,65 @@ RECHECK_GROWTH = 4.0
 HARMLESS_AMPLIFICATION = 10.0
 """Heun's scheme amplifies every undamped wave a little. It is refused if it would amplify one by
 more than this over the whole stage."""
+BISECTIONS = 10
+"""They find the place where a slope turns round to within a thousandth of a step."""
 
 
 class StabilityWatch:
-    """Follows the windows of one explicit stage with `count` time steps. Collective."""
+    """Follows the windows of a model, and examines those of explicit stages. Collective.
 
-    def __init__(self, count: int) -> None:
-        self.count, self.seen = count, 0
+    A state may have several rows, as in the stochastic Galerkin method. They count as one vector.
+
+    Args:
+        explicit: The number of time steps of each explicit stage, as in `Plan`.
+    """
+
+    def __init__(self, explicit: Mapping[int, int]) -> None:
+        self.explicit, self.count, self.seen = explicit, 0, 0
         self.least: Array | float = np.inf
 
     def inspect(self, segment: Segment) -> None:
         """Raise a SolveError if the steps of this window are found to be unstable."""
-        window, layout = segment.window, segment.layout
+        window, layout, states = segment.window, segment.layout, segment.states
+        if window.first in self.explicit:
+            self.count, self.seen, self.least = self.explicit[window.first], 0, np.inf
+        if self.seen >= self.count:
+            return
         levels = np.flatnonzero([step.observable for step in window.steps])
         if not len(levels):
             return
-        states = segment.states[:, 0]
+        norms = lambda vectors: np.linalg.norm(component_norms(layout, vectors), axis=1)
         errors = states[window.depth + levels] - states[window.depth + levels - 1]
-        sizes = component_norms(layout, errors)
+        sizes = norms(errors)
         self.seen += len(levels)
         largest = sizes.max(axis=0)
         self.least = np.minimum(self.least, sizes[0] if self.seen == len(levels) else largest)
         if self.seen < self.count and not (largest > RECHECK_GROWTH * self.least).any():
             return
         self.least = largest
-        scales = component_norms(layout, states).max(axis=0)
+        scales = norms(states).max(axis=0)
         weights = np.zeros(layout.owned)
         for entries, scale in zip(layout.components, scales, strict=True):
             weights[entries] = scale**-2.0 if scale**2 > 0 else 0.0
-        # The suspect is the step that has the largest error among those whose error grew.
+        inner = partial(_inner, layout, weights)
+        # The suspect is the step that has the largest error among those whose error grew. Either
+        # the equation has become stiffer there, or the step before it has amplified the error.
         relative = (sizes / np.where(scales > 0, scales, np.inf)).sum(axis=1)
         grew = relative * (np.diff(relative, prepend=np.inf) > 0)
-        suspect = int(grew.argmax()) if grew.any() else -1
-        self._check(segment, int(levels[suspect]), errors[suspect], weights)
+        for suspect in grew.argmax() - np.arange(2) if grew.any() else [-1]:
+            self._check(segment, int(levels[suspect]), errors[suspect], inner)
+        if window.equation.residual.is_linear(SLOTS):
+            return
+        # A term that levels off, such as tanh(u), is stiff only between the two stages of a step.
+        # The slope then turns round: the second stage takes back over half of the first.
+        firsts = states[window.depth + levels - 1] - states[window.depth + levels - 2]
+        turned = relative * (inner(firsts, firsts + 2 * errors) < 0)
+        if turned.any():
+            level, first = int(levels[turned.argmax()]), firsts[turned.argmax()]
+            self._check(_at_turning_point(segment, level, first, inner), level, first, inner)
 
-    def _check(self, segment: Segment, level: int, start: Array, weights: Array) -> None:
-        z, residuals = _ritz_values(segment, level, start, weights)
+    def _check(self, segment: Segment, level: int, start: Array, inner: InnerProduct) -> None:
+        z, residuals = _ritz_values(segment, level, start, inner)
         # Each Ritz value gets the benefit of its residual. Growth of the PDE itself is no fault.
         least = np.abs(1 + z + z**2 / 2) - np.abs(1 + z) * residuals
         with np.errstate(all="ignore"):
@@ -70,25 +97,39 @@ class StabilityWatch:
             )
 
 
-def _ritz_values(
-    segment: Segment, level: int, start: Array, weights: Array
-) -> tuple[np.ndarray, Array]:
-    """Estimates of `z` for a second stage, and their residuals, by Arnoldi's iteration.
+def _inner(layout: DofLayout, weights: Array, a: Array, b: Array) -> Array:
+    """Inner products of states, with `weights` that give each component unit size."""
+    a, b = a[..., : layout.owned], b[..., : layout.owned]
+    return allsum(layout.comm, np.einsum("...ij,...ij", a, weights * b))
 
-    `weights` define an inner product in which each component of the state has unit size.
-    """
-    layout, derivative = segment.layout, segment.residual.partial(STATE)
-    inner = lambda a, b: allsum(layout.comm, a[..., : layout.owned] @ (weights * b[: layout.owned]))
-    basis = np.zeros((KRYLOV_DIMENSION, len(start)))
+
+def _at_turning_point(segment: Segment, level: int, first: Array, inner: InnerProduct) -> Segment:
+    """The segment with a first stage cut short where the slope stops pointing along `first`."""
+    states, row = segment.states.copy(), segment.window.depth + level - 1
+    for halving in range(1, BISECTIONS + 1):
+        slope = -segment.solve(
+            "forward", level, segment.residual.residual(level, states[row], None)
+        )
+        states[row] += np.sign(inner(first, slope)) * first / 2**halving
+    return Segment(segment.window, segment.bound, segment.layout, states)
+
+
+def _ritz_values(
+    segment: Segment, level: int, start: Array, inner: InnerProduct
+) -> tuple[np.ndarray, Array]:
+    """Estimates of `z` for a second stage, and their residuals, by Arnoldi's iteration."""
+    derivative = segment.residual.partial(STATE)
+    basis = np.zeros((KRYLOV_DIMENSION, *start.shape))
     H = np.zeros((KRYLOV_DIMENSION + 1, KRYLOV_DIMENSION))
     vector, length, used = start, np.sqrt(inner(start, start)), 0
     while derivative and used < KRYLOV_DIMENSION and length > 0:
         basis[used] = vector / length
         # The second stage solves with twice the mass matrix over the step length.
-        vector = -2 * segment.solve("forward", level, derivative(level, basis[used, None]))[0]
+        vector = -2 * segment.solve("forward", level, derivative(level, basis[used]))
         for _ in range(2):  # Gram-Schmidt needs a second pass to stay orthogonal
             overlaps = inner(basis, vector)
-            vector, H[:-1, used] = vector - overlaps @ basis, H[:-1, used] + overlaps
+            vector = vector - np.tensordot(overlaps, basis, 1)
+            H[:-1, used] += overlaps
         length = H[used + 1, used] = np.sqrt(inner(vector, vector))
         if not np.isfinite(length):
             break

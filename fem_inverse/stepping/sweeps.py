@@ -121,12 +121,9 @@ class Trajectory(Linearization):
         readings, pieces = np.zeros((1, model.codomain.size)), []
         self._latest: tuple[Front, Piece] | None = None
         self._recent: dict[int, Array] = {}
-        watch = None
+        watch = StabilityWatch(self.plan.explicit if solve and states is None else {})
         for piece in self.forward_pieces():
-            if steps := self.plan.explicit.get(piece.segment.window.first):
-                watch = StabilityWatch(steps) if solve and states is None else None
-            if watch and watch.seen < watch.count:
-                watch.inspect(piece.segment)
+            watch.inspect(piece.segment)
             new = piece.segment.states[self.plan.depth :]
             for sample, probe in piece.samples:
                 self._read(sample, new[sample.levels] if probe is None else probe.value(), readings)

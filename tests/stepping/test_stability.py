@@ -64,3 +64,33 @@ def test_waves_are_refused_once_the_scheme_would_amplify_them(unit):
     assert string(300).predict(CENTRE) == pytest.approx(1, abs=0.03)
     with pytest.raises(fi.SolveError, match="stability limit"):
         string(60).predict(CENTRE)
+
+
+def decay(rate, steps):
+    form = lambda u, u_t, v, p, t: (u_t + p.k * rate(u, t)) * v * dx
+    options = {"times": np.linspace(0, 1, steps + 1), "initial": 1.0, "scheme": "ssprk2"}
+    return fi.Transient(form, space(1, CELLS), {"k": fi.Scalar(1.0)}, **options)
+
+
+def test_a_passing_stiffness_is_refused():
+    pde = decay(lambda u, t: u * ufl.exp(-(((t - 0.5) / 0.15) ** 2)), 40)
+    assert pde.predict(CENTRE, k=5.0) == pytest.approx(np.exp(-0.75 * np.pi**0.5), rel=0.01)
+    for k in (150.0, 300.0):
+        with pytest.raises(fi.SolveError, match="stability limit"):
+            pde.predict(CENTRE, k=k)
+
+
+def test_a_step_across_the_stiff_part_of_a_bounded_term_is_refused():
+    pde = decay(lambda u, t: ufl.tanh(u), 10)
+    assert pde.predict(CENTRE, k=15.0) == pytest.approx(0, abs=0.01)
+    for k in (25.0, 100.0, 1000.0):
+        with pytest.raises(fi.SolveError, match="stability limit"):
+            pde.predict(CENTRE, k=k)
+
+
+def test_the_galerkin_system_is_held_to_the_limit():
+    pde = rod(20).fix(slope=0.0)
+    problem = fi.Problem(pde, fi.simulate(pde, CENTRE, {"k": 0.9}, sigma=0.1, seed=0))
+    assert fi.stochastic_galerkin(problem, over={"k": (0.5, 0.99)}, degree=3).converged
+    with pytest.raises(fi.SolveError, match=r"^The forward solve.*stability limit"):
+        fi.stochastic_galerkin(problem, over={"k": (0.5, 1.2)}, degree=3)
