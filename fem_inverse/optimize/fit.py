@@ -106,6 +106,16 @@ class Fit(PointEstimate, Result):
         cost = AllAtOnce(problem.cost, problem.everyone, all_at_once)
         return Program(problem, problem.space, cost, tolerance)
 
+    def require_cost(self, cost: float) -> None:
+        """For the library's methods: refuse to build on the fit if its cost has since changed."""
+        # These limits are far above the error of any solve, and far below any threshold.
+        if abs(cost - self.cost) > 0.01 + 1e-4 * abs(self.cost):
+            raise ValueError(
+                f"The fit's cost is {self.cost:.6g}, but the model now gives {cost:.6g} there. "
+                "If it has several solutions, as an all-at-once fit may find, give it a guess= "
+                "near the fitted one. If it has been changed, fit again."
+            )
+
     def node(self, program: Program) -> Node:
         """For the library's methods: the fit as an iterate of its program."""
         return Node(program, program.pack(self.x))

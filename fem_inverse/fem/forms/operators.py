@@ -20,7 +20,7 @@ from dolfinx import fem
 from dolfinx.mesh import compute_midpoints
 from ufl.algorithms import extract_coefficients, extract_type
 
-from fem_inverse.problem.identity import digest
+from fem_inverse.problem.identity import check_same_on_all_ranks, digest, entrywise
 from fem_inverse.problem.unknowns import Named
 from fem_inverse.spaces import Array, Block, Space, allsum
 from fem_inverse.stepping.steps import RATE, SLOTS, STATE, Variable
@@ -142,6 +142,9 @@ class FormOperator:
         found = [(i, kinks_in(i, variables, self._constants())) for i in integrals]
         return [(integral, kinks) for integral, kinks in found if kinks]
 
+    def has_kinks(self) -> bool:
+        return bool(self.kinks)
+
     def _constants(self) -> dict[Expr, Array]:
         plain = [data for symbol, data in self.known.items() if symbol not in self.series]
         return {data: data.value for data in plain if isinstance(data, fem.Constant)}
@@ -161,13 +164,24 @@ class FormOperator:
         """
         if self.functional is None:
             return []
-        identity: list[Any] = [signature_of(self.functional, self._names)]
-        identity += [self._digest(symbol, value) for symbol, value in self._read().items()]
-        identity += [[digest(series.times), series.stepwise] for series in self.series.values()]
+        values = {self.known[s]: self._digest(s, value) for s, value in self._read().items()}
+        for series in self.series.values():
+            values[series] += [*digest(series.times), series.stepwise]
+        # Data are listed by their place in the form, and those with like places by their rounded
+        # values. The order in which the user created them must not count.
+        order = sorted(values, key=lambda d: (self._places[d], [f"{x:.5e}" for x in values[d]]))
+        names = self._names | {data: f"data{number}" for number, data in enumerate(order)}
+        identity: list[Any] = [signature_of(self.functional, names), *map(values.get, order)]
         regions = {(i.integral_type(), i.subdomain_id()): i for i in self.functional.integrals()}
         return identity + [
             self._region(i) for (_, tag), i in regions.items() if tag != "everywhere"
         ]
+
+    @cached_property
+    def _places(self) -> dict[Expr, str]:
+        """For each of the user's data, the signature of the form that names only that one."""
+        names = self._names | dict.fromkeys(self.known.values(), "data")
+        return {d: signature_of(self.functional, names | {d: "this"}) for d in self.known.values()}
 
     def _digest(self, symbol: Expr, value: Array) -> list[Any]:
         """The identity of a symbol's value, or of a random combination of a table's rows."""
@@ -352,6 +366,9 @@ class FormOperator:
 
     def _read(self) -> dict[Expr, Array]:
         """The current values of the user's Functions and Constants, and the tables of series."""
+        if constants := self._constants().values():
+            numbers = lambda: {"the value of a Constant": list(map(entrywise, constants))}
+            check_same_on_all_ranks(self.workspace.comm, numbers)
         return {
             symbol: data.read() if symbol in self.series else self.local_values(data)
             for symbol, data in self.known.items()

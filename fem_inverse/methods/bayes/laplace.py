@@ -253,6 +253,7 @@ def laplace(
 def _unjudged(fit: Fit, run: Run, exact: bool, **options: Any) -> Laplace:
     """The Laplace approximation with no verdict yet. `options` go to `eigenpairs`."""
     problem, point = fit.problem, fit.problem.at(fit.x)
+    fit.require_cost(point.value)
     prior = LowRankGaussian(problem, fit.x, lent := curvatures(problem, point))
     spectrum = informed(point, prior, run, exact, **options)
     # Where the Hessian is singular, the update takes out the whole of a lent prior.

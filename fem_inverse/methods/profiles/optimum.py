@@ -27,13 +27,7 @@ def program_of(fit: Fit, tolerance: float, all_at_once: bool = False) -> Program
 def optimum_of(fit: Fit, program: Program) -> Node:
     """The fit as an iterate of its program. Collective."""
     node = fit.node(program)
-    # These limits are far above the error of any solve, and far below any threshold.
-    if abs(node.value - fit.cost) > 0.01 + 1e-4 * abs(fit.cost):
-        raise ValueError(
-            f"The fit's cost is {fit.cost:.6g}, but the model now gives {node.value:.6g} there. If "
-            "it has several solutions, as an all-at-once fit may find, give it a guess= near the "
-            "fitted one. If it has been changed, fit again."
-        )
+    fit.require_cost(node.value)
     return node
 
 
