@@ -6,7 +6,7 @@ scaling of the equations does not matter.
 """
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from contextlib import suppress
 from dataclasses import dataclass, replace
 
@@ -35,6 +35,8 @@ SMALLEST_INCREMENT = 1 / 256
 there is no solution, as a line search must now and then."""
 TINY_COMPONENT = 1e-3
 """A component that is this much smaller than the largest has its error checked separately."""
+RIPPLE = 0.1
+"""The relative variation of a start that replaces zero. It gives gradients, and changes no sign."""
 
 
 @dataclass(frozen=True, eq=False)
@@ -44,6 +46,7 @@ class NonlinearSystem:
     Attributes:
         factorize: Gives the factorised Jacobian at a state.
         derivative: Gives the Jacobian at a state times a direction, with the fixed columns too.
+        has_kinks: Says whether the Jacobian jumps, as that of a contact does.
     """
 
     residual: Callable[[Array], Array]
@@ -52,6 +55,7 @@ class NonlinearSystem:
     layout: DofLayout
     fixed: Indices
     prescribed: Array
+    has_kinks: Callable[[], bool]
 
     def impose(self, u: Array) -> Array:
         """A copy of the state with the prescribed values."""
@@ -70,17 +74,63 @@ def solve_nonlinear(
     """The solution, and the last Jacobian for the next step to start with. Collective.
 
     `start` need not have the prescribed values. If Newton's method fails, the load is applied in
-    increments. The last resort serves forms that are undefined without the prescribed values.
+    increments. The last resort is to start elsewhere.
     """
     try:
         return _newton(system, start, jacobian, ITERATIONS)
     except SolveError:
         with suppress(SolveError):
             return _load_stepping(system, start)
-        if _boundary_gap(system, start) is not None:
+        for other in _other_starts(system, start):
             with suppress(SolveError):
-                return _newton(system, system.impose(start), None, ITERATIONS)
+                return _newton(system, other(), None, ITERATIONS)
         raise
+
+
+def _other_starts(system: NonlinearSystem, start: Array) -> Iterator[Callable[[], Array]]:
+    """Functions that give a start, each for one reason why the given start may have failed."""
+    if _boundary_gap(system, start) is not None:  # the form may need the prescribed values
+        yield lambda: system.impose(start)
+    if system.norm(start) == 0 and not _is_regular(system, start):
+        yield lambda: _away_from_zero(system)
+    if system.has_kinks():
+        yield lambda: _after_full_steps(system, start)
+
+
+def _is_regular(system: NonlinearSystem, u: Array) -> bool:
+    """Whether there is a Newton correction at a state."""
+    with suppress(SolveError):
+        return math.isfinite(system.norm(system.factorize(u).solve(system.residual(u))))
+    return False
+
+
+def _away_from_zero(system: NonlinearSystem) -> Array:
+    """A start for forms that degenerate at zero, such as `u ∇u`, `exp(-1/u)` or the p-Laplacian.
+
+    Each component is near the mean of its prescribed values, or near 1 if that is zero.
+    """
+    layout = system.layout
+    values, u = system.impose(np.zeros((1, layout.size)))[0], np.ones((1, layout.owned))
+    for entries in layout.components:
+        given = values[np.intersect1d(entries, system.fixed)]
+        total, count = allsum(layout.comm, np.array([given.sum(), len(given)]))
+        u[:, entries] = total / count if total else 1.0
+    ripple = RIPPLE * np.random.default_rng(layout.comm.rank).uniform(-1, 1, u.shape)
+    return system.impose(layout.spread(u * (1 + ripple)))
+
+
+def _after_full_steps(system: NonlinearSystem, u: Array) -> Array:
+    """The state after undamped steps, which are the active set method for a form with kinks.
+
+    Damping fails there, since the Jacobian on one side of a stiff kink says nothing of the other.
+    """
+    u = system.impose(u)
+    for _ in range(ITERATIONS_FOR_AN_INCREMENT):
+        correction = system.factorize(u).solve(system.residual(u))
+        u = u - correction
+        if not system.norm(correction) > ROUNDING_BELOW * system.norm(u):
+            break
+    return u
 
 
 def _load_stepping(system: NonlinearSystem, start: Array) -> tuple[Array, Factorization]:

@@ -197,7 +197,10 @@ class Segment:
         start = np.zeros_like(new) if start is None else bound.solver.admissible(start)
         residual = lambda u: self.residual.residual(level, *slots(u))
         prescribed = new[:, self.fixed]
-        system = NonlinearSystem(residual, factorize, derivative, layout, self.fixed, prescribed)
+        kinked = window.equation.residual.has_kinks
+        system = NonlinearSystem(
+            residual, factorize, derivative, layout, self.fixed, prescribed, kinked
+        )
         if not solve:
             new[:] = system.impose(start)
             return None

@@ -107,6 +107,9 @@ class Operator(Protocol):
     def is_linear(self, slots: Iterable[int]) -> bool:
         """Whether it is affine in these slots together."""
 
+    def has_kinks(self) -> bool:
+        """Whether its slope jumps somewhere."""
+
 
 class Factorization(Protocol):
     """A Jacobian that is ready for solves."""

@@ -59,3 +59,28 @@ def test_a_load_beyond_a_fold_has_no_solution():
     assert pde.predict(MIDDLE, load=load)[1] == pytest.approx(centre, rel=0.02)
     with pytest.raises(fi.SolveError, match="no solution"):
         pde.predict(MIDDLE, load=3.6)
+
+
+@pytest.mark.parametrize(
+    ("flux", "wall", "centre"),
+    [
+        (lambda u: u * u.dx(0), 10.0, 100.25**0.5),
+        (lambda u: u.dx(0) / u, 300.0, 300 * np.exp(1 / 8)),
+        (lambda u: u.dx(0) ** 3, 0.0, 0.75 * 0.5 ** (4 / 3)),
+        (lambda u: abs(u.dx(0)) ** (-2 / 3) * u.dx(0), 0.0, 1 / 64),
+    ],
+    ids=["Dupuit", "1/T", "p-Laplacian", "Glen"],
+)
+def test_a_form_that_degenerates_at_zero_needs_no_guess(flux, wall, centre):
+    V = space(1, 32)
+    form = lambda u, v, p: (flux(u) * v.dx(0) - v) * dx(degree=2)
+    pde = fi.Steady(form, V, {}, bcs=[fi.dirichlet(V, wall)])
+    assert pde.predict(MIDDLE)[1] == pytest.approx(centre, rel=4e-3)
+
+
+def test_a_stiff_contact_is_solved():
+    V = space(1, 16)
+    contact = lambda u: 1e9 * ufl.max_value(u - 0.1, 0)
+    form = lambda u, v, p: (u.dx(0) * v.dx(0) - v) * dx + contact(u) * v * ufl.ds
+    pde = fi.Steady(form, V, {}, bcs=[fi.dirichlet(V, 0.0, on(0, 0))])
+    assert pde.predict(MIDDLE)[1] == pytest.approx(1 / 8 + 0.05)
