@@ -18,6 +18,7 @@ from dolfinx import fem
 from ufl.corealg.traversal import traverse_unique_terminals
 
 from fem_inverse.errors import SolveError
+from fem_inverse.problem.observations import Observation
 from fem_inverse.spaces import Array, allsum
 from fem_inverse.stepping.steps import RATE, STATE, Variable
 
@@ -27,6 +28,7 @@ from .forms.interpolation import Interpolation, is_nodal
 from .forms.operators import FormOperator
 from .forms.switches import Kink, branches
 from .forms.symbolic import Expr
+from .sensors.expressions import PointOperator
 
 Values = Mapping[str, Array]
 TOUCHING = 1e-6
@@ -40,7 +42,7 @@ NUDGE = 1e-3
 
 
 class Kinks:
-    """The kinks in one operator of an equation: its residual, or a boundary value. Collective.
+    """The kinks in one operator: an equation's residual, a boundary value or a reading. Collective.
 
     Attributes:
         reference: The state and unknowns about which the kinks are examined and rewritten.
@@ -96,12 +98,10 @@ class Kinks:
             for integral, kinks in self.operator.kinks
         ]
         operator = FormOperator(self.symbols, [ufl.Form(list(c)) for c in zip(*rows, strict=True)])
+        return lambda: allsum(self.workspace.comm, self._value(operator))
 
-        def values() -> Array:
-            local: Any = operator.bind({}).on(np.array([self.time]), None, True).value()  # type: ignore[arg-type]
-            return allsum(self.workspace.comm, local[0, 0])
-
-        return values
+    def _value(self, operator: Any) -> Array:
+        return operator.bind({}).on(np.array([self.time]), None, True).value()[0, 0]
 
     def _on_kink(self, kinks: list[Kink]) -> Expr:
         """1 where the reference is within `band` of a kink and is free to move, and else 0."""
@@ -243,6 +243,20 @@ class Kinks:
         return function_of(self.model.V, state, "derivative")
 
 
+class SensorKinks(Kinks):
+    """The kinks of an expression that is read at points. Sums over them stand for integrals."""
+
+    operator: PointOperator
+
+    def _integrals(self, integrands: Callable[[list[Kink]], list[Expr]]) -> Callable[[], Array]:
+        kinks = [kink for _, found in self.operator.kinks for kink in found]
+        places = self.operator.points, np.zeros(self.operator.size, int)
+        operators = [PointOperator(self.symbols, f, *places) for f in integrands(kinks)]
+        return lambda: allsum(
+            self.workspace.comm, np.array([self._value(f).sum() for f in operators])
+        )
+
+
 def kinks_of(model: Any) -> Kinks | None:
     """The kinks of a steady model, if it has any."""
     if all(not phase.equation.residual.kinks for phase in model.phases):
@@ -276,43 +290,61 @@ def _with_integrand(integral: ufl.Integral, integrand: Expr) -> ufl.Integral:
 
 
 class SolvedStep(NamedTuple):
-    """The state and its rate at one step of a solve, with the unknowns."""
+    """The state and its rate at one step of a solve, with the unknowns.
+
+    Attributes:
+        operators: Those that are evaluated at this step: its equation's, and those of readings.
+    """
 
     equation: Any
+    operators: list[Any]
     state: Array
     rate: Array
     time: float
     values: Values
 
 
-def _points(model: Any, values: Values) -> Iterator[SolvedStep]:
+def _points(
+    model: Any, values: Values, observations: Mapping[str, Observation]
+) -> Iterator[SolvedStep]:
     owned = model.workspace.halo(model.V).owned
-    for piece in model.trajectory(**values).forward_pieces():
+    trajectory = model.fix_all(**values).observe(observations).at(np.zeros(0))
+    for piece in trajectory.forward_pieces():
         window, states = piece.segment.window, piece.segment.states
         slots = [window.gather(slot, states)[:, 0, :owned] for slot in (STATE, RATE)]
-        for state, rate, time in zip(*slots, window.times, strict=True):
-            yield SolvedStep(window.equation, state, rate, time, values)
+        equation, probes = window.equation, trajectory.readout.probes
+        for level, (state, rate, time) in enumerate(zip(*slots, window.times, strict=True)):
+            read = [probes[s.probe].operator for s, _ in piece.samples if level in s.levels]
+            operators = [equation.residual, *equation.boundary, *read]
+            yield SolvedStep(equation, operators, state, rate, time, values)
 
 
-def on_kink(model: Any, values: Values) -> bool:
+def on_kink(
+    model: Any, values: Values, observations: Mapping[str, Observation] | None = None
+) -> bool:
     """Whether the solution rests on a kink that a change of the unknowns moves it off. Collective.
 
     A kink that the unknowns cannot move, as in a body that is still at rest, does no harm.
+
+    Args:
+        observations: If given, the kinks in what these read are examined, and not the model's own.
     """
+    read = [model.probe(observation)[0].operator for observation in (observations or {}).values()]
+    kind = lambda operator: SensorKinks if isinstance(operator, PointOperator) else Kinks
     kinks = [
-        (equation, Kinks(model, equation, operator))
+        (equation, kind(operator)(model, equation, operator))
         for equation in dict.fromkeys(
             e for phase in model.phases for e in (phase.start, phase.equation) if e
         )
-        for operator in (equation.residual, *equation.boundary)
-        if operator.kinks
+        for operator in read or (equation.residual, *equation.boundary)
+        if operator and operator.kinks
     ]
 
     def rests(others: Iterable[SolvedStep | None]) -> bool:
         measures = np.zeros((len(kinks), 2))
-        for point, other in zip(_points(model, values), others, strict=False):
+        for point, other in zip(_points(model, values, observations or {}), others, strict=False):
             for measure, (equation, found) in zip(measures, kinks, strict=True):
-                if equation is point.equation:
+                if equation is point.equation and found.operator in point.operators:
                     measure += found.contact(point, other)
         return bool((measures[:, 0] > CHANCE * measures[:, 1]).any())
 
@@ -323,7 +355,7 @@ def on_kink(model: Any, values: Values) -> bool:
             for number, (name, x) in enumerate(values.items(), 1)
         }
         try:
-            return rests(_points(model, nudged))
+            return rests(_points(model, nudged, observations or {}))
         except SolveError:
             return True
 

@@ -230,11 +230,17 @@ class PDEModel(Model):
     def doubts_at(self, problem: Any, experiment: str, x: Array) -> tuple[Doubt, ...]:
         """A smooth method cannot judge a point at which the state lies on a kink."""
         entries = problem.entries(x)
-        if not self.on_kink({name: entries[name] for name in self.parameters}):
+        values = {name: entries[name] for name in self.parameters}
+        if self.on_kink(values):
+            place, remedy = "the model (ReLU, max or min)", "Use nonsmooth_descent"
+        elif self.on_kink(values, problem.observations_of(experiment)):
+            place = "a reading or a cost (abs, max, min or a norm)"
+            remedy = "Round it off, as sqrt(s**2 + small) does for abs(s)"
+        else:
             return ()
         message = (
-            "the state lies on a kink of the model (ReLU, max or min), where a smooth method "
-            "cannot tell whether it is optimal. Use nonsmooth_descent"
+            f"the state lies on a kink of {place}, where a smooth method cannot tell whether it is "
+            f"optimal. {remedy}"
         )
         return (Doubt("kink", message, "model"),)
 

@@ -90,6 +90,8 @@ def barriers(equation: Equation, times: Array, values: Mapping[str, Array]) -> A
     Those are the knots of its time series, and the times at which a condition on `t` switches.
     """
     found = [operator.knots for operator in _operators(equation)]
+    # A short window, such as `abs(t - c) < width`, is seen only by a sample at its centre.
+    times = np.union1d(times, _centres(equation, times, values))
     for operator in filter(_holds_time, _operators(equation)):
         operands = (c.ufl_operands for c in extract_type(operator.functional, COMPARISONS))
         found += _zeros(operator, (left - right for left, right in operands), times, values)

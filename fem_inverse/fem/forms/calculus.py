@@ -7,7 +7,10 @@ finite number `STEEP` stands for an infinite slope, and a result in which it sur
 into NaN after assembly, by `reveal_infinite_slopes`.
 """
 
+from collections import Counter
 from collections.abc import Collection
+from itertools import permutations
+from math import prod
 
 import numpy as np
 import ufl
@@ -58,6 +61,8 @@ def _merge_roots(node: Expr, operands: list[Expr]) -> Expr | None:
     """Write `sqrt(f)**g` as one power and `sqrt(f**2)` as `abs(f)`, which have finite slopes."""
     if isinstance(node, classes.Product) and operands[0] == operands[1]:
         inner, exponent = operands[0], ufl.as_ufl(2)
+    elif isinstance(node, classes.Product):
+        return _gather_roots([factor for operand in operands for factor in _factors(operand)])
     elif isinstance(node, classes.Power | classes.Sqrt):
         inner, exponent = operands[0], operands[1] if operands[1:] else ufl.as_ufl(0.5)
     else:
@@ -66,6 +71,29 @@ def _merge_roots(node: Expr, operands: list[Expr]) -> Expr | None:
         return abs(root)
     base, power = base_and_exponent(inner)
     return base ** (0.5 * exponent) if _literal(power) == 0.5 else None
+
+
+def _factors(node: Expr) -> list[Expr]:
+    """The factors of a product, however it is bracketed. One with a summed index stays whole."""
+    if isinstance(node, classes.Product) and not node.ufl_free_indices:
+        return [factor for operand in node.ufl_operands for factor in _factors(operand)]
+    return [node]
+
+
+def _gather_roots(factors: list[Expr]) -> Expr | None:
+    """Write `f**m (a f)**n` as `f**(m + n) a**n`, if a product has two such roots.
+
+    At f = 0 the product rule would multiply each infinite slope by zero, and lose the slope of f.
+    """
+    powers = [(place, *base_and_exponent(factor)) for place, factor in enumerate(factors)]
+    roots = [power for power in powers if 0 < (_literal(power[2]) or 0) < 1]
+    for (i, f, m), (j, g, n) in permutations(roots, 2):
+        own, others = Counter(_factors(f)), Counter(_factors(g))
+        if own <= others and not any(factor.ufl_free_indices for factor in factors):
+            rest = [factor for place, factor in enumerate(factors) if place not in (i, j)]
+            a = ufl.as_ufl(prod((others - own).elements()))
+            return prod(rest) * f ** (float(m) + float(n)) * a**n
+    return None
 
 
 def _simplify_tanh_slope(node: Expr, operands: list[Expr]) -> Expr | None:
@@ -119,6 +147,12 @@ class _Rules(GateauxDerivativeRuleset):
             # With UFL's slope of 0 at zero, abs(f)**2 would have no curvature there.
             (f,) = node.ufl_operands
             return self(f) * ufl.conditional(f < 0, -1, 1)
+        if isinstance(node, classes.MaxValue | classes.MinValue):
+            # At a tie each side counts half. With UFL's rule max(u, 0) + min(u, 0) has no slope.
+            f, g = node.ufl_operands
+            chosen = f > g if isinstance(node, classes.MaxValue) else f < g
+            tied = ufl.conditional(ufl.eq(f, g), (self(f) + self(g)) / 2, self(g))
+            return ufl.conditional(chosen, self(f), tied)
         return super().process(node)
 
 

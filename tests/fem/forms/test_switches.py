@@ -157,3 +157,42 @@ def test_a_kink_that_no_unknown_can_move_is_harmless(rod):
     form = lambda u, u_t, v, p, t: (u_t + abs(u) - p.f * max_value(t - 1, 0)) * v * dx
     model = stepped(form, rod, {"f": fi.Scalar(1.0)}, times=[0, 1, 2], scheme="backward_euler")
     assert not model.on_kink({"f": 1.0})
+
+
+def level(V, term, start):
+    """The model whose state is `term(a)` everywhere."""
+    return fi.Steady(lambda u, v, p: (u - term(p.a)) * v * dx, V, {"a": fi.Scalar(start)})
+
+
+@pytest.mark.parametrize(
+    ("term", "slope"),
+    [
+        (lambda a: 3 * sqrt(a) * sqrt(4 * a), 6),
+        (lambda a: max_value(a, 0) + ufl.min_value(a, 0), 1),
+        (lambda a: max_value(a, 0) - max_value(-a, 0), 1),
+    ],
+)
+def test_a_slope_at_exactly_zero_is_not_lost(rod, term, slope):
+    readings = level(rod, term, 0.0).observe({"y": fi.Points([0.5])})
+    assert readings.at(np.zeros(1)).tangent(np.ones(1)) == pytest.approx(slope)
+
+
+@pytest.mark.parametrize(
+    "reading",
+    [fi.Points([0.5], of=lambda u, p: abs(u - 1)), fi.Functional(lambda u, p: abs(u - 1) * dx)],
+)
+def test_a_kink_in_a_reading_is_a_doubt(rod, reading):
+    problem = fi.Problem(level(rod, lambda a: a, 0.0), fi.Measurements(reading, [0.0], 1.0))
+    assert [doubt.kind for doubt in problem.doubts_at(np.ones(1))] == ["kink"]
+    assert not problem.doubts_at(np.array([1.1]))
+
+
+def test_a_fit_leaves_a_plateau(rod):
+    pde = level(rod, lambda a: max_value(1 - a, 0), 1.5)
+    fit = fi.minimize(fi.Problem(pde, fi.Measurements(fi.Points([0.5]), [0.2], 0.01)))
+    assert fit["a"] == pytest.approx(0.8)
+
+
+def test_steps_end_at_a_short_window_in_time(rod):
+    form = lambda u, u_t, v, p, t: (u_t - conditional(abs(t - 0.37) < 1e-4, 1, 0)) * v * dx
+    assert fi.Transient(form, rod, times=[0, 1]).predict(fi.Points([0.5])) == pytest.approx(2e-4)
