@@ -170,7 +170,8 @@ class PDEModel(Model):
             if set(accuracy.observations.values()) <= set(before.observations.values()):
                 return self
             if before.purpose != "start":  # other readings of a fitted model refine the fit's steps
-                accuracy, previous = replace(accuracy, values=before.values), self._steps
+                accuracy = replace(accuracy, values=before.values, fitted=before)
+                previous = self._steps
         elif before is not None and accuracy.purpose != "rough" and accuracy.grids is None:
             previous = self._steps
         model = copy.copy(self)

@@ -18,9 +18,9 @@ from ufl.utils.stacks import StackDict
 from fem_inverse.errors import SolveError
 from fem_inverse.problem.accuracy import Accuracy
 from fem_inverse.spaces import Array
-from fem_inverse.stepping.error_control import Refinement
+from fem_inverse.stepping.error_control import FIRST_STEPS, Refinement
 from fem_inverse.stepping.error_estimates import sampled
-from fem_inverse.stepping.grids import merged
+from fem_inverse.stepping.grids import graded, merged
 from fem_inverse.stepping.steps import Equation
 from fem_inverse.stepping.sweeps import Trajectory
 from fem_inverse.stepping.timeline import Phase, Timeline
@@ -32,6 +32,11 @@ if TYPE_CHECKING:
     from .pde_model import PDEModel
 
 COMPARISONS = (ufl.classes.LT, ufl.classes.LE, ufl.classes.GT, ufl.classes.GE)
+LEVELLING = (ufl.classes.Exp, ufl.classes.Tanh, ufl.classes.Erf, ufl.classes.Cosh)
+"""The functions from which pulses are built that leave no trace far from their centre."""
+BRIEF = 8
+"""A pulse is graded into if it fades within this part of the step that it starts in. A longer one
+reaches the first stage of that step's half, so that its error shows."""
 SWITCH_SAMPLES = 129
 """A condition on the time is evaluated at so many even times, and at the user's own."""
 TO_THE_LAST_BIT: Any = {"xtol": 1e-300, "maxiter": 1100}
@@ -111,6 +116,34 @@ def _centres(equation: Equation, times: Array, values: Mapping[str, Array]) -> A
     return np.array(found)
 
 
+def _terms(expression: Expr) -> list[Expr]:
+    """The terms of a sum, or else the expression itself."""
+    if not isinstance(expression, ufl.classes.Sum):
+        return [expression]
+    return [term for operand in expression.ufl_operands for term in _terms(operand)]
+
+
+def _graded_into_pulses(equation: Equation, grid: Array, values: Mapping[str, Array]) -> Array:
+    """The grid with short steps after each of its times at which a brief pulse fades.
+
+    The scheme never evaluates the equation at the start of a step, so it would miss `exp(-t / w)`
+    for a small w. Such an argument has no unit, and the pulse fades where its size passes 1.
+    """
+    fades: list[float] = []
+    for operator in filter(_holds_time, _operators(equation)):
+        arguments = [f.ufl_operands[0] for f in extract_type(operator.functional, LEVELLING)]
+        terms = {*arguments, *(term for argument in arguments for term in _terms(argument))}
+        margins = (abs(term) - 1 for term in terms if not term.ufl_free_indices)
+        fades += [time for zeros in _zeros(operator, margins, grid, values) for time in zeros]
+    parts = [grid]
+    for time in (time for time in fades if time > grid[0]):
+        later = np.searchsorted(grid, time)
+        start, end = step = grid[later - 1 : later + 1]
+        if BRIEF * (time - start) < min(end - start, np.ptp(grid) / FIRST_STEPS):
+            parts.append(graded(step, time - start))
+    return np.unique(np.concatenate(parts))
+
+
 def _with_stops(phase: Phase, values: Mapping[str, Array], readings: Array) -> Phase:
     """The phase with the times that its steps must meet, and with a grid to start from.
 
@@ -120,6 +153,7 @@ def _with_stops(phase: Phase, values: Mapping[str, Array], readings: Array) -> P
     timed = any(map(_holds_time, _operators(phase.equation)))
     stops = merged(merged(found, phase.times) if timed else found, readings)
     grid = merged(stops, _centres(phase.equation, phase.times, values))
+    grid = _graded_into_pulses(phase.equation, grid, values)
     return replace(phase, barriers=found, stops=stops, grid=grid)
 
 
@@ -148,6 +182,11 @@ def choose_steps(
     if previous is not None:
         grids = {n: merged(previous.grid(n), p.stops) for n, p in timeline.adaptive.items()}
         timeline = timeline.on(grids)
+    if (fitted := accuracy.fitted) is not None and previous is not None:
+        # Precise data give precise predictions, whose error must be as small as that of the fit.
+        readings = model.fix(**values).map_on(lambda: previous, fitted.observations)
+        precision = fitted.precision(readings.codomain, readings.at(np.zeros(0)).value)
+        accuracy = replace(accuracy, relative=precision)
 
     def search(values: Mapping[str, Array], timeline: Timeline) -> tuple[Timeline, bool]:
         def solve(timeline: Timeline) -> Trajectory:

@@ -14,6 +14,8 @@ from .observations import Observation
 Purpose = Literal["start", "rough", "descent", "optimum"]
 RELATIVE_TOLERANCE = 1e-4
 """The error of states and readings that have no noise to be judged by."""
+FINEST_PREDICTION = 1e-9
+"""The least relative error that is asked of a prediction. It is well above that of the solvers."""
 NOISE_TOLERANCE = 0.07
 """The norm of the error of all readings together, in units of their noise. To first order no
 estimate can move by more standard deviations than that. The error is measured against a solution
@@ -41,6 +43,8 @@ class Accuracy:
             them. "descent" does the same, but leaves it to the next check to verify what it added.
         experiments: How many experiments share the tolerance.
         grids: The grids to take without any check, as `Model.time_grids` gave them.
+        fitted: The request of the fit that these readings are predicted from, if any.
+        relative: The relative error of readings that have no noise.
     """
 
     observations: Mapping[str, Observation]
@@ -49,6 +53,13 @@ class Accuracy:
     purpose: Purpose = "start"
     experiments: int = 1
     grids: Sequence[Array] | None = None
+    fitted: "Accuracy | None" = None
+    relative: float = RELATIVE_TOLERANCE
+
+    def precision(self, space: Space, readings: Array) -> float:
+        """The relative error that these readings may have, which also suits their predictions."""
+        allowed = 1 / max(self.excess(space, 2 * readings, readings, 0.0)[0], 1.0)
+        return float(np.clip(allowed, FINEST_PREDICTION, RELATIVE_TOLERANCE))
 
     @property
     def checked_again(self) -> bool:
@@ -91,7 +102,7 @@ class Accuracy:
                 shortfall = min(100 * state / RELATIVE_TOLERANCE, 8.0)
                 duals[name] = errors[name] / error * (shortfall > 1) * shortfall**2 / error
             elif size > 0:
-                duals[name] = errors[name] / size / (RELATIVE_TOLERANCE**2 * size)
+                duals[name] = errors[name] / size / (self.relative**2 * size)
         w = space.join(duals)
         square = float(space.pair(w, coarse - fine))
         return (np.sqrt(square), w / square) if square > 0 else (0.0, w)

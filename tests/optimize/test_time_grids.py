@@ -131,6 +131,15 @@ def test_predictions_at_other_times_refine_the_grid_of_the_fit():
     assert fit.solve().at(2.2).x.array == pytest.approx(exact(*fit.x, 2.2), abs=1e-4)
 
 
+@pytest.mark.serial
+def test_a_forecast_from_precise_data_is_as_accurate_as_its_interval():
+    early, later = TIMES / 10, np.array([0.3, 0.6])
+    data = fi.Measurements(fi.Points([0.5], early), exact(np.log(6), 5, early), 1e-7)
+    fit = fi.minimize(fi.Problem(tank(), data), {"k": 6.0, "q": 5.0})
+    forecast = fi.laplace(fit).predict(fi.Points([0.5], later))
+    assert (np.abs(forecast.mean - exact(np.log(6), 5, later)) < 0.2 * forecast.std).all()
+
+
 def test_halved_steps_show_most_of_the_error_of_a_fit():
     fit = fitted()
     richer = fit.problem.replace(model=fit.problem.model().with_shorter_steps())

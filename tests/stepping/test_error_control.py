@@ -193,3 +193,18 @@ def test_steps_are_cut_until_the_logarithm_of_a_decay_is_defined():
     logarithm = fi.Points([0.5], [0.2, 0.4, 1], of=lambda u, p: ufl.ln(u))
     found = rate(lambda u, t: -30 * u, initial=1.0).predict(logarithm)
     assert found == pytest.approx([-6, -12, -30], abs=0.01)
+
+
+@pytest.mark.serial
+@pytest.mark.parametrize("start", [0.0, 0.3712])
+def test_a_brief_pulse_at_the_start_of_a_step_delivers_its_energy(start):
+    centre, width = (fem.Constant(line().mesh, value) for value in (start, 1e-4))
+    flash = lambda u, t: abs(t - centre) / width**2 * ufl.exp(-abs(t - centre) / width)
+    assert rate(flash).predict(MIDDLE) == pytest.approx(2 if start else 1, rel=3e-4)
+
+
+@pytest.mark.serial
+def test_the_tail_of_a_pulse_may_underflow():
+    width = 0.01
+    pde = rate(lambda u, t: ufl.exp(-(((t - 0.71) / width) ** 2)))
+    assert pde.predict(MIDDLE) == pytest.approx(width * np.sqrt(np.pi), rel=3e-4)
