@@ -1,5 +1,6 @@
 """The search of the reduced formulation, in which every iterate solves the model."""
 
+from collections.abc import Iterator
 from contextlib import suppress
 from typing import Any
 
@@ -17,7 +18,18 @@ from .directions.direction import Direction, Memory, StepPath
 from .directions.newton_cg import NewtonCG
 from .directions.quasi_newton import QuasiNewton
 from .saddles import escape
-from .scaling import EPSILON, NOISE, digits_scale, logarithms, magnitude
+from .scaling import (
+    EPSILON,
+    FAR,
+    LEVEL,
+    NOISE,
+    digits_scale,
+    logarithms,
+    lost,
+    magnitude,
+    multiplied,
+    travel,
+)
 from .search import Outcome, Search, Trial, backtrack
 from .stopping import Distance
 
@@ -32,6 +44,8 @@ WATCHDOG_AFTER = (2, 5, 17, 65)
 grow, so that watchdog steps which fail become rare."""
 WATCHDOG_STEPS = 30
 """The most Gauss-Newton steps to find the valley again. Ten can be too few under a weak prior."""
+RESTART_FACTOR = 100.0
+"""A descent that has run away is tried again with each scalar's start so much lower and higher."""
 
 
 def direction_for(objective: Objective, memory: Memory, method: str) -> Direction:
@@ -124,10 +138,48 @@ class LineSearch(Search):
 
     def escape(self, point: Any, origin: Array) -> Point | None:
         found = escape(self.direction, point, origin, lambda x: self.near(point, x))
+        if found is None and self._has_run_away(point, origin):
+            found = self._restart(point, origin)
         if found is not None:
             self.direction.forget()
             self.memory.metric = None
         return found
+
+    def _has_run_away(self, point: Any, origin: Array) -> bool:
+        """Whether a few scalars have gone far, and ended on a level ridge or on a plateau."""
+        diagonal, level = self.memory.diagonal, LEVEL * magnitude(self.objective, point.value)
+        if not is_few(self.space) or diagonal is None:
+            return False
+        return bool(lost(point, origin, diagonal, np.inf if self.memory.singular else level).any())
+
+    @np.errstate(all="ignore")
+    def _restart(self, point: Any, origin: Array) -> Any:
+        """A clearly lower iterate from another start, as no probe can follow a curved ridge."""
+        to_beat = point.corrected_value - LEVEL * digits_scale(self.objective, point.value)
+        for x in self._other_starts(point.x, origin):
+            with suppress(SolveError):
+                for other in self._short_descent(x):
+                    if other.value < to_beat:
+                        return self.start(other.x)
+        return None
+
+    def _other_starts(self, end: Array, origin: Array) -> Iterator[Array]:
+        """The end with one scalar brought back, and then the start with one scalar changed."""
+        space, units = self.space, np.eye(self.space.size)
+        far = np.abs(travel(space, origin, end)) > FAR
+        starts = [np.where(unit, origin, end) for unit in units[far]]
+        for length in np.log([1 / RESTART_FACTOR, RESTART_FACTOR]):
+            starts += [multiplied(space, origin, unit, length) for unit in units]
+        return (x for x in map(space.clip, starts) if (x != origin).any())
+
+    def _short_descent(self, x: Array) -> Iterator[Point]:
+        """The iterates of a short descent that leaves this one's memory as it is."""
+        search, point = LineSearch(self.objective, "gauss_newton"), self.objective.at(x)
+        for _ in range(WATCHDOG_STEPS):
+            search.examine(point)
+            if (point := search.step(point, 0.01).point) is None:
+                return
+            yield point
 
 
 class WatchdogSearch(LineSearch):

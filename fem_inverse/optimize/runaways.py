@@ -12,11 +12,18 @@ from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.records import stored
 from fem_inverse.spaces import Array
 
-from .scaling import LEVEL, SINGULAR, level_entries, logarithms, magnitude, multiplied
+from .scaling import (
+    FAR,
+    LEVEL,
+    SINGULAR,
+    level_entries,
+    logarithms,
+    lost,
+    magnitude,
+    multiplied,
+    travel,
+)
 
-FAR = float(np.log(100))
-"""Scalars that run away together are looked for only if one has moved by more than a factor of 100,
-so that most fits pay nothing."""
 DECADES = (1, 2, 4, 8, 12, 16, 24, 32, 48)
 """A scalar that the cost does not feel is tried at these powers of ten times its value."""
 SHARE = 0.05
@@ -56,14 +63,19 @@ def runaways(problem: Problem, point: Point, diagonal: Array | None = None) -> t
     Args:
         diagonal: The curvatures at the point, which show a plateau however short the way to it was.
     """
-    space, signs = problem.space, _level_way(problem, point)
+    space, signs, level = problem.space, _level_way(problem, point), _level(problem, point)
     for entry in level_entries(problem, point, diagonal):
         signs[entry] = signs[entry] or _open_side(problem, point, entry)
+        # Probes that go so far out may underflow, or meet solves that have lost their digits.
+        assert diagonal is not None
+        if not signs[entry] and lost(point, problem.initial, diagonal, level)[entry]:
+            origin = problem.initial[entry] if logarithms(space)[entry] else 0.0
+            signs[entry] = np.sign(point.x[entry] - origin)
     for noise in problem.noise.values():
         if noise.level in problem.parameters and noise.count:
-            level = problem.entries(point.x)[noise.level][0]
+            sigma = problem.entries(point.x)[noise.level][0]
             size = np.sqrt(noise.space.pair(noise.values, noise.values) / noise.count)
-            if problem.parameters[noise.level].limits[0][0] < level < EXACT_FIT * size:
+            if problem.parameters[noise.level].limits[0][0] < sigma < EXACT_FIT * size:
                 signs[space.slices[noise.level]] = -1
     parts = space.split(signs)
     found = ((name, entry) for name in small_blocks(space) for entry in np.flatnonzero(parts[name]))
@@ -108,11 +120,9 @@ def _level_way(problem: Problem, point: Point) -> Array:
     """
     space, x, start, none = problem.space, point.x, problem.initial, np.zeros(problem.space.size)
     small, logs = small_blocks(space), logarithms(space)
-    growth = np.log(np.maximum(np.abs(x) / np.maximum(np.abs(start), space.scales), 1.0))
-    travel = np.where(logs, x - start, growth) * space.ones(small)
-    outward = np.sign(np.where(logs, travel, x))
-    travel[np.isfinite(np.where(outward > 0, space.upper, space.lower))] = 0.0
-    if not space.any(np.abs(travel) > FAR):
+    gone = travel(space, start, x)
+    outward = np.sign(np.where(logs, gone, x))
+    if not space.any(np.abs(gone) > FAR):
         return none
     units = unit_vectors(space, small)
     changes = units * np.where(logs, 1.0, x)
@@ -120,10 +130,10 @@ def _level_way(problem: Problem, point: Point) -> Array:
     level = _level(problem, point)
     values, axes = np.linalg.eigh(matrix)
     flat = axes[:, values <= level + SINGULAR * values[-1]].T @ units
-    way = space.pair(flat, travel) @ flat
+    way = space.pair(flat, gone) @ flat
     if (length := np.abs(space.pair(units, way)).max()) <= FAR / 2:
         return none
     rise = partial(_rise, problem, point, way)
     if rise(np.log(10) / length) > level or abs(rise(-1.0)) <= level:
         return none
-    return outward * (way * np.sign(travel) > SHARE * length)
+    return outward * (way * np.sign(gone) > SHARE * length)

@@ -19,6 +19,9 @@ LEVEL = 1e-6
 """A cost is level if a factor of ten in an unknown changes it by less than this part of it."""
 NO_SLOPE = 1e-30
 """A slope below this part of the cost is zero, or so small that its square may have underflowed."""
+FAR = float(np.log(100))
+"""Only a scalar that has moved by more than a factor of 100 is suspected of having run away along a
+ridge, so that most fits pay nothing."""
 PLAUSIBLE = 1e3
 """The default scale of 1 is kept if the problem suggests one within this factor of it. The trust
 region grows or shrinks by that much within a few steps."""
@@ -87,6 +90,25 @@ def _is_parabola(objective: Objective, point: Point, entry: int, curvature: floa
         with suppress(SolveError):
             return bool(abs(objective.at(x).value - point.corrected_value - rise) < rise / 10)
     return False
+
+
+def travel(space: Space, start: Array, x: Array) -> Array:
+    """How far each scalar has gone towards an end without a bound, as the logarithm of a factor.
+
+    It is negative for one with `log=True` that has fallen.
+    """
+    logs = logarithms(space)
+    growth = np.log(np.maximum(np.abs(x) / np.maximum(np.abs(start), space.scales), 1.0))
+    found = np.where(logs, x - start, growth) * space.ones(small_blocks(space))
+    bound = np.where(np.where(logs, found, x) > 0, space.upper, space.lower)
+    return np.where(np.isfinite(bound), 0.0, found)
+
+
+def lost(point: Point, start: Array, diagonal: Array, level: float) -> Mask:
+    """The scalars that have gone far, to where their relative curvature is below `level`."""
+    sizes = np.where(logarithms(point.space), 1.0, np.abs(point.x))
+    far = np.abs(travel(point.space, start, point.x)) > FAR
+    return far & (np.sqrt(np.abs(diagonal)) * sizes <= np.sqrt(level))
 
 
 def multiplied(space: Space, x: Array, way: Array, length: float) -> Array:

@@ -160,3 +160,37 @@ def test_an_exact_fit_at_zero_has_converged(solver):
     fit = solver(heated(lambda a: 2 + ufl.sin(a), {"a": fi.Scalar(0.3)}))
     assert fit.converged
     assert abs(fit["a"]) < 1e-10
+
+
+@pytest.mark.filterwarnings("ignore:overflow")
+@pytest.mark.parametrize("solver", [*SOLVERS[:3], *SOLVERS[4:]])
+@pytest.mark.parametrize("log", [False, True])
+def test_a_curved_ridge_on_which_one_reading_is_matched_is_left(solver, log):
+    t = np.linspace(0.1, 2, 12)
+    decay = lambda a, k: a * np.exp(-k * t)
+    slopes = lambda a, k: np.column_stack([decay(1, k), -t * decay(a, k)])
+    unknowns = {"a": fi.Scalar(1.0, log=log), "k": fi.Scalar(1e3, log=log)}
+    fit = solver(problem_of(Curve(decay, slopes, unknowns, 12), decay(3, 2), 0.02))
+    assert fit.converged
+    assert [fit["a"], fit["k"]] == pytest.approx([3, 2])
+
+
+def test_a_conductivity_does_not_end_where_the_solves_have_lost_their_digits():
+    V = space(1, 8)
+    inside = lambda u, v, p: (p.k * u.dx(0) * v.dx(0) - 100 * v) * ufl.dx
+    form = lambda u, v, p: inside(u, v, p) + p.h * (u - 293) * v * ufl.ds
+    wall = fi.Steady(form, V, {"k": fi.Scalar(400.0), "h": fi.Scalar(0.01)})
+    fit = fi.minimize(fi.Problem(wall, fi.Measurements(SENSORS, 298 + 25 * PARABOLA, 0.01)))
+    assert fit.converged
+    assert [fit["k"], fit["h"]] == pytest.approx([2, 10])
+
+
+@pytest.mark.filterwarnings("ignore::fem_inverse.ConvergenceWarning")
+@pytest.mark.parametrize("epoch", [1e5, 1.7e9])
+def test_semismooth_newton_does_not_take_a_narrow_valley_for_the_optimum(epoch):
+    t = np.linspace(0.1, 2, 12)
+    slopes = lambda a, b: np.column_stack([1 + 0 * t, epoch + t])
+    line = Curve(lambda a, b: a + b * (epoch + t), slopes, {n: fi.Scalar(0.0) for n in "ab"}, 12)
+    fit = fi.semismooth_newton(problem_of(line, 2 * t, 0.1), max_iterations=10)
+    assert fit.converged == (fit["b"] == pytest.approx(2))
+    assert fit.converged or epoch > 1e9

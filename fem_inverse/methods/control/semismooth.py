@@ -18,6 +18,7 @@ from fem_inverse.linalg.conjugate_gradients import conjugate_gradients
 from fem_inverse.optimize.active_set import held
 from fem_inverse.optimize.all_at_once import KKTPoint
 from fem_inverse.optimize.descent import Descent, iterate
+from fem_inverse.optimize.directions.dense_newton import DenseNewton
 from fem_inverse.optimize.directions.direction import Memory
 from fem_inverse.optimize.directions.newton_cg import NewtonCG
 from fem_inverse.optimize.fit import first_vector
@@ -26,7 +27,7 @@ from fem_inverse.optimize.scaling import magnitude
 from fem_inverse.optimize.search import Outcome
 from fem_inverse.optimize.stopping import Distance, Stopping
 from fem_inverse.optimize.time_grids import on_checked_grids
-from fem_inverse.problem.objective import Point
+from fem_inverse.problem.objective import Point, is_few
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results.run import Folder, Run
 from fem_inverse.runtime.doubts import Doubt
@@ -42,6 +43,10 @@ SAFE_TOLERANCE = 1e-8
 
 MAX_RISE = 1e6
 """A Newton step is dropped if it raises the cost by this many times the first step's gain."""
+MAX_UNDERESTIMATE = 100.0
+"""A diagonal has missed a narrow valley if the whole Hessian promises so many times its gain."""
+VALLEY_STEPS = 8
+"""The steps of SQP that count as one in such a valley, so that `max_iterations` still ends it."""
 
 
 class SemismoothSearch(AllAtOnceSearch):
@@ -53,11 +58,14 @@ class SemismoothSearch(AllAtOnceSearch):
         stale: The number of steps since it was found.
         safe_steps: The number of steps of SQP to take the next time.
         first_gain: The estimated gain at the start, which later ones are relative to.
+        missed: Whether the estimate at the last iterate has missed a narrow valley.
+        in_valley: Whether it did so where the iteration would have ended. SQP then takes over.
     """
 
     direction: NewtonCG
     accuracy = SQPSearch.accuracy
     safe_steps, first_gain, guessed = 1, 0.0, False
+    missed = in_valley = False
 
     def __init__(self, problem: Problem) -> None:
         super().__init__(problem)
@@ -79,11 +87,26 @@ class SemismoothSearch(AllAtOnceSearch):
         self.model, self.inside = point, self.space.clip(point.x)
         active = held(self.space, point.x, point.gradient) | (self.inside != point.x)
         self.free = ~active if self.space.any(active) else None
-        self.direction.refresh(point)
+        dense = None
+        if is_few(self.space) and not self.space.any(self.inside != point.x):
+            # The whole matrix costs no more than its diagonal, which it puts into the memory.
+            self.memory.exact = self.in_valley
+            newton = DenseNewton(self.objective, self.memory, gauss_newton=False)
+            dense = self.distance(point, newton.propose(point).estimate)
+        else:
+            self.direction.refresh(point)
         self.preconditioner = self.direction.preconditioner(self.inside, self.free)
         improved = self.direction.improved(self.preconditioner, self.free)
         self.left = self.distance(point, -improved(point.gradient))
+        real = dense and not dense.is_noise(magnitude(self.objective, point.value))
+        self.missed = bool(dense and real and dense.gain > MAX_UNDERESTIMATE * self.left.gain)
+        self.left = dense if dense and self.in_valley else self.left
         return self.left
+
+    def refresh(self, point: KKTPoint) -> bool:
+        enters = self.missed and not self.in_valley
+        self.in_valley |= enters
+        return enters
 
     def step(self, point: KKTPoint, accuracy: float) -> Outcome:
         gain, _, state, bounds = self.left
@@ -93,12 +116,12 @@ class SemismoothSearch(AllAtOnceSearch):
         fallen = math.sqrt(abs(gain) / self.first_gain) if self.first_gain else np.inf
         if (residual := math.hypot(fallen, state, bounds)) < self.least:
             self.least, self.best, self.stale = residual, point.x, 0
-        if self.stale < PATIENCE:
+        if self.stale < PATIENCE and not self.in_valley:
             with suppress(SolveError), np.errstate(all="ignore"):
                 if (trial := self._newton_step(point, accuracy)) is not None:
                     return Outcome(trial, 1.0)
         # Each time takes twice as many safe steps, so that at worst the method becomes SQP.
-        self.safe_steps *= 2
+        self.safe_steps = 2 * (VALLEY_STEPS if self.in_valley else self.safe_steps)
         if (solved := self.cheapest(self.anchor, self.best, point.x)) is not None:
             safe = iterate(
                 SQPSearch(self.objective), solved, Stopping(SAFE_TOLERANCE, self.safe_steps // 2)

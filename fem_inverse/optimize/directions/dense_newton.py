@@ -20,6 +20,8 @@ LEAST_DAMPING = -150
 """The logarithm of the least damping that is tried, relative to one that is surely enough."""
 INDEFINITE = -1e-11
 """An eigenvalue of a Hessian with a unit diagonal is truly negative if it lies below this."""
+RIDGE = 1e-10
+"""One below this may be zero, since a descent ends only near the floor of a level valley."""
 
 
 def _solve(matrix: Array, rhs: Array, free: Mask | None) -> Array:
@@ -71,7 +73,8 @@ class DenseNewton(Direction):
             sizes = np.maximum(memory.diagonal, 1e-16 * np.abs(point.gradient) * memory.metric**0.5)
             sizes = np.where(sizes > 1e-300, sizes, memory.metric)
             scaled = hessian / np.sqrt(sizes) / np.sqrt(sizes[:, None])
-            lowest = np.linalg.eigvalsh(scaled[np.ix_(free, free)]).min(initial=0.0)
+            least = np.linalg.eigvalsh(scaled[np.ix_(free, free)]).min(initial=1.0)
+            lowest, memory.singular = min(least, 0.0), bool(least < RIDGE)
             if lowest > INDEFINITE:
                 break
         # Entries on a bound may be released later, so they need a positive diagonal too.

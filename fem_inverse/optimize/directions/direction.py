@@ -37,6 +37,7 @@ class Memory:
         penalty: The weight of the state equation in the merit of an all-at-once fit.
         narrowings: How often the nonsmooth descent has narrowed its rounding of the kinks.
         slope_scale: The size of the gradient that it measures stationarity against.
+        singular: Whether the last dense Hessian was singular, as it is on a level ridge.
     """
 
     exact: bool = False
@@ -50,6 +51,7 @@ class Memory:
     penalty: float = 0.0
     narrowings: int = 0
     slope_scale: float = 0.0
+    singular: bool = False
 
 
 class StepPath(NamedTuple):
