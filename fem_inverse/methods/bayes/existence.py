@@ -7,7 +7,7 @@ mass is then on that plateau, however low it lies. Neither the curvature at the 
 finite length shows this, so each open tail is followed along the profile of the cost.
 """
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from dataclasses import dataclass
 
 import numpy as np
@@ -38,6 +38,13 @@ FLAT = 0.1
 """Three stops whose costs differ by less are on a plateau. Further out, rounding could hide it."""
 RUNAWAY = 100.0
 """A chain whose logarithm is this far above the mode is held by nothing but overflow."""
+SCAN = 2 * 1.2 ** np.arange(80)
+"""The distances, in standard deviations, at which to look for a period. Steps of 20% pass over none
+of the first few valleys of a periodic cost."""
+VALLEYS = 4
+"""So many valleys are tried as the end of a period, which may hold several, as that of sin does."""
+SAME_COST = 0.5
+"""A valley is a copy of the mode's if their costs differ by less than this."""
 
 
 @dataclass(frozen=True)
@@ -88,7 +95,50 @@ def check_existence(problem: Problem, x: Array, covariance: Action) -> tuple[Dou
     tail = find_open_tail(problem, x, covariance)
     if tail and tail.rise < REACHABLE_RISE:
         raise ValueError(f"Sampling is refused, because {tail.message}.")
-    return (Doubt("improper", tail.message, "sample"),) if tail else ()
+    message = tail.message if tail else _periodicity(problem, x, covariance)
+    return (Doubt("improper", message, "sample"),) if message else ()
+
+
+def _periodicity(problem: Problem, x: Array, covariance: Action) -> str | None:
+    """Words for an unbounded Scalar in which the cost repeats itself, as in a phase, if any."""
+    support = TargetDensity(problem).space
+    tails = {index: (name, sign) for name, index, sign in _unbounded_directions(problem, support)}
+    for index, (name, sign) in tails.items():
+        if problem.parameters[name].log:
+            continue
+        unit = 1.0 * (np.arange(support.size) == index)
+        std = np.sqrt(covariance(unit[None])[0, index])
+
+        def cost(distance: float, way: Array = sign * std * unit) -> float:
+            return float(problem.cost.values((x + distance * way)[None])[0, 0])
+
+        with np.errstate(all="ignore"):
+            period = _period(cost)
+        if period is not None:
+            return (
+                f"there is no posterior: the cost repeats itself as {name!r} changes by "
+                f"{period * std:.4g}, and the chains see one of endless copies. Give it bounds"
+            )
+    return None
+
+
+def _period(cost: Callable[[float], float]) -> float | None:
+    """The distance at whose multiples a cost comes back to its value at zero, if it does."""
+    from scipy.optimize import minimize_scalar
+
+    least, costs, valleys = cost(0.0), [], 0
+    if not cost(SCAN[-1]) - least < SCAN[-1] ** 2 / 20:  # It goes on rising like a parabola.
+        return None
+    for i, distance in enumerate(SCAN):
+        costs.append(cost(distance))
+        if not np.isfinite(costs[-1]) or valleys == VALLEYS:
+            break
+        if i >= 2 and costs[-2] < min(costs[-3], costs[-1]):
+            valleys += 1
+            found = minimize_scalar(cost, bounds=(SCAN[i - 2], distance), options={"xatol": 0.01})
+            if all(abs(cost(n * found.x) - least) < SAME_COST for n in (1, 2, 3)):
+                return float(found.x)
+    return None
 
 
 def refuse_runaway(problem: Problem, mode: Array, points: Array) -> None:

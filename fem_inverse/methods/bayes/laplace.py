@@ -12,6 +12,7 @@ from fem_inverse.diagnostics.findings import Finding, too_narrow
 from fem_inverse.methods.discretization.shift import Shift, shift_of
 from fem_inverse.methods.regularization.ivanov import IvanovFit
 from fem_inverse.optimize.fit import Fit, minimize
+from fem_inverse.optimize.scaling import NOISE
 from fem_inverse.problem.model import Model
 from fem_inverse.problem.observations import Observation
 from fem_inverse.problem.priors.gaussian import CHUNK
@@ -50,6 +51,10 @@ MAX_SHARE_OUTSIDE = 0.16
 """The Gaussian may put this much mass beyond the bounds: what lies past one standard deviation."""
 MAX_NOISE_BIAS = 0.1
 """A fitted noise level may lie this far, relatively, below the peak of its marginal."""
+PROBE = 0.01
+"""At this part of a standard deviation, the cost of even a sharply curved ridge is a parabola."""
+MAX_CURVATURE_RATIO = 10.0
+"""Residuals and robust noise make the cost's curvature differ from Gauss-Newton's, but by less."""
 
 
 @record("Laplace")
@@ -242,6 +247,12 @@ def laplace(
         result = _unjudged(fit, run, hessian == "full", **options)
         checked = f"the limited rank puts standard deviations at most {result.error:.2%} off"
         own = [Doubt(kind, text, "laplace") for kind, text in _doubts(result, checked)]
+        if hessian != "full" and (ratio := _curvature_ratio(result)) > MAX_CURVATURE_RATIO:
+            message = (
+                f"the cost curves {ratio:.2g} times as much as the slopes of the readings tell, as "
+                "where one vanishes, so standard deviations are too large. Use sample, or profile"
+            )
+            own.append(Doubt("curvature", message, "laplace"))
         if problem.exact is not problem and fit.converged:
             own += surrogate_doubts(problem, problem.space.clip(result.sample(SURROGATE_TESTS)))
         shift = shift_of(fit)
@@ -308,6 +319,23 @@ def _doubts(result: Laplace, rank_error: str) -> Iterator[tuple[str, str]]:
             cause = f"the fit spends {used:.0f} readings on matching their noise"
             effect = f"{level!r} and all standard deviations are too low"
             yield "noise_level", f"{cause}, so {effect}. Use sample, or fix {level!r}"
+
+
+def _curvature_ratio(result: Laplace) -> float:
+    """The cost's curvature over that of Gauss-Newton, along a random change of the scalars.
+
+    It takes a solve, as a model need not have second derivatives. It is zero where that is no use.
+    """
+    problem, x, space = result.problem, result.x, result.problem.space
+    if not result.scalars or not all(noise.smooth for noise in problem.noise.values()):
+        return 0.0
+    change = PROBE * space.ones(space.scalars) * result._gaussian.deviations(0, 1)[0]
+    step, point = TargetDensity(problem).space.clip(x + change) - x, problem.at(x)
+    with np.errstate(all="ignore"):
+        rise = problem.cost.values((x + step)[None])[0, 0] - point.value
+    rise -= space.pair(point.gradient, step) + NOISE * abs(point.value)
+    expected = space.pair(point.gauss_newton(step), step) / 2
+    return float(rise / expected) if expected > 0 else 0.0
 
 
 def _cut_by_bounds(result: Laplace) -> str | None:

@@ -71,3 +71,28 @@ def test_a_linear_model_costs_one_solve_for_each_tail():
         assert fi.laplace(fit).converged
         counts.append(len(calls))
     assert counts[0] <= counts[1] + 3  # two tails, and the mode once
+
+
+@pytest.mark.parametrize("sigma", [0.1, 1e-4])
+@pytest.mark.parametrize("t", [np.zeros(1), np.linspace(0, 2, 4)])
+def test_a_phase_without_bounds_has_no_posterior(t, sigma):
+    def sampled(bounds):
+        unknowns = {"a": fi.Scalar(0.4, bounds=bounds)}
+        wave = Curve(lambda a: np.sin(t + a), lambda a: np.cos(t + a)[:, None], unknowns, len(t))
+        return fi.sample(problem_of(wave, np.sin(t + 0.5), sigma), ess=50)
+
+    with pytest.warns(fi.ConvergenceWarning, match="repeats itself as 'a' changes by 6.28"):
+        sampled((None, None))
+    assert sampled((-1.5, 1.5)).converged
+
+
+@pytest.mark.parametrize("unit", [1e-9, 1e9])
+@pytest.mark.parametrize("wide_prior", [False, True])
+def test_laplace_doubts_a_fit_at_which_the_readings_have_no_slope(unit, wide_prior):
+    square = Curve(
+        lambda a: [(a / unit) ** 2], lambda a: [[2 * a / unit**2]], {"a": fi.Scalar(unit)}
+    )
+    prior = {"a": fi.Normal(0, 10 * unit)} if wide_prior else {}
+    with pytest.warns(fi.ConvergenceWarning, match="standard deviations are too large"):
+        fi.laplace(problem_of(square, [-0.05], 0.1, **prior))
+    assert fi.laplace(problem_of(square, [1.0], 0.1, **prior)).converged
