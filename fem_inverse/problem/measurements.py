@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 from numpy.typing import ArrayLike
 
+from fem_inverse.errors import SolveError
 from fem_inverse.runtime.arguments import real_array
 from fem_inverse.spaces import Array, Mask, Seed, Space
 from fem_inverse.tables import Table, read_readings
@@ -298,6 +299,8 @@ def simulate(
     exact_model = model.fix_all(**truth).for_accuracy(Accuracy(observations, {}, scatter))
     readings = exact_model.observe(observations)
     space, exact = readings.codomain, readings.at(np.zeros(0)).value
+    if space.any(~np.isfinite(exact)):  # NaN would pass for a missing reading.
+        raise SolveError("Some readings are not finite at these parameters. Check the observation.")
     source = data.noise.on(space, np.full(space.size, np.nan), observation)
     values = source.fix(own).draw(exact, space.normal(seed))
     return Measurements(observation, values, sigma, noise=noise, simulated_on=made_on)

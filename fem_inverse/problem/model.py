@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from mpi4py import MPI
+from numpy.typing import ArrayLike
 
 from fem_inverse.maps import Explicit, Linearization, Map, select
 from fem_inverse.runtime.doubts import Doubt
@@ -15,7 +16,7 @@ from fem_inverse.spaces import Array, Mask, Space
 
 from .accuracy import Accuracy
 from .identity import check_same_on_all_ranks, digest, entrywise, probes
-from .observations import Observation
+from .observations import Observation, Points
 from .unknowns import Parameter, check_names
 
 if TYPE_CHECKING:
@@ -93,8 +94,9 @@ class Model(ABC):
             return f
         return f @ _InsertFixed(self.domain, f.domain, self.fixed)
 
-    def predict(self, observation: Observation, /, **values: Any) -> Array:
+    def predict(self, observation: Observation | ArrayLike, /, **values: Any) -> Array:
         """The readings without noise. Parameters that are not given keep their starting values."""
+        observation = observation if isinstance(observation, Observation) else Points(observation)
         return self.fix_all(**values).observe({"readings": observation}).at(np.zeros(0)).value
 
     def solve(self, /, **values: Any) -> Any:

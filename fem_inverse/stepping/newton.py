@@ -23,6 +23,8 @@ a fit compares costs to nearly all their digits."""
 ROUNDING_BELOW = 1e-7
 """A full Newton step that is smaller than this, relative to the state, and yet gains nothing, is
 limited by rounding. Quadratic convergence would have taken it to 1e-14."""
+OVERSHOOT = 10.0
+"""A correction that is this many times the last one is no rounding error."""
 REUSE_JACOBIAN_BELOW = 0.03
 """Keep the old Jacobian while each correction is at most this fraction of the last. It then gains
 twelve digits in eight solves, which is about the price of a factorisation."""
@@ -252,7 +254,10 @@ def _iterate(
                 correction, size = following, contraction * size
                 continue
         elif current:
-            if size <= ROUNDING_BELOW * max(scale, start):
+            # Rounding leaves the correction at about its size. One that grows by far has overshot,
+            # as it can when the state is a small change on a large offset, and is damped first.
+            is_rounding = not contraction > OVERSHOOT or damping < 1 / OVERSHOOT**3
+            if is_rounding and size <= ROUNDING_BELOW * max(scale, start):
                 return system.impose(u), jacobian
             damping *= float(np.fmax(0.1, 0.5 / np.maximum(contraction, 1.0)))
             if damping < SMALLEST_DAMPING:

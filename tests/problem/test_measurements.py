@@ -39,3 +39,10 @@ def test_a_transient_model_refuses_a_series_whose_times_were_not_read(tmp_path):
     assert fit["k"] == pytest.approx(1, rel=1e-3)
     # The ends of a closed curve coincide, and that is no series.
     assert len(model.predict(fi.Points([0.1, 0.2, 0.3, 0.4, 0.1]))) == 5
+
+
+def test_a_reading_without_a_value_is_not_simulated_as_a_missing_one():
+    V = fem.functionspace(mesh.create_unit_interval(MPI.COMM_WORLD, 4), ("P", 1))
+    model = fi.Steady(lambda u, v, p: (u + 1) * v * ufl.dx, V)
+    with pytest.raises(fi.SolveError, match="not finite"):
+        fi.simulate(model, fi.Points([0.5], of=lambda u, p: ufl.ln(u)), sigma=0.1, seed=0)

@@ -84,3 +84,10 @@ def test_a_stiff_contact_is_solved():
     form = lambda u, v, p: (u.dx(0) * v.dx(0) - v) * dx + contact(u) * v * ufl.ds
     pde = fi.Steady(form, V, {}, bcs=[fi.dirichlet(V, 0.0, on(0, 0))])
     assert pde.predict(MIDDLE)[1] == pytest.approx(1 / 8 + 0.05)
+
+
+@pytest.mark.parametrize("offset", [0.0, 1e8, 1e9])
+def test_a_small_change_on_a_large_offset_is_not_taken_for_rounding(offset):
+    form = lambda u, v, p: ((u - p.s) ** 3 + (u - p.s) - 10) * v * dx
+    model = fi.Steady(form, space(1, 4), {"s": fi.Scalar(offset)}, guess=lambda p: p.s)
+    assert model.predict([0.5]) - offset == pytest.approx(2, abs=1e-3)

@@ -9,7 +9,7 @@ into NaN after assembly, by `reveal_infinite_slopes`.
 
 from collections import Counter
 from collections.abc import Collection
-from itertools import permutations
+from itertools import permutations, product
 from math import prod
 
 import numpy as np
@@ -59,6 +59,8 @@ def normalize(form: Form, state: Collection[Expr] = ()) -> Form | None:
 
 def _merge_roots(node: Expr, operands: list[Expr]) -> Expr | None:
     """Write `sqrt(f)**g` as one power and `sqrt(f**2)` as `abs(f)`, which have finite slopes."""
+    if isinstance(node, classes.Division):
+        return _quotient_as_sign(*map(_factors, operands))
     if isinstance(node, classes.Product) and operands[0] == operands[1]:
         inner, exponent = operands[0], ufl.as_ufl(2)
     elif isinstance(node, classes.Product):
@@ -78,6 +80,18 @@ def _factors(node: Expr) -> list[Expr]:
     if isinstance(node, classes.Product) and not node.ufl_free_indices:
         return [factor for operand in node.ufl_operands for factor in _factors(operand)]
     return [node]
+
+
+def _quotient_as_sign(above: list[Expr], below: list[Expr]) -> Expr | None:
+    """Write `f / abs(f)` and its inverse as a conditional, so that the jump in it is found."""
+    for (i, a), (j, b) in product(enumerate(above), enumerate(below)):
+        for f, size in ((a, b), (b, a)):
+            if isinstance(size, classes.Abs) and size.ufl_operands[0] == f:
+                rest = prod(above[:i] + above[i + 1 :]) / ufl.as_ufl(
+                    prod(below[:j] + below[j + 1 :])
+                )
+                return ufl.conditional(f < 0, -1, 1) * rest
+    return None
 
 
 def _gather_roots(factors: list[Expr]) -> Expr | None:

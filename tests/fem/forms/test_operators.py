@@ -61,6 +61,8 @@ def test_the_square_of_a_norm_has_its_curvature_at_zero(V):
 
 def test_an_infinite_slope_is_an_error_that_names_the_term(V):
     model = fi.Steady(lambda u, v, p: (u + sqrt(u) - 1) * v * dx, V)
+    assert model.solve().final.x.array == pytest.approx((3 - np.sqrt(5)) / 2)  # from another start
+    model = fi.Steady(lambda u, v, p: (u + sqrt(u) + 1) * v * dx, V)
     with pytest.raises(fi.SolveError, match=r"sqrt\(u\) has an infinite slope"):
         model.solve()
     model = fi.Steady(lambda u, v, p: (u - sqrt(p.k)) * v * dx, V, {"k": fi.Scalar(0.0)})

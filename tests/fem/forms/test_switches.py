@@ -34,6 +34,8 @@ TERMS = {
         lambda u, p, x: conditional(inner(x, x) < p.a**2, 1e-15, 1e-13) + 1e9,
         lambda u, p, x: exp(2e11 + p.n * conditional(p.a > 1e12, 1, 0) - 2e11 * u),
         lambda u, p, x: conditional(ufl.And(x[0] > p.a, x[1] > 70), 1, 0),
+        lambda u, p, x: p.n * (x[0] - p.a) / abs(x[0] - p.a),
+        lambda u, p, x: abs(x[0] - p.a) / (2 * (x[0] - p.a)),
     ],
     "kink": [
         lambda u, p, x: abs(p.a),
