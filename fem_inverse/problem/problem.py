@@ -427,9 +427,11 @@ class Problem(Objective):
         return own or super().preconditioner(x, diagonals, free)
 
     def doubts_at(self, x: Array) -> tuple[Doubt, ...]:
-        """What the models have to say against a result at `x`, such as a surrogate's error."""
+        """What the models and priors say against a result at `x`, such as a surrogate's error."""
         models = self.models.items()
         doubts = [doubt for name, model in models for doubt in model.doubts_at(self, name, x)]
+        for name, prior in self.prior.items():
+            doubts += prior.doubts_at(name, x[self.space.slices[name]])
         unchecked = self.chooses_steps and self.fitted_at is None
         if unchecked and self.refined(x, "descent").step_count > self.step_count:
             message = (

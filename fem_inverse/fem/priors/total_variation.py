@@ -7,10 +7,12 @@ import basix
 import numpy as np
 import ufl
 from dolfinx import fem
+from mpi4py import MPI
 
 from fem_inverse.fem.forms.assembly import Matrix, Pattern
 from fem_inverse.fem.forms.compiler import compile_expression
 from fem_inverse.maps import Linearization, loss_at
+from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Action, Array, Indices, Mask, Space, allsum
 
 from .penalties import OnField, per_geometry, places
@@ -20,6 +22,14 @@ LARGEST_MARGIN = 0.5
 
 MARGIN_AFTER_FULL_STEP, MARGIN_AFTER_SHORT_STEP = 0.6, 4.0
 """What multiplies that distance. It shrinks slowly and grows fast, so that few steps are cut."""
+
+LEAST_SMOOTHING = 1e-10
+"""The smoothing is at least this part of the field. With less, rounding decides what is flat, and
+the Hessian is singular. The floor changes the cost by less than a descent can tell."""
+
+SENSIBLE_SIZES = (1e-2, 1e15)
+"""The sizes of a field over its smoothing. A smaller one keeps no edges. On the way to a larger one
+the first steps from a flat start gain so little that a descent may end there."""
 
 
 class _Quadrature(NamedTuple):
@@ -58,7 +68,7 @@ class TotalVariation(OnField):
 
     Args:
         smoothing: ε times the width of the mesh: a slope that changes `m` by less than this over
-            the whole mesh counts as flat.
+            the whole mesh counts as flat. It has the units of `m`.
     """
 
     _ignores_constants = True
@@ -85,6 +95,26 @@ class TotalVariation(OnField):
         volume = float(allsum(self.halo.comm, volumes.sum()))
         epsilon = self.smoothing / self.width
         return _Quadrature(dofs, stencils, self.weight * volumes, epsilon, volume, mass, blocks)
+
+    def _largest(self, values: Array) -> float:
+        return float(self.halo.comm.allreduce(np.abs(values).max(initial=0.0), MPI.MAX))
+
+    def _points_at(self, x: Array) -> _Quadrature:
+        """The quadrature, with an ε that floating-point numbers can resolve in this field."""
+        least = LEAST_SMOOTHING * self._largest(x - self.mean) / self.width
+        return self._points._replace(epsilon=max(self._points.epsilon, least))
+
+    def doubts_at(self, name: str, x: Array) -> tuple[Doubt, ...]:
+        size = max(self._largest(x), self._largest(self.mean))
+        least, most = np.multiply(SENSIBLE_SIZES, self.smoothing)
+        if size == 0 or least <= size <= most:
+            return ()
+        effect = "keeps no edges" if size < least else "may have held the fit at a flat field"
+        message = (
+            f"{name!r} has the size {size:.1g}, so with smoothing={self.smoothing:g} its total "
+            f"variation {effect}. Give a smoothing of about a hundredth of its jumps"
+        )
+        return (Doubt("smoothing", message, "prior"),)
 
     def _gradients(self) -> tuple[Indices, Array, Array]:
         """The entries, stencils and weights of the quadrature points of a continuous space."""
@@ -131,7 +161,7 @@ class TotalVariation(OnField):
         return Matrix(points.mass.pattern, data.astype(float))
 
     def at(self, x: Array, space: Space) -> Linearization:
-        slopes = self._slopes(x, points := self._points)
+        slopes = self._slopes(x, points := self._points_at(x))
         sizes = points.sizes(slopes)
         excess = np.square(slopes).sum(axis=1) / (sizes[:, 0] + points.epsilon)  # sizes - ε
         loads = np.einsum("pd,pdk->pk", points.volumes[:, None] * slopes / sizes, points.stencils)
@@ -147,7 +177,7 @@ class TotalVariation(OnField):
 
     def sparse_hessian(self, x: Array) -> Matrix:
         """The Hessian, with enough mass that constants leave it regular."""
-        slopes = self._slopes(x, points := self._points)
+        slopes = self._slopes(x, points := self._points_at(x))
         typical = (
             allsum(self.halo.comm, points.volumes @ points.sizes(slopes)[:, 0]) / points.volume
         )
@@ -164,7 +194,7 @@ class TotalVariation(OnField):
 
     def advance(self, x: Array, fraction: float) -> None:
         """A Newton step on `dual √(|∇m|² + ε²) = ∇m`, and back into the unit ball."""
-        slopes = self._slopes(x, points := self._points)
+        slopes = self._slopes(x, points := self._points_at(x))
         before, dual = self._iterate or (slopes, np.zeros_like(slopes))
         sizes = points.sizes(before)
         growth = (before * (slopes - before)).sum(axis=1, keepdims=True) / sizes

@@ -18,6 +18,7 @@ from fem_inverse.maps import Linearization, Map, loss_at, real_line
 from fem_inverse.problem.identity import digest, entrywise, probes
 from fem_inverse.problem.unknowns import Parameter
 from fem_inverse.runtime.arguments import real_array
+from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Action, Array, Mask, Space
 
 PROBE_DISTANCES = (0.01, -0.01, 0.5, -0.5, 3.0, -3.0, 100.0, -100.0)
@@ -115,6 +116,10 @@ class Prior(ABC):
 
     def advance(self, x: Array, fraction: float) -> None:  # noqa: B027 (most have no dual)
         """Bring the dual variable along to the next iterate, reached by this step fraction."""
+
+    def doubts_at(self, name: str, x: Array) -> tuple[Doubt, ...]:
+        """Hook: the doubts about a result at which the unknown `name` has the entries `x`."""
+        return ()
 
     def identity(self, start: Array, space: Space) -> Any:
         """What tells this prior from others, as plain JSON data; see `identity.py`.
@@ -214,6 +219,9 @@ class Scaled(Prior):
 
     def identity(self, start: Array, space: Space) -> Any:
         return [self.factor, self.base.identity(start, space)]
+
+    def doubts_at(self, name: str, x: Array) -> tuple[Doubt, ...]:
+        return self.base.doubts_at(name, x)
 
     def with_dual(self) -> Prior:
         base = self.base.with_dual()

@@ -83,3 +83,22 @@ def test_unfit_spaces_are_refused():
         fi.H2(space(2, 4), 1.0)
     with pytest.raises(ValueError, match="scalar space"):
         fi.TotalVariation(space(2, 4, ("DG", 1)), 1.0)
+
+
+def test_total_variation_fits_a_huge_field_and_doubts_a_tiny_one():
+    V = space(1, 8)
+    x = np.linspace(0, 1, 9)
+
+    def fit(unit, **options):
+        data = fi.Measurements(x, unit * (x > 0.6), 0.1 * unit)
+        prior = {"u": 10 / unit * fi.TotalVariation(V, 1.0, **options)}
+        return fi.minimize(fi.Problem(fi.Direct(fi.Field(V)), data, prior=prior))
+
+    # The two levels move towards each other by weight σ² over their numbers of readings.
+    for found in (fit(1e12), fit(1e-12, smoothing=1e-20)):
+        assert found.converged
+        assert found.cost == pytest.approx(10 - (1 / 5 + 1 / 4) / 2)
+    with pytest.warns(fi.ConvergenceWarning, match="keeps no edges"):
+        fit(1e-12)
+    with pytest.warns(fi.ConvergenceWarning, match="flat field"):
+        fit(1e15)
