@@ -164,6 +164,18 @@ class Space:
         a, b = (a * self._counted, b) if a.size < b.size else (a, b * self._counted)
         return allsum(self.comm, a @ b.T)[()]
 
+    def agreed(self, x: Array) -> Array:
+        """A copy of a vector in which the shared entries are those of the first rank.
+
+        Beside a field they lie at another place in each rank's array, and so are rounded otherwise.
+        """
+        x = np.array(x, dtype=float)
+        if not self.replicated and self.comm.size > 1:
+            shared = [self.slices[n] for n, b in self.blocks.items() if b.distributed is None]
+            for part in shared:
+                self.comm.Bcast(x[part])
+        return x
+
     def pair_rows(self, a: Array, b: Array) -> Array:
         """The pairing of each row of `a` with the same row of `b`."""
         if self.replicated or self.comm.size == 1:

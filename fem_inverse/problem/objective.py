@@ -43,11 +43,14 @@ class Point:
     """
 
     def __init__(self, cost: Map, x: Array, counted: bool = True) -> None:
-        self.space, self.x = cost.domain, np.array(x, dtype=float)
+        self.space, self.x = cost.domain, cost.domain.agreed(x)
         self.x.flags.writeable = False
         TOTAL.linearizations += counted
         self.linearization: Linearization = cost.at(self.x)
         self.value = float(self.linearization.value[0])
+        if not self.space.replicated:
+            # Near an optimum the last bit decides a line search, and all ranks must decide alike.
+            self.value = self.space.comm.bcast(self.value)
         if not np.isfinite(self.value):
             raise SolveError(f"The cost is {self.value} at these parameters.")
 
