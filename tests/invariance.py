@@ -109,11 +109,12 @@ class Variant:
         }
         return {name: known[name]() for name in unknowns}
 
-    def problem(self, unknowns="kqb", priors="f", bounded=False, estimate_sigma=False):
+    def problem(self, unknowns="kqb", priors="f", bounded=False, estimate_sigma=False, exact=True):
         """Two experiments on the rod.
 
         Args:
             unknowns, priors: The letters of the unknowns, and of those that have a prior.
+            exact: Take the discrete model for the truth, which spares the check of the mesh.
         """
         model, data = self.model(unknowns, bounded), {}
         rows = slice(None, None, -1 if self.order == "readings" else 1)
@@ -125,7 +126,8 @@ class Variant:
             values = self.readings * _measured(name)[rows]
             data[name] = fi.Measurements(self.points(PLACES[rows], TIMES[rows]), values, sigma)
         models = {name: model.fix(power=POWERS[name]) for name in names}
-        return fi.Problem(models, data, prior=self.priors(set(priors) & set(unknowns)))
+        prior = self.priors(set(priors) & set(unknowns))
+        return fi.Problem(models, data, prior=prior, discrete_truth=exact)
 
 
 @cache

@@ -14,6 +14,7 @@ CASES = {
     "scalars": {"unknowns": "kqb", "estimate_sigma": True},
     "bounded": {"unknowns": "kqb", "bounded": True},
     "field": {"unknowns": "kbf", "estimate_sigma": True},
+    "widened": {"unknowns": "kbf", "estimate_sigma": True, "exact": False},
 }
 
 
@@ -40,7 +41,7 @@ def test_an_ellipsoid_is_the_same_in_every_variant(variant, case):
 
 
 @pytest.mark.parametrize("variant", COMBINED, ids=str)
-@pytest.mark.parametrize("case", CASES)
+@pytest.mark.parametrize("case", ["scalars", "bounded", "field"])
 def test_a_profile_is_the_same_in_every_variant(variant, case):
     check(variant, case, fi.profile)
 
@@ -57,3 +58,8 @@ def test_intervals_depend_on_neither_an_offset_nor_the_start(offset, start):
     for method in (fi.ellipsoid, fi.profile):
         found = method(fit, "b").intervals()["b"]
         assert [*found] == pytest.approx(stats.t.interval(0.95, 5, centre[1], std), rel=1e-3)
+
+
+@pytest.mark.parametrize("variant", COMBINED, ids=str)
+def test_the_error_of_the_mesh_is_the_same_in_every_variant(variant):
+    check(variant, "widened", fi.ellipsoid)

@@ -375,6 +375,7 @@ def test_the_formulations_agree_on_a_transient_nonlinear_model(monkeypatch):
     assert agree(fi.profile(fit, "D", formulation="all_at_once").interval(), reduced)
 
 
+@pytest.mark.serial
 def test_the_measured_pom1_gradient_gives_the_reference_fit(reference_data):
     fit = fi.minimize(pom1.measured(COMM, reference_data / "pom1").replace(discrete_truth=True))
     expected = [0.04097, 2.026e-4, 200.0, 0.6663, 1.418e-3, 1.553e-4, 3.182e-4]

@@ -199,6 +199,7 @@ def test_on_a_blocky_coefficient_total_variation_beats_h1():
     assert errors[fi.TotalVariation] < 0.8 * errors[fi.H1], errors
 
 
+@pytest.mark.serial
 def test_the_l_curve_passes_the_lesser_corner_that_a_gap_in_the_spectrum_makes():
     M = space(2, 16)
     pde = conductor(M)
