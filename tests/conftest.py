@@ -1,6 +1,7 @@
 import os
 import sys
 import time
+from collections import Counter
 from pathlib import Path
 
 import matplotlib
@@ -30,7 +31,19 @@ def pytest_xdist_auto_num_workers(config):
 def pytest_collection_modifyitems(config, items):
     items.sort(key=lambda item: item.path.name == "test_two_ranks.py")
     if MPI.COMM_WORLD.size > 1:
-        items[:] = [item for item in items if not item.get_closest_marker("serial")]
+        items[:] = _repeated_in_parallel(items)
+
+
+def _repeated_in_parallel(items):
+    """All tests but the serial ones. Of the methods, which see no mesh, every third case."""
+    kept, cases = [], Counter()
+    for item in items:
+        test = (item.path, item.originalname)
+        is_method = item.nodeid.startswith(("tests/methods/", "tests/optimize/"))
+        if not item.get_closest_marker("serial") and not (is_method and cases[test] % 3):
+            kept.append(item)
+        cases[test] += 1
+    return kept
 
 
 def pytest_runtest_logreport(report):

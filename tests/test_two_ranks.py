@@ -1,11 +1,18 @@
-"""The whole suite again, on two ranks. It comes last, when both cores are free."""
+"""The suite again, on two ranks. It comes last, when both cores are free."""
 
 import pytest
-from support import launch
+from support import ROOT, launch
+
+FILES = sorted(path.relative_to(ROOT) for path in ROOT.glob("tests/**/test_*.py"))
+# Each folder is a job of its own. The meshes and solvers that tests share hold communicators, and
+# over the whole suite MPI would run out of them.
+FOLDERS = sorted({path.parent for path in FILES})
 
 
 @pytest.mark.serial
-def test_the_suite_on_two_ranks():
-    job = launch(["-m", "pytest", "-q", "-x", "-p", "no:cacheprovider"], 2, timeout=1800)
-    assert job.returncode == 0, job.stdout + job.stderr
-    assert job.stdout.count(" passed") == 2
+@pytest.mark.parametrize("folder", FOLDERS, ids=str)
+def test_a_folder_on_two_ranks(folder):
+    files = [path for path in FILES if path.parent == folder]
+    job = launch(["-m", "pytest", "-q", "-x", "-p", "no:cacheprovider", *files], 2, timeout=900)
+    assert job.returncode in (0, pytest.ExitCode.NO_TESTS_COLLECTED), job.stdout + job.stderr
+    assert job.returncode or job.stdout.count(" passed") == 2
