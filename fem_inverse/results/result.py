@@ -76,9 +76,11 @@ class Result(ABC):
     @property
     def everyone(self) -> MPI.Comm:
         """The ranks that hold the result: by default those of its problem, or else this one."""
+        return self.held_by or self._ranks_of_problem() or MPI.COMM_SELF
+
+    def _ranks_of_problem(self) -> MPI.Comm | None:
         values = (getattr(self, entry.name) for entry in fields(self))
-        own = (value.everyone for value in values if isinstance(value, Problem))
-        return self.held_by or next(own, MPI.COMM_SELF)
+        return next((value.everyone for value in values if isinstance(value, Problem)), None)
 
     def __repr__(self) -> str:
         headline, *details = self.lines()
@@ -95,7 +97,9 @@ class Result(ABC):
         Further arguments go to `panels`. The Matplotlib Figure is returned on rank 0.
         """
         title = "" if self.converged else "NOT CONVERGED"
-        return figure(self.everyone, self.panels(*args, **options), path, title)
+        # Each group of an ensemble has its own problem, and may draw without the others.
+        ranks = self._ranks_of_problem() or self.everyone
+        return figure(ranks, self.panels(*args, **options), path, title)
 
 
 class PointEstimate:
