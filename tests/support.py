@@ -1,5 +1,6 @@
 """What the tests share: meshes, the contract of a problem, and jobs of their own."""
 
+import fcntl
 import json
 import os
 import subprocess
@@ -120,9 +121,12 @@ def launch(arguments, ranks=1, timeout=300, cwd=ROOT, **variables):
     """Run Python in a job of its own, and give the finished process."""
     launcher = ["mpirun", "-n", str(ranks)] if ranks > 1 else []
     command = ["timeout", str(timeout), *launcher, sys.executable, *map(str, arguments)]
-    return subprocess.run(
-        command, capture_output=True, text=True, cwd=cwd, env=_environment(variables)
-    )
+    with open(__file__) as lock:
+        if ranks > 1:  # Two parallel jobs at once would spin on each other's cores.
+            fcntl.flock(lock, fcntl.LOCK_EX)
+        return subprocess.run(
+            command, capture_output=True, text=True, cwd=cwd, env=_environment(variables)
+        )
 
 
 def script(code, ranks=1, **options):
