@@ -10,6 +10,7 @@ from contextlib import suppress
 import numpy as np
 
 from fem_inverse.errors import SolveError
+from fem_inverse.linalg.conjugate_gradients import conjugate_gradients
 from fem_inverse.maps import Linear
 from fem_inverse.problem.objective import FEW, Objective, Point, is_few
 from fem_inverse.problem.problem import Problem
@@ -29,6 +30,8 @@ STRIDES = 6
 """A valley that bends sharply is followed in so many steps."""
 SMALL_GAIN = 0.5
 """No fit is made if a Newton step in the other unknowns would lower the cost by less."""
+GAIN_ACCURACY = 0.05
+"""A residual that has fallen by this factor leaves its square of the gain that was estimated."""
 TOLERANCE, MAX_ITERATIONS = 1e-6, 20
 """Such a fit starts far off, so a looser tolerance could leave its cost too high."""
 
@@ -55,6 +58,19 @@ def gain_beside(space: Space, gradient: Array, line: Array, covariance: Action) 
     """
     whole = space.pair(gradient, covariance(gradient[None])[0])
     return float(whole - space.pair(gradient, line) ** 2) / 2
+
+
+def gain_at(point: Point, gradient: Array, line: Array, covariance: Action) -> float:
+    """That gain with the point's own curvature, for which the covariance is only a preconditioner.
+
+    It is infinite if a few iterations do not settle it. Collective.
+    """
+    space = point.space
+    held = lambda dual: covariance(dual[None])[0] - space.pair(dual, line) * line
+    step = conjugate_gradients(
+        point.gauss_newton, gradient, space, held, GAIN_ACCURACY, max_iterations=MAX_ITERATIONS
+    )
+    return float(space.pair(gradient, step.solution)) / 2 if step.converged else np.inf
 
 
 def doubts_about_shape(

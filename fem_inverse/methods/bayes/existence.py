@@ -13,8 +13,8 @@ from dataclasses import dataclass
 import numpy as np
 
 from fem_inverse.errors import SolveError
-from fem_inverse.optimize.parabola import fit_the_others, gain_beside
-from fem_inverse.problem.objective import Point
+from fem_inverse.optimize.parabola import fit_the_others, gain_at, gain_beside
+from fem_inverse.problem.objective import Point, is_few
 from fem_inverse.problem.problem import Problem
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Action, Array, Space
@@ -188,9 +188,12 @@ def rises_like_a_gaussian(
             return False
         # The line may have left a valley that levels off, and rise by as much by chance.
         gradient = far.gradient * (1 - support.ones(problem.noise_unknowns))
+        if gain_beside(support, gradient, line, covariance) < (spare := found - 0.8 * rise):
+            return True
+        # Precise readings of a field make that estimate far too high, and a fit is dear.
+        return not is_few(support) and gain_at(far, gradient, line, covariance) < spare
     except SolveError:
         return False
-    return found - gain_beside(support, gradient, line, covariance) > 0.8 * rise
 
 
 def _plateau(
