@@ -11,7 +11,7 @@ from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
-import scipy
+from mpi4py import MPI
 
 from fem_inverse.errors import SolveError
 from fem_inverse.maps import FunctionMap, Linear, Linearization
@@ -23,6 +23,7 @@ from fem_inverse.spaces import Array, Space
 
 from .descent import descend
 from .fit import Fit
+from .starts import hollows, scattered, search_region, strata
 
 STARTS, MAX_STARTS = 16, 256
 """The first round of starts has one in each sixteenth of each unknown's prior."""
@@ -38,12 +39,18 @@ BARRIER = 0.1
 """Two ends of fits are one minimum if the cost between them exceeds both by less than this."""
 RIDGE = 1e-10
 """The share of its diagonal that is added to a Hessian, so that a singular one can be inverted."""
-LOG_REACH, REACH = np.log(100), 3.0
-"""Without a prior or bounds, starts lie within a factor of 100 of the fit where `log=True`, and
-otherwise within three times its size, which takes in the value of the opposite sign."""
 FREE_WORK = 1000
 """A search may always take this much `work`, however quick the fit was. It is enough for the starts
 of a steady model with a few unknowns."""
+WELL_COVERED = 3
+"""With up to so many unknowns, a few hundred points come near every valley, and so are scanned."""
+SIDE, SCAN, DENSER, MOST_HOLLOWS = 12, 128, 8, 32
+"""The scan has so many points to a side, up to a limit, and so many times more where there are
+several minima. Fits then start at so many of its lowest hollows."""
+RUGGED_WORK = 8000
+"""Such a search may take this much `work` once it has met a second minimum, as more are likely."""
+LOW_RISE = 5.0
+"""A fit that ends this close to the least cost has found a valley, even if it has not converged."""
 HOPELESS_RISE, MOST_FREED = 100.0, 3
 """The fields are fitted again at so many minima of the scalars, if their cost is within that of the
 first. Each takes about as long as a fit."""
@@ -98,11 +105,13 @@ class ModeSearch:
         modes: The minimum that was given, and then the others by rising cost.
         starts: The number of starts from the prior.
         spent: The `work` that it has taken on this rank.
+        scanned: The number of points whose cost was scanned for hollows.
     """
 
     modes: list[Mode]
     starts: int
     spent: int = 0
+    scanned: int = 0
 
     @property
     def complete(self) -> bool:
@@ -168,21 +177,42 @@ def find_modes(
     kept, key = {} if fit is None else _searches.setdefault(fit, {}), tuple(region.blocks)
     earlier = kept.get(key) or ModeSearch([Mode.at(inside.at(x))], 0)
     modes, count = [replace(mode) for mode in earlier.modes], earlier.starts
-    shares = scipy.stats.qmc.Sobol(region.size, rng=0).random(MAX_STARTS)
+    shares, scanned = strata(DENSER * SCAN, region.size), earlier.scanned
+    varied = region.ones(name for name in region.blocks if name not in problem.noise_unknowns) > 0
+    least_scan = min(SIDE ** int(varied.sum()), SCAN) if varied.sum() <= WELL_COVERED else 0
     with Run("search for modes", region.comm) as run, np.errstate(all="ignore"):
 
-        def exhausted(*_: object) -> bool:
-            return bool(problem.everyone.allreduce(earlier.spent + work(run.counts) >= budget))
+        def spare() -> float:
+            allowed = max(budget, RUGGED_WORK) if least_scan and len(modes) > 1 else budget
+            return allowed - problem.everyone.allreduce(earlier.spent + work(run.counts), MPI.MAX)
 
-        drawn = region.clip(_starts(problem, region, modes[0], shares))
+        def exhausted(*_: object) -> bool:
+            return spare() <= 0
+
+        def scan(size: int) -> None:
+            costs, kept_for_fits = np.zeros(0), spare() / 2
+            while len(costs) < size and (spare() > kept_for_fits or np.isinf(budget)):
+                costs = np.append(costs, inside.cost.values(drawn[len(costs)][None]))
+            rows = problem.everyone.bcast(hollows(shares[: len(costs), varied], costs))
+            for row in rows[rows >= count][:MOST_HOLLOWS]:
+                _fit(inside, drawn[row], modes, run, exhausted)
+
+        std = np.sqrt(modes[0].covariance.diagonal()) * (not modes[0].level)
+        drawn = region.clip(scattered(problem, region, modes[0].x, std, shares))
         for guess in guesses:
             _fit(inside, region.clip(guess), modes, run, exhausted)
-        while count < min(most, MAX_STARTS) and not exhausted():
-            if count and count % starts == 0 and ModeSearch(modes, count).complete:
+        while not exhausted():
+            size = least_scan * (DENSER if len(modes) > 1 else 1)
+            is_done = count > 0 and count % starts == 0 and ModeSearch(modes, count).complete
+            if count >= starts and scanned < size:
+                scan(scanned := size)
+            elif is_done or count >= min(most, MAX_STARTS):
                 break
-            count += _fit(inside, drawn[count], modes, run, exhausted)
+            else:
+                count += _fit(inside, drawn[count], modes, run, exhausted)
         others = sorted(modes[1:], key=lambda mode: mode.cost)
-        kept[key] = ModeSearch([modes[0], *others], count, earlier.spent + work(run.counts))
+        spent = earlier.spent + work(run.counts)
+        kept[key] = ModeSearch([modes[0], *others], count, spent, scanned)
         return kept[key]
 
 
@@ -248,7 +278,8 @@ def _fit(
         end = descend(
             limited, start, "gauss_newton", *limits, stop_if_known, run, None, gives_up=exhausted
         )
-        if end.converged or end.point.value < min(mode.cost for mode in modes) - BARRIER:
+        rise = end.point.value - min(mode.cost for mode in modes)
+        if end.converged or rise < (-BARRIER if exhausted() else LOW_RISE):
             new = Mode.at(end.point)
             nearest = min(modes, key=lambda old: (old.x - new.x) @ new.hessian @ (old.x - new.x))
             twins = (old for old in modes if new.level and abs(old.cost - new.cost) < BARRIER)
@@ -270,50 +301,3 @@ def _joined(objective: Objective, old: Mode, new: Mode) -> bool:
     # The shares are irrational, so that they do not fall on the minima of a periodic cost.
     between = old.x + np.outer([0.382, 0.618, 0.854], new.x - old.x)
     return bool((objective.cost.values(between) < max(old.cost, new.cost) + BARRIER).all())
-
-
-def search_region(problem: Problem, space: Space, x: Array) -> Space:
-    """The space within the bounds, the priors' supports and the models' regions, widened to `x`."""
-    laws = {name: problem.distribution(name) for name in space.blocks}
-    lower = space.join({name: law.lower for name, law in laws.items()})
-    upper = space.join({name: law.upper for name, law in laws.items()})
-    for model in problem.models.values():
-        for name, ends in model.region().items():
-            with np.errstate(divide="ignore"):
-                low, high = np.log(np.maximum(ends, 0)) if problem.parameters[name].log else ends
-            part = space.slices[name]
-            lower[part], upper[part] = np.maximum(lower[part], low), np.minimum(upper[part], high)
-    return space.with_bounds(np.minimum(lower, x), np.maximum(upper, x))
-
-
-def _starts(problem: Problem, region: Space, mode: Mode, shares: Array) -> Array:
-    """For rows of shares between 0 and 1, the points at those quantiles of the prior.
-
-    An unknown without one is spread evenly between its bounds, or else around the known minimum.
-    The unknowns of the noise start where that minimum has them.
-    """
-    logs = region.ones(name for name, p in problem.parameters.items() if p.log) > 0
-    deviations = 0.0 if mode.level else np.sqrt(mode.covariance.diagonal())
-    reach = np.where(logs, LOG_REACH, REACH * (np.maximum(abs(mode.x), deviations)))
-    reach[np.isfinite(region.upper - region.lower)] = np.inf
-    low, high = region.clip(mode.x - reach), region.clip(mode.x + reach)
-    points = quantiles(problem, region, shares)
-    points = np.where(np.isnan(points), low + shares * (high - low), points)
-    is_noise = region.ones(name for name in region.blocks if name in problem.noise_unknowns) > 0
-    return np.where(np.isfinite(points) & ~is_noise, points, mode.x)
-
-
-def quantiles(problem: Problem, region: Space, shares: Array) -> Array:
-    """For rows of shares, the points at those quantiles of the prior; NaN where there is none."""
-    points = np.full(shares.shape, np.nan)
-    for name, part in region.slices.items():
-        law = problem.distribution(name)
-        if law.prior and (marginal := law.prior.marginal()) is not None:
-            ends = np.array([region.lower[part], region.upper[part]])
-            first, last = marginal.cdf(np.exp(ends) if law.jacobian else ends)
-            values = marginal.ppf(first + shares[:, part] * (last - first))
-            points[:, part] = np.log(values) if law.jacobian else values
-        elif law.gaussian and law.gaussian.prior.factored:
-            noise = scipy.special.ndtri(shares[:, part])
-            points[:, part] = law.gaussian.mean + law.gaussian.correlate(noise)
-    return points

@@ -11,8 +11,9 @@ from typing import NamedTuple
 import numpy as np
 
 from fem_inverse.errors import SolveError
-from fem_inverse.optimize.modes import quantiles, search_region, searched_scalars
+from fem_inverse.optimize.modes import searched_scalars
 from fem_inverse.optimize.parabola import fit_the_others
+from fem_inverse.optimize.starts import quantiles, search_region
 from fem_inverse.problem.objective import Point
 from fem_inverse.problem.problem import Problem
 from fem_inverse.spaces import Action, Array, Space

@@ -6,7 +6,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fem_inverse.optimize.fit import Fit
-from fem_inverse.optimize.modes import budget_beside, other_minima, searched_scalars
+from fem_inverse.optimize.modes import WELL_COVERED, budget_beside, other_minima, searched_scalars
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results.checkpoint import Vectors
 from fem_inverse.results.run import Run
@@ -19,7 +19,7 @@ from .results import Branch, Profile
 
 STARTS = 8
 """By default the search has a start in each eighth of each unknown's prior, if it can afford to."""
-FEWEST_STARTS, WELL_COVERED = 4, 3
+FEWEST_STARTS = 4
 """With up to `WELL_COVERED` unknowns so few starts meet most valleys, and are worth more work."""
 SHARE, FREE_SOLVES = 0.1, 4000
 """Otherwise the search may take this share of the profiles' linear solves, or so many. That allows
