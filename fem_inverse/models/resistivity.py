@@ -7,6 +7,7 @@ potential on the profile is the integral of `u / π` over k. See A. Dey and H. F
 27 (1979), from which the condition on the far boundary is taken too.
 """
 
+from functools import cache
 from itertools import count
 from typing import Any
 
@@ -23,6 +24,7 @@ from fem_inverse.fem.point_measure import point_measure
 from fem_inverse.problem.combined import Combined
 from fem_inverse.problem.map_model import Output
 from fem_inverse.problem.measurements import Measurements
+from fem_inverse.problem.model import Model
 from fem_inverse.problem.observations import Points
 from fem_inverse.problem.unknowns import Scalar
 from fem_inverse.spaces import Array
@@ -33,6 +35,12 @@ from .triangulation import mesh_of_triangles
 QUADRATURE_ERROR = 3e-3
 """The most that the sum over wavenumbers may miss the potential or the field of a source in a
 half-space by. It is a tenth of the usual error of a reading."""
+LEAST_TOLERANCE, LEAST_RATIO = 1e-5, 10.0
+"""No rule is more accurate than this. Each holds out to so many times the shortest distance, as the
+ground bends the current around longer ways too."""
+RICHER_RULE = 10.0
+"""With each degree, the check of the discretisation takes a rule that is so many times as accurate
+and reaches so many times as far."""
 FAR = 3.0
 """The mesh reaches so many lengths of the profile beyond the electrodes."""
 GROWTH = 0.3, 0.7
@@ -80,10 +88,36 @@ def resistivity(
 
     unknowns = {"rho": rho, "wavenumber": Scalar(1.0), "currents": Scalar(np.zeros(len(fed)))}
     plane = Steady(lambda u, v, p: _form(u, v, p, V, places, fed), V, unknowns)
-    wavenumbers, weights = wavenumber_rule(distances.min(), distances.max(), tolerance)
-    units = np.eye(len(fed))
-    experiments = [plane.fix(wavenumber=k, currents=unit) for k in wavenumbers for unit in units]
-    return Combined(experiments, Points(places), sparse.kron(weights[None] / np.pi, signs))
+    return _OverWavenumbers(plane, places, signs, (distances.min(), distances.max(), tolerance))
+
+
+class _OverWavenumbers(Combined):
+    """The sum of a plane model's readings over the wavenumbers of `wavenumber_rule(*rule)`.
+
+    Args:
+        signs: The matrix from the potentials of each source at each electrode to the resistances.
+    """
+
+    def __init__(self, plane: Model, places: Array, signs: Any, rule: tuple[float, ...]) -> None:
+        self._plane, self._places, self._signs, self._rule = plane, places, signs, rule
+        wavenumbers, weights = wavenumber_rule(*rule)
+        units = np.eye(signs.shape[1] // len(places))
+        experiments = [plane.fix(wavenumber=k, currents=one) for k in wavenumbers for one in units]
+        super().__init__(experiments, Points(places), sparse.kron(weights[None] / np.pi, signs))
+
+    def richer(self, degrees: int, halvings: int) -> Model:
+        """The sum is part of the discretisation, so it gets more wavenumbers with each degree.
+
+        A conductor on a resistor carries the current far beyond the electrodes. So the richer rule
+        holds out to greater distances too.
+        """
+        if not degrees:
+            return self
+        (near, far, tolerance), factor = self._rule, RICHER_RULE**degrees
+        rule = near, max(far, LEAST_RATIO * near) * factor, max(tolerance / factor, LEAST_TOLERANCE)
+        other = _OverWavenumbers(self._plane.richer(degrees, 0), self._places, self._signs, rule)
+        other.fixed = self.fixed
+        return other
 
 
 def _form(u: Any, v: Any, p: Any, V: fem.FunctionSpace, places: Array, fed: Any) -> Any:
@@ -101,13 +135,14 @@ def _form(u: Any, v: Any, p: Any, V: fem.FunctionSpace, places: Array, fed: Any)
     return flow + outflow - v * point_measure(V.mesh, places[fed], p.currents)
 
 
+@cache
 def wavenumber_rule(near: float, far: float, tolerance: float) -> tuple[Array, Array]:
     """The fewest wavenumbers, with weights, that integrate K0(k r) for r from `near` to `far`.
 
     They are fitted by least squares to the integral π / 2r and to its slope in r, as dipoles read
     differences.
     """
-    ratio = max(far / near, 10.0)  # the ground bends the current around longer ways too
+    ratio = max(far / near, LEAST_RATIO)
     r = np.geomspace(1, ratio, 40)[:, None]
 
     def fitted(logs: Array) -> tuple[Array, Array]:
@@ -116,7 +151,7 @@ def wavenumber_rule(near: float, far: float, tolerance: float) -> tuple[Array, A
         weights = np.linalg.lstsq(terms, np.ones(len(terms)))[0]
         return terms @ weights - 1, weights
 
-    if not 1e-5 <= tolerance < 1:
+    if not LEAST_TOLERANCE <= tolerance < 1:
         raise ValueError(f"The tolerance must lie between 1e-5 and 1, not {tolerance}.")
     options = {"bounds": np.log([0.01 / ratio, 10]), "ftol": 0.01, "gtol": None}
     for size in count(int(1.8 + np.log(ratio))):
