@@ -41,7 +41,7 @@ ground bends the current around longer ways too."""
 RICHER_RULE = 10.0
 """With each degree, the check of the discretisation takes a rule that is so many times as accurate
 and reaches so many times as far."""
-FAR = 3.0
+FAR = 10.0
 """The mesh reaches so many lengths of the profile beyond the electrodes."""
 GROWTH = 0.3, 0.7
 """By this share of their distance from the electrodes the cells grow: down to the depth that the

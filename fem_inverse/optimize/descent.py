@@ -247,3 +247,9 @@ def descend(
     search = (AllAtOnceSearch if is_all_at_once(formulation) else kind)(objective, method)
     stopping = Stopping(tolerance, max_iterations, gives_up=gives_up)
     return iterate(search, start, stopping, callback, run, key)
+
+
+def find_mode(objective: Objective, x: Array, steps: int = 50) -> Point:
+    """Gauss-Newton's method, which SIGTERM can interrupt. It need not converge to be of use."""
+    with Run("mode", objective.space.comm) as run:
+        return descend(objective, x, "gauss_newton", 1e-6, steps, run=run, key=None).point

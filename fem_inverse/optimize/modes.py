@@ -19,9 +19,9 @@ from fem_inverse.problem.objective import Objective, Point, is_few, small_blocks
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results.run import Run
 from fem_inverse.runtime.counters import Counts
-from fem_inverse.spaces import Array, Space
+from fem_inverse.spaces import Array
 
-from .descent import descend
+from .descent import descend, find_mode
 from .fit import Fit
 from .starts import hollows, scattered, search_region, strata
 
@@ -239,9 +239,8 @@ def other_minima(problem: Problem, x: Array, **options: Any) -> tuple[Array, Arr
         point, rise = x.copy(), mode.cost - first.cost
         point[varied] = mode.x
         if fields and rise < HOPELESS_RISE:
-            with Run("search for modes", problem) as run, suppress(SolveError):
-                limits = TOLERANCE, MAX_ITERATIONS
-                end = descend(problem, point, "gauss_newton", *limits, run=run, key=None).point
+            with suppress(SolveError):
+                end = find_mode(problem, point)
                 point, rise = end.x, end.value - problem.at(x).value
             home, away = (d @ first.hessian @ d for d in point[varied] - [first.x, mode.x])
             if home < away:  # with the fields free, no barrier holds it

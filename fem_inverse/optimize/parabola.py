@@ -14,11 +14,10 @@ from fem_inverse.linalg.conjugate_gradients import conjugate_gradients
 from fem_inverse.maps import Linear
 from fem_inverse.problem.objective import FEW, Objective, Point, is_few
 from fem_inverse.problem.problem import Problem
-from fem_inverse.results.run import Run
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Action, Array, Space
 
-from .descent import descend
+from .descent import find_mode
 
 RISE = 1.92
 """The rise of the cost at the ends of a 95% interval."""
@@ -32,8 +31,8 @@ SMALL_GAIN = 0.5
 """No fit is made if a Newton step in the other unknowns would lower the cost by less."""
 GAIN_ACCURACY = 0.05
 """A residual that has fallen by this factor leaves its square of the gain that was estimated."""
-TOLERANCE, MAX_ITERATIONS = 1e-6, 20
-"""Such a fit starts far off, so a looser tolerance could leave its cost too high."""
+MAX_ITERATIONS = 20
+"""The most steps of a fit with one entry held, and of the solve for a gain."""
 
 
 def fit_the_others(problem: Objective, support: Space, x: Array, index: int) -> Point:
@@ -44,10 +43,7 @@ def fit_the_others(problem: Objective, support: Space, x: Array, index: int) -> 
     lower, upper = support.lower.copy(), support.upper.copy()
     lower[index] = upper[index] = x[index]
     cost = problem.cost @ Linear(support.with_bounds(lower, upper), support, np.array, np.array)
-    with Run("mode", support.comm) as run:
-        limits = TOLERANCE, MAX_ITERATIONS
-        objective = Objective(cost, problem.prior)
-        return descend(objective, x, "gauss_newton", *limits, run=run, key=None).point
+    return find_mode(Objective(cost, problem.prior), x, MAX_ITERATIONS)
 
 
 def gain_beside(space: Space, gradient: Array, line: Array, covariance: Action) -> float:

@@ -20,7 +20,7 @@ NEIGHBOURS = 3
 
 
 def strata(count: int, dimension: int) -> Array:
-    """Points in the unit cube. For each k, the first 2ᵏ have one in each 2ᵏ-th part of each side."""
+    """Points in the unit cube, of which the first 2ᵏ have one in each 2ᵏ-th part of each side."""
     rng = np.random.default_rng(0)
     points = rng.random((1, dimension))
     while (n := len(points)) < count:
@@ -55,8 +55,8 @@ def search_region(problem: Problem, space: Space, x: Array) -> Space:
 def scattered(problem: Problem, region: Space, x: Array, std: Array, shares: Array) -> Array:
     """For rows of shares between 0 and 1, the points at those quantiles of the prior.
 
-    An unknown without one is spread evenly between its bounds, or else around the known minimum `x`,
-    whose standard deviations are `std`. The unknowns of the noise start where `x` has them.
+    An unknown without one is spread evenly between its bounds, or else around the known minimum
+    `x`, whose standard deviations are `std`. The unknowns of the noise start where `x` has them.
     """
     logs = region.ones(name for name, p in problem.parameters.items() if p.log) > 0
     reach = np.where(logs, LOG_REACH, REACH * np.maximum(abs(x), std))

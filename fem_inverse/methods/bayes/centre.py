@@ -7,12 +7,11 @@ unknowns as readings it matches all of them, and the mode lies at σ = 0.
 import numpy as np
 
 from fem_inverse.methods.regularization.tikhonov import hold_noise
-from fem_inverse.optimize.descent import descend
+from fem_inverse.optimize.descent import find_mode
 from fem_inverse.problem.noise.whitening import squares_over_noise
-from fem_inverse.problem.objective import Objective, Point
+from fem_inverse.problem.objective import Point
 from fem_inverse.problem.priors.gaussian import CHUNK
 from fem_inverse.problem.problem import Problem
-from fem_inverse.results.run import Run
 from fem_inverse.spaces import Array
 
 from .low_rank import LowRankGaussian, rough_laplace
@@ -79,12 +78,6 @@ def centre(target: TargetDensity, x: Array) -> Point:
         if settled:
             break
     return target.at(x)
-
-
-def find_mode(objective: Objective, x: Array, tolerance: float = 1e-6, steps: int = 50) -> Point:
-    """Gauss-Newton's method, which SIGTERM can interrupt. It need not converge to be of use."""
-    with Run("mode", objective.space.comm) as run:
-        return descend(objective, x, "gauss_newton", tolerance, steps, run=run, key=None).point
 
 
 def _likeliest(problem: Problem, level: str, sigma: float, chi2: float, left: float) -> float:

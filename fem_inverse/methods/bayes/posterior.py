@@ -163,7 +163,7 @@ class Posterior(Result):
     def _with_shift(self, shift: Shift) -> Self:
         """The posterior with its intervals widened, and with a doubt if that is too little."""
         doubts = (*shift.doubts, *self.doubts)
-        doubts = doubts or far_end_doubts(shift, self._quantiles, self._covariance)
+        doubts = doubts or far_end_doubts(shift, self._quantiles, self._covariance, True)
         return replace(self, shift=shift, doubts=doubts)
 
     def states(self, most: int) -> Array:

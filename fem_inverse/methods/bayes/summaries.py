@@ -25,7 +25,7 @@ from fem_inverse.results.result import Result, data_frame
 from fem_inverse.runtime.arguments import check_between
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.records import record
-from fem_inverse.spaces import Array
+from fem_inverse.spaces import Action, Array
 
 SURROGATE_TESTS = 8
 """The number of a posterior's samples at which a surrogate is compared with its model. The error
@@ -64,26 +64,28 @@ def numerical_lines(
 
 
 def far_end_doubts(
-    shift: Shift, interval: Callable[[str, float], Array], covariance: Callable[[Array], Array]
+    shift: Shift, interval: Callable[[str, float], Array], covariance: Action, sampled: bool = False
 ) -> tuple[Doubt, ...]:
     """The doubt that the discretisation error makes a Scalar's interval too narrow. Collective.
 
     Args:
         interval: Gives the interval of a Scalar at a level, before it is widened.
         covariance: Applies the posterior's covariance to rows of dual vectors.
+        sampled: Whether the intervals are those of chains.
     """
     problem, space = shift.problem, shift.problem.space
-    intervals, places = [], []
+    intervals = []
     for name in space.scalars if not shift.exemption else ():
         parameter, ends = problem.parameters[name], interval(name, 0.95).reshape(2, -1)
         with np.errstate(divide="ignore"):
             ends = np.log(ends) if parameter.log else ends
         for i, label in enumerate(entry_labels({name: parameter})):
-            places.append(place := space.slices[name].start + i)
+            place = space.slices[name].start + i
             estimate, move = shift.x[place], shift.step[place]
-            intervals.append(Interval(label, parameter.log, estimate, ends[:, i] - estimate, move))
-    gradient = lambda number: np.eye(1, space.size, places[number])[0]
-    return doubts_about_ends(shift, intervals, gradient, covariance)
+            reach = ends[:, i] - estimate
+            intervals.append(Interval(label, parameter.log, estimate, reach, move, place))
+    gradient = lambda number: np.eye(1, space.size, intervals[number].entry or 0)[0]
+    return doubts_about_ends(shift, intervals, gradient, covariance, sampled)
 
 
 def surrogate_doubts(problem: Problem, samples: Array) -> tuple[Doubt, ...]:

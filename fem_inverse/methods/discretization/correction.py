@@ -25,7 +25,7 @@ from fem_inverse.optimize.reduced import WatchdogSearch
 from fem_inverse.optimize.scaling import magnitude
 from fem_inverse.optimize.stopping import Stopping
 from fem_inverse.problem.noise.noise import NegativeLogLikelihood
-from fem_inverse.problem.objective import is_few, small_blocks
+from fem_inverse.problem.objective import Objective, is_few, small_blocks
 from fem_inverse.problem.problem import Problem
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Array, Space
@@ -232,6 +232,13 @@ class Correction:
         descent = iterate(WatchdogSearch(objective, "newton"), guess, stopping)
         self.unfinished = not descent.converged
         return descent.point.x
+
+
+def without_error(problem: Problem, x: Array) -> Objective:
+    """The cost with the error that the readings have at `x` taken out of them. Collective."""
+    model = Correction(problem, x, problem.simulated(), None)
+    cost = corrected(problem.cost, model.readings(total(model.errors_at(x))))
+    return Objective(cost, problem.prior)
 
 
 def corrected(cost: Map, offsets: Mapping[str, Array]) -> Map:

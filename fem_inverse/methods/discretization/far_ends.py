@@ -12,7 +12,7 @@ from typing import NamedTuple
 import numpy as np
 
 from fem_inverse.errors import SolveError
-from fem_inverse.optimize.parabola import RISE
+from fem_inverse.optimize.parabola import HIGHEST, RISE
 from fem_inverse.problem.objective import Point
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.progress import announced
@@ -21,6 +21,7 @@ from fem_inverse.spaces import Array
 from .correction import Correction, corrected
 from .extrapolation import total
 from .shift import Shift
+from .true_profile import TrueProfile
 from .widening import MARGIN
 
 FAR = 0.25
@@ -39,6 +40,8 @@ solves of richer models, which soon outweigh the intervals themselves."""
 UNCOVERED = 0.1
 """Such an interval has a doubt if an end belongs further out by this share of its distance from the
 estimate. Less than that lowers a coverage of 95% to no less than 92%."""
+ENOUGH = 0.95
+"""A widened end must be at least this share as many standard deviations out as it claims."""
 TOO_NARROW = (
     "the discretisation misstates how much the readings change between the fit and the ends, "
     "so the interval may be too narrow. Refine the mesh, or the steps of a named scheme"
@@ -51,6 +54,7 @@ class Interval(NamedTuple):
     Attributes:
         reach: The two ends, less the estimate.
         move: The shift of the estimate.
+        entry: Its place in `x`, if it is an unknown.
     """
 
     name: str
@@ -58,6 +62,7 @@ class Interval(NamedTuple):
     estimate: float
     reach: Array
     move: float
+    entry: int | None = None
 
     @property
     def relative_width(self) -> float:
@@ -74,6 +79,7 @@ def doubts_about_ends(
     intervals: Sequence[Interval],
     gradient: Callable[[int], Array],
     covariance: Callable[[Array], Array],
+    sampled: bool = False,
 ) -> tuple[Doubt, ...]:
     """The doubt that the widest of some intervals are too narrow even when widened. Collective.
 
@@ -82,10 +88,12 @@ def doubts_about_ends(
     Args:
         gradient: Gives the gradient of the quantity with this number.
         covariance: Applies the covariance of the unknowns to rows of dual vectors.
+        sampled: Whether the ends are quantiles of chains, which may lie at any rise of the cost.
     """
     if not shift.is_measured:
         return ()
     problem, space = shift.problem, shift.problem.space
+    truth = TrueProfile(shift)
     widths = problem.everyone.bcast([interval.relative_width for interval in intervals])
     for number in sorted(np.flatnonzero(widths).tolist(), key=lambda i: -widths[i])[:WIDEST]:
         interval, row = intervals[number], gradient(number)
@@ -94,15 +102,29 @@ def doubts_about_ends(
             continue
         for reach in interval.reach:
             x = space.agreed(space.clip(shift.x + reach / variance * direction))
-            if not is_far(shift, x):
-                continue
-            with np.errstate(all="ignore"):
-                here, there = problem.cost.values(np.array([shift.x, x]))[:, 0]
-            # Where the cost has risen by less, a prior or a bound has set the end.
-            further = stretch(shift, x, np.fmax(there - here, RISE))
-            if further > UNCOVERED + MARGIN * max(interval.move / reach, 0) - interval.move / reach:
+            if _falls_short(truth, interval, x, reach, sampled):
                 return (Doubt("discretization", f"{TOO_NARROW}, or use profile", interval.name),)
     return ()
+
+
+def _falls_short(
+    truth: TrueProfile, interval: Interval, x: Array, reach: float, sampled: bool
+) -> bool:
+    """Whether the end at `x` belongs further out than the widening takes it."""
+    shift, outward, entry = truth.shift, interval.move / reach, interval.entry
+    if is_far(shift, x):
+        with np.errstate(all="ignore"):
+            here, there = shift.problem.cost.values(np.array([shift.x, x]))[:, 0]
+        # Where the cost has risen by less, a prior or a bound has set the end.
+        further = stretch(shift, x, np.fmax(there - here, RISE))
+        if further > UNCOVERED + MARGIN * max(outward, 0) - outward:
+            return True
+    if entry is None or not (truth.matters(entry) and is_far(shift, x + shift.step)):
+        return False
+    root = truth.root(x, entry, x[entry] + MARGIN * max(outward, 0) * reach) / ENOUGH
+    with suppress(SolveError):
+        return root**2 / 2 < (HIGHEST if sampled else RISE) and root < truth.discrete_root(x, entry)
+    return False
 
 
 def stretch(shift: Shift, x: Array, rise: float) -> float:

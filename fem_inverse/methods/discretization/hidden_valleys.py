@@ -13,12 +13,10 @@ from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.progress import announced
 from fem_inverse.spaces import Array
 
-from .correction import Correction, corrected
-from .extrapolation import total
+from .correction import without_error
 from .shift import Shift, shift_at
+from .true_profile import LEAST_ERROR
 
-LEAST_ERROR = 0.3
-"""Other valleys are examined if the error at the fit is at least this share of the noise."""
 LOWEST = 3
 """So many are examined. Each takes a few solves of richer models."""
 IN_THE_RUNNING = 3.0
@@ -56,6 +54,4 @@ def doubts_about_hidden_valleys(shift: Shift, **search: Any) -> tuple[Doubt, ...
 
 
 def _corrected_cost(problem: Problem, x: Array) -> float:
-    model = Correction(problem, x, problem.simulated(), None)
-    cost = corrected(problem.cost, model.readings(total(model.errors_at(x))))
-    return float(cost.values(x[None])[0, 0])
+    return float(without_error(problem, x).cost.values(x[None])[0, 0])

@@ -212,7 +212,7 @@ def ellipsoid(
         def spread(duals: Array) -> Array:
             return (optimum.inverse_hessian(duals, not fisher) or [0 * duals])[0]
 
-        intervals = [result._interval(row) for row in range(len(names))]
+        intervals = [result._interval(i)._replace(entry=q.entry) for i, q in enumerate(wanted)]
         finite = np.isfinite(matrix.diagonal())
         entries = {q.name: q.entry for q in compress(wanted, finite) if q.entry is not None}
         doubts = doubts or doubts_about_shape(problem, fit.x, entries, spread, "ellipsoid")

@@ -5,13 +5,18 @@ from dataclasses import replace
 import numpy as np
 
 from fem_inverse.methods.discretization.extrapolation import NEGLIGIBLE
-from fem_inverse.methods.discretization.far_ends import TOO_NARROW, is_far, stretch
+from fem_inverse.methods.discretization.far_ends import LEAST_ROOT, TOO_NARROW, is_far, stretch
 from fem_inverse.methods.discretization.shift import Shift
+from fem_inverse.methods.discretization.true_profile import TrueProfile
 from fem_inverse.methods.discretization.widening import MARGIN
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.progress import announced
 
 from .results import Branch, Profile
+
+MOST_MOVES, CLOSE = 3, 0.98
+"""An end is tried at so many places, until it is this share as many standard deviations out as the
+level asks for."""
 
 
 def _outward_move(shift: Shift, branch: Branch) -> tuple[float, float]:
@@ -42,10 +47,45 @@ def _std_at_end(branch: Branch) -> float:
 
 
 @announced("checking the error of the mesh")
-def with_far_ends(profile: Profile, shift: Shift) -> tuple[Profile, list[Doubt]]:
-    """The profile with a shift that serves its ends, or the doubt that none does. Collective."""
-    if not shift.is_measured:
+def with_far_ends(
+    profile: Profile, truth: TrueProfile, entry: int | None
+) -> tuple[Profile, list[Doubt]]:
+    """The profile with a shift that serves its ends, or the doubt that none does. Collective.
+
+    Args:
+        entry: The place of its quantity in `x`, if the ends are to be held to the true profile.
+    """
+    if not truth.shift.is_measured:
         return profile, []
+    found = _extrapolated(profile, truth.shift)
+    for sign in (-1, 1) if entry is not None and truth.matters(entry) else ():
+        found = found and _verified(found, truth, entry or 0, sign)
+    return (found, []) if found else (profile, [Doubt("discretization", TOO_NARROW, profile.name)])
+
+
+def _verified(profile: Profile, truth: TrueProfile, entry: int, sign: int) -> Profile | None:
+    """The profile with one end moved out until the true cost rules it out, if that can be done."""
+    branch, shift = profile.upper if sign > 0 else profile.lower, truth.shift
+    if branch.ending != "threshold" or not is_far(shift, branch.x[-1] + shift.step):
+        return profile
+    goal = profile.pivot.roots(profile.level)[int(sign > 0)]
+    end = profile.end(goal).value
+    end = np.log(end) if profile.log else end
+    for _ in range(MOST_MOVES):
+        value = end + sign * MARGIN * max(sign * profile.shift, 0.0)
+        if (share := truth.root(branch.x[-1], entry, value) / abs(goal)) >= CLOSE:
+            return profile
+        is_needed_opposite = sign * profile.shift < -NEGLIGIBLE * _std_at_end(branch)
+        if share < LEAST_ROOT or is_needed_opposite:
+            return None
+        # The root seldom keeps up with the distance, so the move is twice what a line would need.
+        beyond = abs(value - truth.centre[entry]) * 2 * (1 / share - 1)
+        profile = replace(profile, shift=float(value - end + sign * beyond) / MARGIN)
+    return None
+
+
+def _extrapolated(profile: Profile, shift: Shift) -> Profile | None:
+    """The profile with a shift that covers the error at its ends to first order, if any does."""
     needed, is_covered = {}, True
     for sign, branch in ((-1, profile.lower), (1, profile.upper)):
         move, std = _outward_move(shift, branch)
@@ -54,8 +94,6 @@ def with_far_ends(profile: Profile, shift: Shift) -> tuple[Profile, list[Doubt]]
             needed[sign] = move
             is_covered &= move <= MARGIN * max(sign * profile.shift, 0.0) + NEGLIGIBLE * std
     if is_covered:
-        return profile, []
+        return profile
     (sign, move), *others = needed.items()
-    if np.isfinite(move) and not others:
-        return replace(profile, shift=float(sign * move)), []
-    return profile, [Doubt("discretization", TOO_NARROW, profile.name)]
+    return replace(profile, shift=float(sign * move)) if np.isfinite(move) and not others else None

@@ -1,5 +1,6 @@
 """Following one branch of a profile from the optimum until something ends it."""
 
+from contextlib import suppress
 from typing import NamedTuple
 
 import numpy as np
@@ -12,6 +13,7 @@ from fem_inverse.problem.objective import small_blocks
 from fem_inverse.results.run import Run
 from fem_inverse.spaces import Vector
 
+from .arms import Arms
 from .quantities import Quantity, scalars
 from .results import Branch, crossing
 from .steppers import Past, ProfileMethod
@@ -23,6 +25,8 @@ AIM_BEYOND, MOST_BEYOND = 0.04, 0.15
 far past it. So close to a computed point, the interpolation error of the end is negligible."""
 CORRECTIONS = 100
 """The most Newton steps for one point. After that, a shorter step along the profile is cheaper."""
+ARM_CORRECTIONS = 20
+"""The most for a point that starts beside the profile, in search of another arm."""
 FAR = 1e6
 """A profile is flat if it is still below the threshold this factor beyond both fit and start."""
 MATTERS = 0.05
@@ -123,7 +127,7 @@ class Follower:
         shares = self._constraints(point.node, point.move, self.origin.move)
         return " and ".join(name for name, share in shares.items() if share > MATTERS)
 
-    def follow(self, std: float, max_points: int) -> Branch:
+    def follow(self, std: float, max_points: int, arms: Arms | None = None) -> Branch:
         """The branch, given the standard deviation of the quadratic approximation.
 
         Probing plateaus and ridges is dear, so at first only the last point is probed. If that
@@ -134,7 +138,21 @@ class Follower:
         if branch.ending == "threshold" and lower_node(*self.here[:2], self.target, origin):
             self.here, self.rows, self.past, self.probing = self.origin, self.rows[:1], None, True
             branch = self._walk(std, max_points)
+        while arms and branch.ending == "threshold" and (lower := self._lower_arm(arms)):
+            self.here, self.rows[-1], self.past = lower, self._row(lower), None
+            branch = self._walk(std, max_points)
         return branch
+
+    def _lower_arm(self, arms: Arms) -> Settled | None:
+        """A point that has the quantity of the last one, and is below the threshold."""
+        program, held = self.program, HeldValue(self.rows[-1].value, self.target.slack / 100)
+        for x in arms.starts(self.here.node.x, self.quantity.entry):
+            with suppress(SolveError), np.errstate(all="ignore"):
+                node = Node(program, program.pack(x))
+                point = settle(node, held, False, ARM_CORRECTIONS, probing=False)
+                if not point.failure and self._row(point).rise < self.goal - MATTERS:
+                    return point
+        return None
 
     def _walk(self, std: float, max_points: int) -> Branch:
         """A rejected step is shortened until it is a negligible part of the way so far."""

@@ -9,6 +9,7 @@ import numpy as np
 from fem_inverse.ensemble import Ensemble
 from fem_inverse.methods.discretization.hidden_valleys import doubts_about_hidden_valleys
 from fem_inverse.methods.discretization.shift import shift_of
+from fem_inverse.methods.discretization.true_profile import TrueProfile
 from fem_inverse.methods.regularization.ivanov import IvanovFit
 from fem_inverse.optimize.all_at_once import AllAtOnce
 from fem_inverse.optimize.constrained.program import Node
@@ -22,6 +23,7 @@ from fem_inverse.runtime.arguments import check_choice
 from fem_inverse.runtime.counters import Counts, count
 from fem_inverse.runtime.memory import check_memory
 
+from .arms import Arms
 from .ellipsoid import covariance
 from .far_ends import with_far_ends, without_drift
 from .follow import Follower
@@ -86,6 +88,7 @@ def profile(
     least_root, relaxed = np.sqrt(Pivot().quantile(level)), is_all_at_once(formulation)
     program, problem = program_of(fit, tolerance, relaxed), fit.problem
     wanted, groups = quantities(problem, of, fit.x), problem.tasks(ensemble)
+    ivanov = isinstance(fit, IvanovFit)
     kept = 80 * len(wanted) * problem.space.size  # x is kept at about five points on each branch.
     check_memory(groups.everyone, kept, f"Profiling {len(wanted)} quantities", "Ask for fewer.")
 
@@ -101,10 +104,10 @@ def profile(
             own = replace(program_of(fit, tolerance, relaxed), quantity=form)
             y = np.concatenate([optimum.y, consistent_states(form, fit.x)])
             origin, std = Node(own, y, optimum.terms[0]), np.nan
-            if not isinstance(fit, IvanovFit):
+            if not ivanov:
                 std = float(np.sqrt(covariance(origin, origin.terms[1].gradient[None], True)[0, 0]))
             follower = Follower(origin, quantity, sign, METHODS[method], goal, run)
-            return follower.follow(std, max_points), std, counts
+            return follower.follow(std, max_points, arms), std, counts
 
     # Consecutive tasks go to different groups, and the sides alternate so as to balance them.
     tasks = [(i, sign * (-1) ** i) for i in range(len(wanted)) for sign in (-1, 1)]
@@ -118,6 +121,7 @@ def profile(
         with count() as setup:
             optimum = optimum_of(fit, program)
             distributions = pivots(optimum, problem, wanted)
+            arms = None if ivanov or relaxed or search == 0 else Arms.of(fit)
         run.stage("branches", len(tasks))
         # A branch that was kept for the threshold of χ² would be too short for Student's.
         outcomes = run.map(branch, tasks, "Student" if problem.noise_unknowns else None)
@@ -129,6 +133,7 @@ def profile(
             folder = checkpoint and Path(checkpoint, "finer_steps")
             return run.finish(profile(refit, of, **same, ensemble=ensemble, checkpoint=folder))
         profiles, shift = {}, shift_of(fit)
+        truth = TrueProfile(shift)
         moves, unchecked = shift.of([quantity.map for quantity in wanted])
         for i, (q, pivot) in enumerate(zip(wanted, distributions, strict=True)):
             lower, upper = branches[2 * i : 2 * i + 2][:: (-1) ** i]
@@ -138,7 +143,9 @@ def profile(
             if q.entry is not None and not problem.space.ones(problem.noise_unknowns)[q.entry]:
                 move = without_drift(move, shift, lower, upper)
             shifted = Profile(*curve, pivot, move)
-            profiles[q.name], too_narrow = with_far_ends(shifted, shift)
+            profiles[q.name], too_narrow = with_far_ends(
+                shifted, truth, None if ivanov else q.entry
+            )
             end_doubts += too_narrow
         counts = Counts(*map(sum, zip(*map(astuple, [setup, *work]), strict=True)))
         starts = groups.everyone.bcast(affordable_starts(problem, counts))
@@ -147,7 +154,7 @@ def profile(
         if search is not None:
             starts, budget = STARTS if search is True else int(search), np.inf
         highest = max(threshold(pivot, sign) for pivot in distributions for sign in (-1, 1))
-        starts *= not isinstance(fit, IvanovFit)
+        starts *= not ivanov
         valleys = find_valleys(fit, starts, budget, highest, run)
         if starts:  # The search is that of `find_valleys`, which the fit has kept.
             limits = {"starts": starts, "most": starts, "budget": budget}

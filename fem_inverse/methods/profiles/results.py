@@ -150,8 +150,8 @@ class Profile:
     def estimate(self) -> float:
         return float(natural(self.lower.values[0], self.log))
 
-    def _end(self, root: float) -> End:
-        """The end at which the signed root of twice the rise has this value."""
+    def end(self, root: float) -> End:
+        """The end at which the signed root of twice the rise has this value, not widened."""
         branch, sign = (self.upper, 1) if root > 0 else (self.lower, -1)
         rise = root**2 / 2
         for after in 1 + np.flatnonzero(branch.rises[1:] >= rise)[:1]:
@@ -173,7 +173,7 @@ class Profile:
         roots = self.pivot.roots(level)
         if level > self.level:
             raise ValueError(f"It was followed to {self.level:g}. Profile with level={level:g}.")
-        ends = [self._end(root) for root in roots]
+        ends = [self.end(root) for root in roots]
         plain = [end.value for end in ends]
         wide = widened(plain, self.shift, self.log, self.bounds)
         lower, upper = map(_moved, ends, wide.tolist())

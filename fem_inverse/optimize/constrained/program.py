@@ -162,7 +162,7 @@ class Node:
         held = (np.abs(x - origin[entries]) * scales < UNMOVED) | (near.sum(axis=1) > 1)
         if not (held := self.space.comm.bcast(held)).any():
             return []
-        units = (entries[:, None] == np.arange(self.space.size))[held] / scales[held, None]
+        units = unit_vectors(self.space, small_blocks(self.space))[held] / scales[held, None]
         actions = self.terms[0].hessian(units, True)
         actions = actions + self.multiplier * self.terms[1].hessian(units, True)
         matrix = np.nan_to_num(self.space.pair(units, actions))

@@ -1,0 +1,55 @@
+"""Where to look for another arm of a valley, beside the end of a profile.
+
+An arm need not have a minimum of its own, and so no search for minima finds it. Yet with the
+quantity held, it may be lower than the arm that the profile has followed.
+"""
+
+from collections.abc import Iterator
+from contextlib import suppress
+from typing import NamedTuple, Self
+
+import numpy as np
+
+from fem_inverse.errors import SolveError
+from fem_inverse.optimize.fit import Fit
+from fem_inverse.optimize.modes import WELL_COVERED, Mode
+from fem_inverse.problem.objective import is_few
+from fem_inverse.problem.problem import Problem
+from fem_inverse.spaces import Array, Indices
+
+REACH = 2.0
+"""A start has one unknown at so many standard deviations from the fit, about its interval's end."""
+
+
+class Arms(NamedTuple):
+    """The fit's parabola, and the entries of `x` that are unknowns of the model."""
+
+    problem: Problem
+    mode: Mode
+    entries: Indices
+
+    @classmethod
+    def of(cls, fit: Fit) -> Self | None:
+        """None if the unknowns are too many to be tried in turn. Collective."""
+        problem = fit.problem
+        entries = np.flatnonzero(1 - problem.space.ones(problem.noise_unknowns))
+        if not (is_few(problem.space) and 1 < len(entries) <= WELL_COVERED):
+            return None
+        try:
+            return cls(problem, Mode.at(problem.at(fit.x)), entries)
+        except SolveError:
+            return None
+
+    def starts(self, x: Array, held: int | None) -> Iterator[Array]:
+        """Points beside the end `x` at which the fit's parabola does not hold. Collective."""
+        mode, problem, spread = self.mode, self.problem, self.mode.covariance
+        if held is not None:  # The other unknowns follow the one that is moved, but for this one.
+            spread = spread - np.outer(spread[held], spread[held]) / spread[held, held]
+        for entry in self.entries[self.entries != held] if not mode.level else ():
+            for reach in REACH * np.sqrt(mode.covariance[entry, entry]) * np.array([-1, 1]):
+                move = (mode.x[entry] + reach - x[entry]) * spread[entry] / spread[entry, entry]
+                start, is_plain = problem.space.agreed(problem.space.clip(x + move)), True
+                with suppress(SolveError):
+                    is_plain = mode.describes(problem.at(start))
+                if not problem.everyone.bcast(is_plain):
+                    yield start
