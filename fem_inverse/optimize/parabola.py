@@ -11,7 +11,7 @@ import numpy as np
 
 from fem_inverse.errors import SolveError
 from fem_inverse.linalg.conjugate_gradients import conjugate_gradients
-from fem_inverse.maps import Linear
+from fem_inverse.maps import Linear, Map
 from fem_inverse.problem.objective import FEW, Objective, Point, is_few
 from fem_inverse.problem.problem import Problem
 from fem_inverse.runtime.doubts import Doubt
@@ -29,10 +29,17 @@ STRIDES = 6
 """A valley that bends sharply is followed in so many steps."""
 SMALL_GAIN = 0.5
 """No fit is made if a Newton step in the other unknowns would lower the cost by less."""
-GAIN_ACCURACY = 0.05
+MOST_PREDICTIONS, FIELD_STEPS, UNDERRATED = 4, 4, 2.0
+"""The widest few of some predictions are checked. For them and beside a field, the others are fitted
+by so many steps, for as long as this multiple of the gain could bring the cost below `RISE`."""
+STEP_ACCURACY = 0.05
 """A residual that has fallen by this factor leaves its square of the gain that was estimated."""
 MAX_ITERATIONS = 20
-"""The most steps of a fit with one entry held, and of the solve for a gain."""
+"""The most steps of a fit with one entry held, and of the solve for a step."""
+NO_PARABOLA = (
+    "the cost is no parabola: the data allow values of {} its interval, which is therefore too "
+    "short. Use profile, or sample"
+)
 
 
 def fit_the_others(problem: Objective, support: Space, x: Array, index: int) -> Point:
@@ -56,17 +63,17 @@ def gain_beside(space: Space, gradient: Array, line: Array, covariance: Action) 
     return float(whole - space.pair(gradient, line) ** 2) / 2
 
 
-def gain_at(point: Point, gradient: Array, line: Array, covariance: Action) -> float:
-    """That gain with the point's own curvature, for which the covariance is only a preconditioner.
+def step_beside(point: Point, gradient: Array, line: Array, covariance: Action) -> Array | None:
+    """That step with the point's own curvature, for which the covariance is only a preconditioner.
 
-    It is infinite if a few iterations do not settle it. Collective.
+    It is None if a few iterations do not settle it. Collective.
     """
     space = point.space
     held = lambda dual: covariance(dual[None])[0] - space.pair(dual, line) * line
-    step = conjugate_gradients(
-        point.gauss_newton, gradient, space, held, GAIN_ACCURACY, max_iterations=MAX_ITERATIONS
+    found = conjugate_gradients(
+        point.gauss_newton, -gradient, space, held, STEP_ACCURACY, max_iterations=MAX_ITERATIONS
     )
-    return float(space.pair(gradient, step.solution)) / 2 if step.converged else np.inf
+    return found.solution if found.converged else None
 
 
 def doubts_about_shape(
@@ -94,15 +101,57 @@ def doubts_about_shape(
                 # A valley that bends takes other entries beyond their intervals, so all are judged.
                 offsets = np.nan_to_num((point.x - x)[places] / deviations)
                 worst, rise = int(np.argmax(abs(offsets))), point.value - least
-                if rise < HIGHEST and offsets[worst] ** 2 > 0.99 * BEYOND**2 * 2 * max(rise, RISE):
+                if _is_far_beyond(offsets[worst], rise):
                     side = f"{labels[worst]} far {'above' if offsets[worst] > 0 else 'below'}"
             if side := problem.everyone.bcast(side):
-                message = (
-                    f"the cost is no parabola: the data allow values of {side} its interval, which "
-                    "is therefore too short. Use profile, or sample"
-                )
-                return (Doubt("shape", message, source),)
+                return (Doubt("shape", NO_PARABOLA.format(side), source),)
     return ()
+
+
+def doubts_about_predictions(
+    problem: Problem, x: Array, readings: Map, deviations: Array, covariance: Action
+) -> tuple[Doubt, ...]:
+    """The same doubt for readings whose `deviations` come from their linearisation. Collective."""
+    linear, least, agreed = readings.at(x), problem.at(x).value, problem.everyone.bcast
+    for row in agreed(np.argsort(-deviations)[: min(MOST_PREDICTIONS, np.sum(deviations > 0))]):
+        column = covariance(linear.adjoint(np.eye(1, len(deviations), row)))[0]
+        for line in column / deviations[row], -column / deviations[row]:
+            side = None
+            with np.errstate(all="ignore"), suppress(SolveError):
+                point = problem.at(problem.space.clip(x + BEYOND * np.sqrt(2 * RISE) * line))
+                point = _a_few_steps_down(problem, point, least, line, covariance)
+                offset = (readings.at(point.x).value[row] - linear.value[row]) / deviations[row]
+                if _is_far_beyond(offset, point.value - least):
+                    side = f"prediction {row} far {'above' if offset > 0 else 'below'}"
+            if side := agreed(side):
+                return (Doubt("shape", NO_PARABOLA.format(side), "predict"),)
+    return ()
+
+
+def _is_far_beyond(offset: float, rise: float) -> bool:
+    """Whether a value so many standard deviations out has far too low a cost for that."""
+    return rise < HIGHEST and offset**2 > 0.99 * BEYOND**2 * 2 * max(rise, RISE)
+
+
+def _a_few_steps_down(
+    problem: Problem, point: Point, least: float, line: Array, covariance: Action
+) -> Point:
+    """A lower point beside the line, where a whole fit would be too dear or holds no entry."""
+    space, agreed = problem.space, problem.everyone.bcast
+    for _ in range(FIELD_STEPS):
+        if agreed(not 0 < (excess := point.value - least - RISE) < np.inf):
+            break
+        gradient = point.gradient
+        if agreed(UNDERRATED * gain_beside(space, gradient, line, covariance) < excess):
+            break
+        step = step_beside(point, gradient, line, covariance)
+        if step is None or agreed(-UNDERRATED * space.pair(gradient, step) / 2 < excess):
+            break
+        trials = (problem.at(space.clip(point.x + share * step)) for share in (1.0, 0.3))
+        if (lower := next((t for t in trials if agreed(t.value < point.value)), None)) is None:
+            break
+        point = lower
+    return point
 
 
 def _on_the_profile(
@@ -116,8 +165,9 @@ def _on_the_profile(
 ) -> Point:
     """The point `far` within the bounds, with the other unknowns fitted if that could matter."""
     space, point = problem.space, problem.at(problem.space.clip(far))
-    rise = point.value - least
-    if rise < RISE or not (np.isfinite(rise) and is_few(space)):  # a field is too dear to fit
+    if not is_few(space):
+        return _a_few_steps_down(problem, point, least, line, covariance)
+    if problem.everyone.bcast(not RISE < (rise := point.value - least) < np.inf):
         return point
     if not problem.everyone.bcast(rise > 2 * HIGHEST):
         gain = problem.everyone.bcast(gain_beside(space, point.gradient, line, covariance))

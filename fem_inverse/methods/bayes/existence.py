@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fem_inverse.errors import SolveError
-from fem_inverse.optimize.parabola import fit_the_others, gain_at, gain_beside
+from fem_inverse.optimize.parabola import fit_the_others, gain_beside, step_beside
 from fem_inverse.problem.objective import Point, is_few
 from fem_inverse.problem.problem import Problem
 from fem_inverse.runtime.doubts import Doubt
@@ -191,7 +191,8 @@ def rises_like_a_gaussian(
         if gain_beside(support, gradient, line, covariance) < (spare := found - 0.8 * rise):
             return True
         # Precise readings of a field make that estimate far too high, and a fit is dear.
-        return not is_few(support) and gain_at(far, gradient, line, covariance) < spare
+        step = None if is_few(support) else step_beside(far, gradient, line, covariance)
+        return step is not None and -support.pair(gradient, step) / 2 < spare
     except SolveError:
         return False
 

@@ -14,7 +14,7 @@ from fem_inverse.methods.discretization.shift import Shift, shift_of
 from fem_inverse.methods.regularization.ivanov import IvanovFit
 from fem_inverse.optimize.fit import Fit, minimize
 from fem_inverse.optimize.modes import budget_beside, check_search
-from fem_inverse.optimize.parabola import doubts_about_shape
+from fem_inverse.optimize.parabola import doubts_about_predictions, doubts_about_shape
 from fem_inverse.optimize.scaling import NOISE
 from fem_inverse.problem.model import Model
 from fem_inverse.problem.observations import Observation
@@ -171,7 +171,12 @@ class Laplace(Result):
             units = (np.eye(min(CHUNK, size - i), size, i) for i in range(0, size, CHUNK))
             rows = map(linear.adjoint, units)
             variance = np.concatenate([space.pair_rows(w, self.covariance(w)) for w in rows])
-            return Prediction.of(self, readings, linear.value, np.sqrt(variance.clip(0.0)), 0)
+            deviations = np.sqrt(variance.clip(0.0))
+            found = Prediction.of(self, readings, linear.value, deviations, 0)
+            shape = self.problem.exact, self.x, readings, deviations, self.covariance
+            with Run("predict", self.problem) as run:
+                own = () if found.doubts else doubts_about_predictions(*shape)
+                return run.finish(replace(found, doubts=own)) if own else found
         rng, rounds = np.random.default_rng(0), -(-SAMPLES // CHUNK)
         changes = (linear.tangent(self._gaussian.deviations(rng, CHUNK)) for _ in range(rounds))
         variance = np.mean([np.square(change).mean(axis=0) for change in changes], axis=0)

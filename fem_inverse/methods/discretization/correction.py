@@ -234,11 +234,15 @@ class Correction:
         return descent.point.x
 
 
-def without_error(problem: Problem, x: Array) -> Objective:
-    """The cost with the error that the readings have at `x` taken out of them. Collective."""
+def without_error(problem: Problem, x: Array) -> list[Objective]:
+    """The cost with the error that the readings have at `x` taken out of them. Collective.
+
+    The first has the whole error taken out, and the second only what richer models have shown.
+    """
     model = Correction(problem, x, problem.simulated(), None)
-    cost = corrected(problem.cost, model.readings(total(model.errors_at(x))))
-    return Objective(cost, problem.prior)
+    whole = total(errors := model.errors_at(x))
+    changes = whole, whole - sum(error.tail for error in errors.values())
+    return [Objective(corrected(problem.cost, model.readings(c)), problem.prior) for c in changes]
 
 
 def corrected(cost: Map, offsets: Mapping[str, Array]) -> Map:

@@ -51,6 +51,7 @@ class ReadingError(NamedTuple):
         diverges: Whether the richer models differ too much from each other to be extrapolated.
         unbounded: Why the error may be of any size, whatever was found; or else empty.
         swing: The larger of the two changes, which shows even if the second has undone the first.
+        tail: The part of the change that no model has shown, but only their trend.
     """
 
     change: Array
@@ -58,6 +59,7 @@ class ReadingError(NamedTuple):
     diverges: bool = False
     unbounded: str = ""
     swing: float = 0.0
+    tail: Array | float = 0.0
 
 
 def total(errors: Mapping[str, ReadingError]) -> Array:
@@ -158,4 +160,5 @@ def _extrapolated(
     if before > NEGLIGIBLE and both >= STEADY * (before + after):
         tail = max(tail, slow_tail / (1 / min(ratio, STAGNANT) - 1))
         diverges |= ratio > STAGNANT
-    return ReadingError(first + second + tail * second, diverges=diverges, swing=max(before, after))
+    rest, swing = tail * second, max(before, after)
+    return ReadingError(first + second + rest, diverges=diverges, swing=swing, tail=rest)

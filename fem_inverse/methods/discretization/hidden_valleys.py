@@ -54,4 +54,4 @@ def doubts_about_hidden_valleys(shift: Shift, **search: Any) -> tuple[Doubt, ...
 
 
 def _corrected_cost(problem: Problem, x: Array) -> float:
-    return float(without_error(problem, x).cost.values(x[None])[0, 0])
+    return float(without_error(problem, x)[0].cost.values(x[None])[0, 0])

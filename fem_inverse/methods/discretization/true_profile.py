@@ -12,9 +12,9 @@ import numpy as np
 
 from fem_inverse.errors import SolveError
 from fem_inverse.optimize.descent import find_mode
-from fem_inverse.optimize.parabola import fit_the_others
+from fem_inverse.optimize.parabola import HIGHEST, fit_the_others
 from fem_inverse.optimize.starts import search_region
-from fem_inverse.problem.objective import Objective, is_few
+from fem_inverse.problem.objective import is_few
 from fem_inverse.spaces import Array
 
 from .correction import without_error
@@ -42,31 +42,37 @@ class TrueProfile:
         return is_plain and is_large and not problem.space.ones(problem.noise_unknowns)[entry]
 
     @cached_property
-    def _least(self) -> float:
-        return find_mode(without_error(self.problem, self.centre), self.centre).value
+    def _least(self) -> Array:
+        costs = without_error(self.problem, self.centre)
+        return np.array([find_mode(cost, self.centre).value for cost in costs])
 
+    @np.errstate(all="ignore")
     def root(self, x: Array, entry: int, value: float) -> float:
-        """The root of twice the rise at a value; infinite beyond a bound, or if it is not known.
+        """The root of twice the rise at a value; infinite beyond a bound, or without a solution.
+
+        It is the lower of those with and without the extrapolation of the error.
 
         Args:
             x: The point of the discrete profile from which that value was widened.
         """
-        x = self.region.clip(x + self.shift.step)
+        x, agreed = self.region.clip(x + self.shift.step), self.problem.everyone.bcast
         x[entry] = value
-        is_inside = self.region.lower[entry] < value < self.region.upper[entry]
-        if not self.problem.everyone.bcast(is_inside):
+        if not agreed(self.region.lower[entry] < value < self.region.upper[entry]):
             return np.inf
         try:
-            return self._root(without_error(self.problem, x), x, entry, self._least)
+            for _ in range(2):  # The error changes as the others are fitted, and is found again.
+                costs = without_error(self.problem, x)
+                points = [fit_the_others(cost, self.region, x, entry) for cost in costs]
+                rise, x = agreed(min([p.value for p in points] - self._least)), points[0].x
+                if rise > HIGHEST:
+                    break
         except SolveError:
             return np.inf
+        return float(np.sqrt(2 * max(rise, 0.0)))
 
+    @np.errstate(all="ignore")
     def discrete_root(self, x: Array, entry: int) -> float:
         """The same for the model as it is, at the value that the entry has in `x`."""
-        least = self.problem.at(self.shift.x).value
-        return self._root(self.problem, self.region.clip(x), entry, least)
-
-    def _root(self, objective: Objective, x: Array, entry: int, least: float) -> float:
-        with np.errstate(all="ignore"):
-            rise = fit_the_others(objective, self.region, x, entry).value - least
+        point = fit_the_others(self.problem, self.region, self.region.clip(x), entry)
+        rise = point.value - self.problem.at(self.shift.x).value
         return float(self.problem.everyone.bcast(np.sqrt(2 * max(rise, 0.0))))
