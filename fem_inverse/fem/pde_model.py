@@ -2,6 +2,7 @@
 
 import copy
 from collections.abc import Callable, Hashable, Mapping, Sequence
+from contextlib import suppress
 from dataclasses import replace
 from functools import cache, partial
 from typing import Any, Self
@@ -56,6 +57,8 @@ from .transfer.symbols import MeshSymbols
 
 HIGHEST_RISE = 2
 """The most degrees that the check adds. Explicit steps are made short enough for as many."""
+CHEAPER_FROM = 15_000
+"""From so many nodes on, a fit's first steps on linear elements repay the making of their forms."""
 
 
 class PDEModel(Model):
@@ -287,6 +290,18 @@ class PDEModel(Model):
         self._richer_models[key], model = first, copy.copy(first)
         model.original, model.fixed, model.copy_of = self, self.fixed, first
         return model
+
+    def cheaper(self) -> Model:
+        """A large steady model of Lagrange elements, with linear ones in their place."""
+        if isinstance(self.V, BlockSpace) or any(phase.grid is not None for phase in self.phases):
+            return self
+        element, size = self.V.ufl_element(), self.V.dofmap.index_map.size_global
+        is_lagrange = element.family_name == "P" and not (element.is_mixed or element.discontinuous)
+        facets = any(getattr(phase.equation.residual, "facets", True) for phase in self.phases)
+        if is_lagrange and element.degree > 1 and size >= CHEAPER_FROM and not facets:
+            with suppress(NotImplementedError):
+                return self.richer(1 - element.degree, 0)
+        return self
 
     def roundings(self) -> Mapping[Hashable, Rounding]:
         mesh = self.V.mesh

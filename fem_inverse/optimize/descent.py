@@ -42,6 +42,7 @@ class Descent:
 
     Attributes:
         diagonal: The curvatures that were last measured, if any were.
+        progress: What a descent on a nearby cost can go on from.
     """
 
     point: Any
@@ -50,6 +51,7 @@ class Descent:
     checked: str = ""
     residuals: list[KKTResidual] = field(default_factory=list)
     diagonal: Array | None = None
+    progress: "Progress | None" = None
 
     @property
     def converged(self) -> bool:
@@ -99,12 +101,12 @@ def iterate(
     """Take steps until the stopping rule is met, or no more can be taken. Collective.
 
     Args:
-        start: The unknowns, or an iterate of the search.
+        start: The unknowns, an iterate of the search, or the progress of another descent.
         callback: Called with each iterate and its record.
         run, key: Where to show and to keep the progress. With no key, none is kept.
     """
     state: Progress | None = run.load(key) if run and key else None
-    point = start
+    point, state = start, state or (start if isinstance(start, Progress) else None)
     if state is not None or isinstance(start, np.ndarray):
         point = search.resume(state.x, state.memory) if state else search.start(start)
         search.objective.advance_duals(point.x, 0.0)
@@ -127,7 +129,8 @@ def iterate(
             outcome, optimal = Outcome(better, 1.0), False
         if outcome.point is None or not more:
             ended = _verdict(point, history, residuals, stopping, optimal, outcome)
-            return replace(ended, diagonal=search.memory.diagonal)
+            state = replace(state, x=point.x, fraction=fraction, largest_gain=largest)
+            return replace(ended, diagonal=search.memory.diagonal, progress=state)
         point, fraction = outcome.point, outcome.fraction
         search.objective.advance_duals(point.x, fraction)
 
@@ -227,7 +230,7 @@ def _verdict(
 
 def descend(
     objective: Objective,
-    start: Array,
+    start: Array | Progress,
     method: str = "newton",
     tolerance: float = 1e-8,
     max_iterations: int | None = None,

@@ -25,6 +25,7 @@ from fem_inverse.spaces import Array, Readings, Vector, allsum
 from .all_at_once import AllAtOnce
 from .constrained.program import Node, Program
 from .descent import Callback, Descent, Iterate, descend
+from .head_start import head_start
 from .runaways import Runaway, runaways
 from .time_grids import on_checked_grids
 
@@ -237,11 +238,15 @@ def minimize(
     """
     x = first_vector(problem, start)
     settings = {"the solver": method, "the tolerance": tolerance, "the start": problem.digest(x)}
+    # A given start may be close already, and whoever counts or watches steps means true ones.
+    is_plain = start is None and callback is None and max_iterations is None
+    is_plain &= method != "lbfgs" and formulation == "reduced"
     with Run("minimize", problem, settings, checkpoint, progress) as run:
 
         def solve(problem: Problem, x: Array, key: str, **rule: Any) -> Descent:
             rule |= {"max_iterations": max_iterations, "formulation": formulation}
-            return descend(problem, x, method, callback=callback, run=run, key=key, **rule)
+            first = head_start(problem, x, method, run) if is_plain and not run.load(key) else x
+            return descend(problem, first, method, callback=callback, run=run, key=key, **rule)
 
         problem, descent = on_checked_grids(problem, x, solve, tolerance, run)
         return run.finish(Fit.of(problem, descent, run.counts))

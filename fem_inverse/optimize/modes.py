@@ -50,7 +50,8 @@ several minima. Fits then start at so many of its lowest hollows."""
 RUGGED_WORK = 8000
 """Such a search may take this much `work` once it has met a second minimum, as more are likely."""
 LOW_RISE = 5.0
-"""A fit that ends this close to the least cost has found a valley, even if it has not converged."""
+"""Gauss-Newton crawls where a reading's slope vanishes. If it has stopped this near to the least
+cost, Newton's method goes on from there."""
 HOPELESS_RISE, MOST_FREED = 100.0, 3
 """The fields are fitted again at so many minima of the scalars, if their cost is within that of the
 first. Each takes about as long as a fit."""
@@ -202,7 +203,9 @@ def find_modes(
         for guess in guesses:
             _fit(inside, region.clip(guess), modes, run, exhausted)
         while not exhausted():
-            size = least_scan * (DENSER if len(modes) > 1 else 1)
+            # A start that has needed no step has found the cost to be the first mode's parabola.
+            is_bent = run.counts.linearizations > count - earlier.starts
+            size = least_scan * (DENSER if len(modes) > 1 else is_bent)
             is_done = count > 0 and count % starts == 0 and ModeSearch(modes, count).complete
             if count >= starts and scanned < size:
                 scan(scanned := size)
@@ -273,12 +276,13 @@ def _fit(
     )
     limited.cost_scale = objective.cost_scale
     try:
-        limits = TOLERANCE, MAX_ITERATIONS
-        end = descend(
-            limited, start, "gauss_newton", *limits, stop_if_known, run, None, gives_up=exhausted
-        )
-        rise = end.point.value - min(mode.cost for mode in modes)
-        if end.converged or rise < (-BARRIER if exhausted() else LOW_RISE):
+        for method in ("gauss_newton", "newton"):
+            limits = TOLERANCE, MAX_ITERATIONS, stop_if_known
+            end = descend(limited, start, method, *limits, run, None, gives_up=exhausted)
+            start, rise = end.point.x, end.point.value - min(mode.cost for mode in modes)
+            if end.converged or rise > LOW_RISE or exhausted():
+                break
+        if end.converged or rise < -BARRIER:
             new = Mode.at(end.point)
             nearest = min(modes, key=lambda old: (old.x - new.x) @ new.hessian @ (old.x - new.x))
             twins = (old for old in modes if new.level and abs(old.cost - new.cost) < BARRIER)

@@ -30,8 +30,8 @@ STRIDES = 6
 SMALL_GAIN = 0.5
 """No fit is made if a Newton step in the other unknowns would lower the cost by less."""
 MOST_PREDICTIONS, FIELD_STEPS, UNDERRATED = 4, 4, 2.0
-"""The widest few of some predictions are checked. For them and beside a field, the others are fitted
-by so many steps, for as long as this multiple of the gain could bring the cost below `RISE`."""
+"""So many predictions are checked, the widest first. For them, and for a scalar beside a field, the
+other unknowns take up to so many steps, while this multiple of a step's gain would matter."""
 STEP_ACCURACY = 0.05
 """A residual that has fallen by this factor leaves its square of the gain that was estimated."""
 MAX_ITERATIONS = 20

@@ -89,8 +89,8 @@ def _entries(outputs: Space, observation: Observation) -> tuple[Any, Block]:
     if not isinstance(observation, Output):
         raise TypeError(
             f"This model is read with Output(), not with {type(observation).__name__}. To read one "
-            "of the models in it, name that too: predict(observation, model), or for a profile "
-            "problem.observe(observation, model)."
+            "of the models in it, give that model itself and not an experiment's name: "
+            "predict(observation, model), or for a profile problem.observe(observation, model)."
         )
     names = list(outputs.blocks)
     name = names[0] if observation.name is None and len(names) == 1 else observation.name

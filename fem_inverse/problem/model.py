@@ -208,6 +208,10 @@ class Model(ABC):
             return self
         raise NotImplementedError(f"{type(self).__name__} has no richer version")
 
+    def cheaper(self) -> "Model":
+        """Hook: a far cheaper model with the same unknowns for a fit's first steps, or itself."""
+        return self
+
     def roundings(self) -> Mapping[Hashable, Rounding]:
         """Hook: for each mesh whose straight facets stand for curves, a way to make up for that."""
         return {}

@@ -139,6 +139,9 @@ class Parameterized(Model):
     def richer(self, degrees: int, halvings: int) -> Model:
         return self._around(self.model.richer(degrees, halvings))
 
+    def cheaper(self) -> Model:
+        return self._around(self.model.cheaper())
+
     def roundings(self) -> Mapping[Hashable, Rounding]:
         return self.model.roundings()
 

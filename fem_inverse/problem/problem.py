@@ -392,6 +392,10 @@ class Problem(Objective):
         """The problem on richer models, with the same `x`; see `Model.richer`."""
         return self._with_each(lambda model: model.exact.richer(degrees, halvings))
 
+    def cheaper(self) -> "Problem":
+        """The problem on cheaper models, with the same `x`; see `Model.cheaper`."""
+        return self._with_each(lambda model: model.cheaper())
+
     def simulated(self) -> set[str]:
         """The blocks of readings that `simulate` made with this problem's own discretisation."""
         found = set()

@@ -72,11 +72,15 @@ def forked(asymmetry, **bounds):
     return fi.minimize(problem_of(model, [0.0, asymmetry], 1.0))
 
 
-def test_a_fork_that_a_model_without_second_derivatives_hides_is_a_doubt():
-    with pytest.warns(fi.ConvergenceWarning, match="forks.* b = "):
-        fi.profile(forked(0.0))
-    _, high = fi.profile(forked(1e-3))["b"].interval()
+@pytest.mark.parametrize("asymmetry", [0.0, 1e-3])
+def test_a_fork_is_followed_though_the_model_has_no_second_derivatives(asymmetry):
+    _, high = fi.profile(forked(asymmetry))["b"].interval()
     assert high == pytest.approx(1.96**2 + 1 / 36, rel=2e-3)
+
+
+def test_without_a_search_such_a_fork_is_a_doubt():
+    with pytest.warns(fi.ConvergenceWarning, match="forks.* b = "):
+        fi.profile(forked(0.0), search=0)
 
 
 @pytest.mark.parametrize("bounds", [(None, None), (0, None)])
