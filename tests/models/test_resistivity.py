@@ -23,11 +23,11 @@ def model_on(section, electrodes, arrays, degree=2):
     return fi.models.resistivity(V, electrodes, arrays, rho), fem.Function(M)
 
 
-def resistances(potential):
+def resistances(potential, arrays=ARRAYS):
     pair = lambda i, j: np.where(
         (i < 0) | (j < 0), 0, potential(np.abs(LINE[i, 0] - LINE[j, 0] + 1e-300))
     )
-    a, b, m, n = ARRAYS.T
+    a, b, m, n = arrays.T
     return pair(a, m) - pair(a, n) - pair(b, m) + pair(b, n)
 
 
@@ -41,18 +41,29 @@ def test_a_half_space_has_the_potential_of_a_point_source(flat):
     assert flat[0].predict(fi.Output()) == pytest.approx(exact, rel=0.006)
 
 
-@pytest.mark.parametrize("below", [1.0, 40.0])
-def test_two_layers_have_the_potential_of_their_images(below):
+def two_layers(below, arrays=ARRAYS):
+    """A model of 10 Ω m over another resistivity, that resistivity, and the exact resistances."""
     beyond = np.geomspace(1, 400, 12)
     x, z = np.r_[-beyond[::-1], np.arange(0, 18.1, 2 / 3), 18 + beyond], -np.r_[0, 0.4, beyond]
     nodes, depth = np.stack(np.meshgrid(x, z), -1).reshape(-1, 2), -z[4]
     section = mesh_of_triangles(COMM, nodes, spatial.Delaunay(nodes).simplices)
-    (model, rho), reflection = model_on(section, LINE, ARRAYS), (below - 10) / (below + 10)
+    (model, rho), reflection = model_on(section, LINE, arrays), (below - 10) / (below + 10)
     rho.interpolate(lambda x: np.where(-x[1] < depth, 10.0, below))
     n = np.arange(1, 200)[:, None]
     images = lambda r: 1 / r + 2 * (reflection**n / np.hypot(r, 2 * n * depth)).sum(axis=0)
-    exact = resistances(lambda r: 10 / (2 * np.pi) * images(r))
+    return model, rho, resistances(lambda r: 10 / (2 * np.pi) * images(r), arrays)
+
+
+@pytest.mark.parametrize("below", [1.0, 40.0])
+def test_two_layers_have_the_potential_of_their_images(below):
+    model, rho, exact = two_layers(below)
     assert model.predict(fi.Output(), rho=rho) == pytest.approx(exact, rel=0.01)
+
+
+def test_the_richer_model_shows_the_error_of_the_wavenumbers_over_a_resistor():
+    model, rho, exact = two_layers(300.0, np.array([[3, 6, 4, 5], [0, 9, 3, 6]]))
+    error = lambda model: abs(model.fix(rho=rho).predict(fi.Output()) / exact - 1).max()
+    assert error(model) > 5e-3 and error(model.richer(1, 0)) < 1e-3
 
 
 def test_a_source_on_a_ridge_feeds_a_wedge():

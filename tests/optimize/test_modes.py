@@ -6,6 +6,7 @@ from toys import Curve, gaussian, problem_of
 
 import fem_inverse as fi
 from fem_inverse.optimize.modes import STARTS, find_modes
+from fem_inverse.optimize.starts import strata
 
 
 def search(problem):
@@ -42,3 +43,22 @@ def test_a_level_ridge_that_bends_is_one_mode():
     unknowns = {name: fi.Scalar(1.0, bounds=(0.1, 10)) for name in "ab"}
     model = Curve(lambda a, b: [a * b], lambda a, b: [[b, a]], unknowns)
     assert len(search(problem_of(model, [2.0], 0.01)).modes) == 1
+
+
+@pytest.mark.parametrize("dimension", [1, 3, 50])
+def test_the_first_starts_fill_every_stratum(dimension):
+    points = strata(100, dimension)
+    for count in (2, 4, 64):
+        assert (np.arange(count) == np.sort(np.floor(count * points[:count]), axis=0).T).all()
+
+
+@pytest.mark.parametrize("place", [0.9, 1.37, 1.8])
+def test_the_scan_finds_a_valley_that_is_too_narrow_for_the_starts(place):
+    dip = lambda a: np.exp(-(((a - place) / 0.2) ** 2))
+    reading = lambda a, b: [(a + 1) * (1 - dip(a)), b + b**3]
+    slope = lambda a: 1 - dip(a) + (a + 1) * dip(a) * 2 * (a - place) / 0.2**2
+    unknowns = {name: fi.Scalar(-0.5, bounds=(-3, 3)) for name in "ab"}
+    model = Curve(reading, lambda a, b: [[slope(a), 0], [0, 1 + 3 * b**2]], unknowns, 2)
+    problem = problem_of(model, [0.0, 0.0], np.array([0.1, 10]))
+    found = find_modes(problem, fi.minimize(problem).x, starts=4, most=4)
+    assert [mode.x[0] for mode in found.modes] == pytest.approx([-1, place], abs=0.01)

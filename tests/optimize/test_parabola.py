@@ -1,7 +1,11 @@
 """An interval from the curvature has a doubt if the data allow values far beyond it."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
+import ufl
+from support import space
 from toys import Curve, problem_of
 
 import fem_inverse as fi
@@ -65,3 +69,29 @@ def test_a_valley_is_followed_where_the_straight_line_ends_in_another():
     fit = fi.minimize(problem_of(Curve(phases, slopes, unknowns, 2), [0.0, 0.0], 0.08, **prior))
     with pytest.warns(fi.ConvergenceWarning, match="values of mu far below"):
         fi.laplace(fit, search=0)
+
+
+def test_a_prediction_is_doubted_if_its_linearisation_falls_short():
+    V = space(1, 2)
+    model = fi.Steady(lambda u, v, p: (u - p.a) * v * ufl.dx, V, {"a": fi.Scalar(0.1)})
+    posterior = fi.laplace(fi.Problem(model, fi.Measurements([0.5], [0.0], 1.0)))
+    growing = lambda rate: fi.Points([0.5], of=lambda u, p: ufl.exp(rate * u))
+    # At 1.5 × 1.96 deviations the cost has risen by 4.3, and the prediction by 1.2 or 2.3 times
+    # as much as its slope says.
+    assert posterior.predict(growing(0.1)).converged
+    with pytest.warns(fi.ConvergenceWarning, match="prediction 0 far above"):
+        assert not posterior.predict(growing(0.5)).converged
+
+
+@pytest.mark.parametrize(("mean", "is_short"), [(0.0, True), (5.0, False)])
+def test_a_prediction_of_a_field_is_doubted_if_the_readings_level_off(mean, is_short):
+    """The readings of exp(m) say nothing of how far m may lie below zero."""
+    V = space(1, 60)
+    model = fi.Steady(lambda u, v, p: (u - ufl.exp(p.m)) * v * ufl.dx, V, {"m": fi.Field(V, mean)})
+    data = fi.Measurements([0.5], [np.exp(mean)], 1.0)
+    problem = fi.Problem(
+        model, data, prior={"m": fi.Matern(V, 4.0, 0.5, mean=mean)}, discrete_truth=True
+    )
+    field = fi.Points([0.5], of=lambda u, p: p.m)
+    with pytest.warns(fi.ConvergenceWarning, match="far below") if is_short else nullcontext():
+        assert fi.laplace(problem).predict(field).converged != is_short

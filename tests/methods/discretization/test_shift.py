@@ -7,19 +7,17 @@ import exact_problems as exact
 import numpy as np
 import pytest
 import ufl
+from coarse_rod import SINE, X, assert_mends, rod, shift_for
 from dolfinx import fem, mesh
 from exact_problems import bump, bump_at, unknown
 from support import COMM, halves, space, unit
 from ufl import dx, pi
 
 import fem_inverse as fi
-from fem_inverse.fem.interfaces import blind_spots
 from fem_inverse.methods.discretization import correction, extrapolation
 from fem_inverse.methods.discretization import shift as shifts
 from fem_inverse.runtime import memory
 
-X = np.linspace(0.07, 0.93, 12)
-SINE = np.sin(np.pi * X)
 CASES = {
     "backward Euler": partial(exact.heat, 12, 10, dimension=1),
     "chosen steps": partial(exact.heat, 12, 10, None, dimension=1),
@@ -31,24 +29,6 @@ CASES = {
     "Taylor-Hood": exact.stokes,
     "Raviart-Thomas": exact.darcy,
 }
-
-
-def rod(source=None, V=None, **parameters):
-    """-(k u')' = π² sin πx on six cells, which has the solution sin πx for k = 1."""
-    V = V or space(1, 6)
-    load = pi**2 * bump(V.mesh) if source is None else source
-    form = lambda u, v, p: (p.k * u.dx(0) * v.dx(0) - load * v) * dx
-    return fi.Steady(form, V, parameters or {"k": unknown()}, bcs=[fi.dirichlet(V, 0.0)])
-
-
-def shift_for(model, data=None, **options):
-    fit = fi.minimize(fi.Problem(model, data or fi.Measurements(X, SINE, 1e-3), **options))
-    return fit, fi.discretization_shift(fit)
-
-
-def assert_mends(fit, shift, name="k", truth=1.0):
-    assert not shift.caveats
-    assert shift[name] == pytest.approx(truth - fit[name], rel=0.05)
 
 
 @pytest.mark.parametrize("name", CASES)
@@ -262,75 +242,6 @@ def test_halving_changes_are_extrapolated_and_an_outlier_between_is_not(factors)
     assert shift.converged and shift["k"] == pytest.approx(0.1 * fit["k"], rel=0.02)
 
 
-def test_an_interface_inside_a_cell_is_seen_and_doubted():
-    with pytest.warns(fi.ConvergenceWarning):
-        result = fi.ellipsoid(fi.minimize(exact.layers(edge=0.41).problem()))
-    low, high = result.intervals()["k"]
-    assert low < 0.1 < high and "a coefficient jumps inside cells" in str(result)
-    followed = fi.ellipsoid(fi.minimize(exact.layers(edge=0.4).problem()))
-    assert followed.converged and not followed.shift.caveats
-
-
-def test_a_strong_reaction_that_starts_inside_a_cell_is_doubted():
-    """It holds the state at zero up to x = 0.41, and a higher degree cannot follow that kink."""
-    V = space(1, 6)
-    rate = ufl.conditional(ufl.SpatialCoordinate(V.mesh)[0] < 0.41, 1e8, 0)
-    form = lambda u, v, p: (p.k * u.dx(0) * v.dx(0) + (rate * u - 2) * v) * dx
-    model = fi.Steady(form, V, {"k": unknown()}, bcs=[fi.dirichlet(V, 0.0)])
-    with pytest.warns(fi.ConvergenceWarning):
-        _, shift = shift_for(model, fi.Measurements(X, (X - 0.41).clip(0) * (1 - X), 1e-3))
-    assert not shift.converged and "a coefficient jumps inside cells" in str(shift)
-
-
-def test_a_source_that_jumps_is_doubted_only_if_it_is_too_thin_to_integrate():
-    """Outside the source, the solution is the Green's function of its centre."""
-    V = space(1, 6)
-    x, width = ufl.SpatialCoordinate(V.mesh)[0], fem.Constant(V.mesh, 0.05)
-    inside = ufl.And(x > 0.42 - width, x < 0.42 + width)
-    source, at = ufl.conditional(inside, 0.5 / width, 0), X[abs(X - 0.42) > 0.1]
-    data = fi.Measurements(at, np.minimum(0.58 * at, 0.42 * (1 - at)), 1e-3)
-    fit, shift = shift_for(rod(source, V), data)
-    assert not shift.caveats and fit["k"] + shift["k"] == pytest.approx(1, abs=0.02)
-    width.value = 0.004
-    (doubt,) = blind_spots(rod(source, V).phases)
-    assert "a region is much thinner" in doubt.message
-
-
-REGIONS = {
-    "layer": lambda x, w: abs(x[0] - 0.4127) < w,
-    "layer between two conditions": lambda x, w: ufl.And(x[0] > 0.4127, x[0] < 0.4127 + w),
-    "layer along facets": lambda x, w: ufl.And(x[0] > 0.5, x[0] < 0.5 + w),
-    "ball": lambda x, w: sum((each - 0.4127) ** 2 for each in x) < w**2,
-}
-
-
-@pytest.mark.parametrize("name", REGIONS)
-@pytest.mark.parametrize("dimension", [1, 2])
-@pytest.mark.thorough(keep_every=3)
-def test_a_region_between_all_quadrature_points_is_doubted(dimension, name):
-    V = space(dimension, 4)
-    x, width = ufl.SpatialCoordinate(V.mesh), fem.Constant(V.mesh, 2e-5)
-    k = ufl.conditional(REGIONS[name](x, width), 1e-6, 1)
-    form = lambda u, v, p: (p.k * k * ufl.inner(ufl.grad(u), ufl.grad(v)) - v) * dx
-    richer = fi.Steady(form, V, {"k": unknown()}, bcs=[fi.dirichlet(V, 0.0)]).richer(1, 0)
-    (doubt,) = blind_spots(richer.original.phases)
-    assert doubt.kind == "unchecked" and "a region is much thinner" in doubt.message
-    width.value = 1e-12  # which is a tolerance
-    assert all(doubt.kind != "unchecked" for doubt in blind_spots(richer.original.phases))
-
-
-def test_a_barrier_that_no_rule_sees_leaves_no_interval_converged():
-    """The barrier doubles the rod's resistance, so the fit finds half of its conductivity."""
-    V = space(1, 6)
-    x = ufl.SpatialCoordinate(V.mesh)[0]
-    k = ufl.conditional(abs(x - 0.4127) < 5e-6, 1e-5, 1)
-    form = lambda u, v, p: p.k * k * u.dx(0) * v.dx(0) * dx - v * ufl.ds
-    model = fi.Steady(form, V, {"k": unknown()}, bcs=[fi.dirichlet(V, 0.0, lambda x: x[0] < 0.01)])
-    fit = fi.minimize(fi.Problem(model, fi.Measurements([1.0], [2.0], 1e-3)))
-    with pytest.warns(fi.ConvergenceWarning, match="much thinner"):
-        assert not fi.ellipsoid(fit).converged
-
-
 def test_a_surrogate_inside_a_reduced_problem_is_checked_by_its_full_model():
     V, unknowns = space(1, 6), {"a": fi.Scalar([0.0, 0.0], bounds=(-0.1, 0.1))}
     form = lambda u, v, p: (
@@ -341,15 +252,6 @@ def test_a_surrogate_inside_a_reduced_problem_is_checked_by_its_full_model():
     cheap = problem.replace(model=fi.polynomial_chaos(problem, degree=1))
     fit = fi.minimize(fi.active_subspace(cheap, "a", samples=4).reduce(1))
     assert_mends(fit, fi.discretization_shift(fit), "a", 0.0)
-
-
-def test_a_source_that_is_narrower_than_a_cell_is_integrated():
-    """Outside the peak, the solution is the Green's function of its centre."""
-    V = space(1, 6)
-    peak = ufl.exp(-(((ufl.SpatialCoordinate(V.mesh)[0] - 0.44) / 0.02) ** 2)) / 0.02 / np.pi**0.5
-    x = X[abs(X - 0.42) > 0.1]
-    data = fi.Measurements(x, np.minimum(0.56 * x, 0.44 * (1 - x)), 1e-4)
-    assert_mends(*shift_for(rod(peak, V), data))
 
 
 @pytest.mark.parametrize("kind", ["scalar", "bare field", "ivanov"])
@@ -375,58 +277,6 @@ def test_a_refit_whose_model_has_no_solution_is_doubted(monkeypatch):
         assert not shift_for(rod())[1].converged
 
 
-def test_the_limit_of_an_undetected_source_takes_in_the_error_of_the_mesh():
-    V = space(1, 4)
-    x = ufl.SpatialCoordinate(V.mesh)[0]
-    form = lambda u, v, p: (u.dx(0) * v.dx(0) + 12 * p.c * x**2 * v) * dx  # u = c x⁴
-
-    def profiled(**bounds):
-        ends = [fi.dirichlet(V, lambda p: p.c * x)]
-        model = fi.Steady(form, V, {"c": fi.Scalar(1.0, **bounds)}, bcs=ends)
-        return fi.profile(fi.minimize(fi.Problem(model, fi.Measurements([0.625], [1e-4], 0.01))))
-
-    limit, found = (1e-4 + 0.0196) / 0.625**4, profiled(bounds=(0, None))
-    assert found.converged
-    assert limit < found.interval().high < 1.15 * limit
-    with pytest.warns(fi.ConvergenceWarning, match="too narrow"):
-        profiled()
-
-
-@pytest.mark.parametrize("method", [fi.ellipsoid, fi.laplace, fi.sample, fi.randomized_fits])
-def test_every_interval_of_an_undetected_source_is_doubted_until_the_mesh_is_fine(method):
-    """Four cells overstate the reading of u = c x⁴ by a quarter, and are exact at the fit c = 0."""
-
-    def result(cells):
-        V = space(1, cells)
-        x = ufl.SpatialCoordinate(V.mesh)[0]
-        form = lambda u, v, p: (u.dx(0) * v.dx(0) + 12 * p.c * x**2 * v) * dx
-        model = fi.Steady(form, V, {"c": fi.Scalar(1.0)}, bcs=[fi.dirichlet(V, lambda p: p.c * x)])
-        data, prior = fi.Measurements([0.625], [1e-4], 0.01), {"c": fi.Normal(0, 10)}
-        return method(fi.minimize(fi.Problem(model, data, prior=prior)))
-
-    with pytest.warns(fi.ConvergenceWarning, match="too narrow"):
-        assert not result(4).converged
-    assert result(12).converged
-
-
-@pytest.mark.parametrize("method", [fi.profile, fi.ellipsoid, fi.laplace])
-def test_unknowns_that_only_the_mesh_tells_apart_are_doubted(method):
-    """Shallow boreholes tell a source from a flux by a curvature, which P1 lacks within a cell."""
-    domain = mesh.create_rectangle(COMM, [[0, 0], [4, 1]], [12, 6])
-    nodes = domain.geometry.x
-    nodes[:, 1] += 0.15 * np.sin(5 * nodes[:, 0]) * nodes[:, 1] * (1 - nodes[:, 1])
-    V = fem.functionspace(domain, ("P", 1))
-    # The flux q enters at depth 1.
-    form = lambda u, v, p: (ufl.inner(ufl.grad(u), ufl.grad(v)) - p.a * v - p.q * v.dx(1)) * dx
-    top = fi.dirichlet(V, 0.0, lambda x: x[1] < 1e-9)
-    model = fi.Steady(form, V, {"q": fi.Scalar(2.0), "a": fi.Scalar(2.0)}, bcs=[top])
-    points = np.array([(x, z) for x in np.linspace(0.3, 3.7, 9) for z in (0.003, 0.006, 0.009)])
-    depth = points[:, 1]
-    fit = fi.minimize(fi.Problem(model, fi.Measurements(points, 2 * depth - depth**2 / 2, 2e-4)))
-    with pytest.warns(fi.ConvergenceWarning, match="too narrow"):
-        assert not method(fit).converged
-
-
 @pytest.mark.parametrize("repeats", [0, 8])
 def test_a_long_shift_is_doubted_unless_it_has_settled(repeats, monkeypatch):
     monkeypatch.setattr(correction, "MAX_REPEATS", repeats)
@@ -446,15 +296,6 @@ def test_the_error_across_one_symmetric_layer_is_seen():
     data = fi.Measurements(fi.Functional(lambda u, p: u * dx), [total], 1e-3)
     with pytest.warns(fi.ConvergenceWarning, match="do not settle"):
         assert not fi.profile(fi.minimize(fi.Problem(model, data))).converged
-
-
-@pytest.mark.parametrize(("end", "is_cut_back"), [(0.5, False), (0.51, False), (0.7, True)])
-def test_a_dirichlet_region_that_ends_within_a_facet_is_doubted(end, is_cut_back):
-    V = space(2, 4)
-    patch = fi.dirichlet(V, 0.0, lambda x: (x[0] < 0.01) & (x[1] <= end))
-    form = lambda u, v, p: (p.k * ufl.inner(ufl.grad(u), ufl.grad(v)) - v) * dx
-    doubts = blind_spots(fi.Steady(form, V, {"k": unknown()}, bcs=[patch]).phases)
-    assert ["ends within one" in doubt.message for doubt in doubts] == [True] * is_cut_back
 
 
 def film(modulus, sigma):
@@ -478,27 +319,3 @@ def test_a_slow_trend_is_extrapolated_to_its_end():
     errors = 1 / np.arange(2.0, 5.0)  # like the flux at a corner, for the degrees 2 to 4
     found = extrapolation._extrapolated(*-np.diff(errors)[:, None], np.linalg.norm, 2.0)
     assert found.change == pytest.approx(errors[0], rel=0.2) and not found.diverges
-
-
-@pytest.mark.parametrize(("edge", "is_cut"), [(0.5, False), (0.58, True)])
-@pytest.mark.parametrize("place", ["initial state", "Dirichlet value"])
-def test_a_jump_that_is_interpolated_inside_a_cell_is_a_blind_spot(place, edge, is_cut):
-    V = space(2, 4)
-    step = ufl.conditional(ufl.SpatialCoordinate(V.mesh)[0] < edge, 1.0, 0.0)
-    form = lambda u, u_t, v, p, t: (u_t * v + p.k * ufl.inner(ufl.grad(u), ufl.grad(v))) * dx
-    data = {"initial": step} if place == "initial state" else {"bcs": [fi.dirichlet(V, step)]}
-    model = fi.Transient(form, V, {"k": unknown()}, times=[0, 1], **data)
-    doubts = blind_spots(model.phases)
-    assert [f"{place} jumps inside" in doubt.message for doubt in doubts] == [True] * is_cut
-
-
-def test_a_misplaced_jump_is_doubted_though_the_second_degree_undoes_the_first():
-    V, times = space(1, 20), np.geomspace(0.01, 0.5, 12)
-    step = ufl.conditional(ufl.SpatialCoordinate(V.mesh)[0] < 0.166, 1.0, 0.0)
-    form = lambda u, u_t, v, p, t: (u_t * v + p.k * u.dx(0) * v.dx(0)) * dx
-    model = fi.Transient(form, V, {"k": unknown()}, times=[0, 0.5], initial=step)
-    waves = np.pi * np.arange(1, 200)
-    series = 0.166 + np.exp(-np.outer(times, waves**2)) @ (2 * np.sin(0.166 * waves) / waves)
-    fit = fi.minimize(fi.Problem(model, fi.Measurements(fi.Points([0.0], times), series, 0.0025)))
-    with pytest.warns(fi.ConvergenceWarning, match="initial state jumps"):
-        assert not fi.ellipsoid(fit).converged

@@ -3,6 +3,7 @@
 import numpy as np
 import pytest
 import ufl
+from scipy import optimize
 from support import space
 from toys import Curve, problem_of
 
@@ -96,3 +97,28 @@ def test_a_profile_leaves_the_ridge_of_an_unknown_that_enters_by_its_square(boun
     found = fi.profile(fit, "b", search=0)
     high = 1.96**2 + 1 / 36 if is_read else 1.96 * np.hypot(1, 1 / 3)
     assert found.converged and list(found["b"].interval()) == pytest.approx([-1.96 / 3, high], 2e-3)
+
+
+def test_a_profile_goes_on_in_an_arm_that_has_no_minimum_of_its_own():
+    """Four gauges on a beam on an elastic bed allow the load on either side of the middle one."""
+    waves, gauges = np.arange(1, 61) * np.pi / 10, np.array([2.0, 5.0, 5.6, 8.0])
+
+    def deflection(stiffness, bed, place):
+        weights = 2e4 * np.sin(waves * place) / (np.exp(stiffness) * waves**4 + np.exp(bed))
+        return weights @ np.sin(np.outer(waves, gauges))
+
+    def slopes(*p):
+        return (
+            np.transpose([deflection(*p + h) - deflection(*p - h) for h in 5e-6 * np.eye(3)]) * 1e5
+        )
+
+    values = deflection(*np.log([5e6, 2e7]), 4.3) + 2e-4 * np.random.default_rng(0).normal(size=4)
+    unknowns = {"EI": fi.Scalar(16.0), "k": fi.Scalar(16.0), "a": fi.Scalar(4.0, bounds=(0.2, 9.8))}
+    prior = dict.fromkeys(["EI", "k"], fi.Normal(typical := np.log(1e7), 1.0))
+    fit = fi.minimize(problem_of(Curve(deflection, slopes, unknowns, 4), values, 2e-4, **prior))
+    low = fi.profile(fit, "EI").interval().low
+    residuals = lambda z: np.r_[
+        (deflection(low, *z) - values) / 2e-4, z[0] - typical, low - typical
+    ]
+    least = min(optimize.least_squares(residuals, [17, place]).cost for place in (4.0, 5.0))
+    assert least - fit.cost == pytest.approx(1.92, abs=0.01)
