@@ -81,7 +81,7 @@ def eigenpairs(
             raise SolveError("The operator whose eigenvalues are sought is not finite.")
         projected = np.pad(projected, (0, size - len(projected)))
         projected[new] = rows
-        fresh = basis.project(fresh)
+        fresh = basis.project(fresh - rows @ basis.duals, passes=1)
         images = inverse(fresh)
         if size < min(due, limit):
             continue
@@ -147,8 +147,9 @@ class _LanczosBasis:
             duals, images = scaled, self.inverse(scaled)
         return duals / np.sqrt(space.pair_rows(duals, images))[:, None]
 
-    def project(self, duals: Array) -> Array:
-        for _ in range(2):
+    def project(self, duals: Array, passes: int = 2) -> Array:
+        """Take the basis out of some rows. The second pass removes the rounding of the first."""
+        for _ in range(passes):
             duals = duals - self.space.pair(duals, self.vectors) @ self.duals
         return duals
 

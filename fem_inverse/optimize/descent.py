@@ -252,7 +252,16 @@ def descend(
     return iterate(search, start, stopping, callback, run, key)
 
 
-def find_mode(objective: Objective, x: Array, steps: int = 50) -> Point:
-    """Gauss-Newton's method, which SIGTERM can interrupt. It need not converge to be of use."""
+def find_mode(
+    objective: Objective, x: Array, steps: int = 50, allowed_gain: float | None = None
+) -> Point:
+    """Gauss-Newton's method, which SIGTERM can interrupt. It need not converge to be of use.
+
+    `allowed_gain` is that of `Stopping`.
+    """
+    search, stopping = (
+        WatchdogSearch(objective, "gauss_newton"),
+        Stopping(1e-6, steps, allowed_gain),
+    )
     with Run("mode", objective.space.comm) as run:
-        return descend(objective, x, "gauss_newton", 1e-6, steps, run=run, key=None).point
+        return iterate(search, x, stopping, run=run, key=None).point

@@ -4,7 +4,7 @@ An interval from the curvature is far too short if the valley bends away or leve
 beyond an end whose cost is still below the threshold proves that.
 """
 
-from collections.abc import Mapping
+from collections.abc import Iterator, Mapping
 from contextlib import suppress
 
 import numpy as np
@@ -34,6 +34,8 @@ MOST_PREDICTIONS, FIELD_STEPS, UNDERRATED = 4, 4, 2.0
 other unknowns take up to so many steps, while this multiple of a step's gain would matter."""
 STEP_ACCURACY = 0.05
 """A residual that has fallen by this factor leaves its square of the gain that was estimated."""
+ALLOWED_GAIN = 5e-3
+"""A fit with one entry held ends a tenth of a standard deviation from its optimum, or nearer."""
 MAX_ITERATIONS = 20
 """The most steps of a fit with one entry held, and of the solve for a step."""
 NO_PARABOLA = (
@@ -50,7 +52,19 @@ def fit_the_others(problem: Objective, support: Space, x: Array, index: int) -> 
     lower, upper = support.lower.copy(), support.upper.copy()
     lower[index] = upper[index] = x[index]
     cost = problem.cost @ Linear(support.with_bounds(lower, upper), support, np.array, np.array)
-    return find_mode(Objective(cost, problem.prior), x, MAX_ITERATIONS)
+    return find_mode(Objective(cost, problem.prior), x, MAX_ITERATIONS, ALLOWED_GAIN)
+
+
+def walk(
+    problem: Objective, support: Space, mode: Array, index: int, line: Array, distances: Array
+) -> Iterator[Point]:
+    """The points of one entry's profile at some multiples of `line`, until a solve fails."""
+    x = support.clip(mode + distances[0] * line)
+    with suppress(SolveError):
+        for distance in distances:
+            x[index] = support.clip(mode + distance * line)[index]
+            yield (point := fit_the_others(problem, support, x, index))
+            x = point.x.copy()
 
 
 def gain_beside(space: Space, gradient: Array, line: Array, covariance: Action) -> float:
@@ -113,7 +127,9 @@ def doubts_about_predictions(
 ) -> tuple[Doubt, ...]:
     """The same doubt for readings whose `deviations` come from their linearisation. Collective."""
     linear, least, agreed = readings.at(x), problem.at(x).value, problem.everyone.bcast
-    for row in agreed(np.argsort(-deviations)[: min(MOST_PREDICTIONS, np.sum(deviations > 0))]):
+    for row in agreed(
+        np.argsort(-deviations)[: min(MOST_PREDICTIONS, int(np.sum(deviations > 0)))]
+    ):
         column = covariance(linear.adjoint(np.eye(1, len(deviations), row)))[0]
         for line in column / deviations[row], -column / deviations[row]:
             side = None

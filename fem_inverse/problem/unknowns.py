@@ -9,7 +9,7 @@ from mpi4py import MPI
 from numpy.typing import ArrayLike
 
 from fem_inverse.runtime.arguments import real_array
-from fem_inverse.spaces import Array, Block
+from fem_inverse.spaces import Array, Block, Space
 
 
 class Parameter(Protocol):
@@ -166,3 +166,9 @@ class Named(Mapping[str, Any]):
 
     def __repr__(self) -> str:
         return repr(self._values)
+
+
+def entry_places(parameters: Mapping[str, Parameter], space: Space) -> dict[str, int]:
+    """The place in the flat vector of each entry of the Scalars, by its label."""
+    places = np.flatnonzero(space.ones(space.scalars)).tolist()
+    return dict(zip(entry_labels(parameters), places, strict=True))

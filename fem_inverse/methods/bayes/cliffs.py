@@ -8,7 +8,7 @@ import numpy as np
 
 from fem_inverse.problem.objective import FEW
 from fem_inverse.problem.problem import Problem
-from fem_inverse.problem.unknowns import entry_labels
+from fem_inverse.problem.unknowns import entry_places
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Array
 
@@ -24,11 +24,11 @@ JUMP, BISECTIONS = 3.0, 40
 def doubts_about_cliffs(problem: Problem, draws: Array) -> tuple[Doubt, ...]:
     """The doubt if the draws of some scalar are cut off by a jump. Collective."""
     space, agreed = problem.space, problem.everyone.bcast
-    places = np.flatnonzero(space.ones(space.scalars))
+    places = entry_places(problem.parameters, space)
     if len(places) > FEW:
         return ()
     centred = draws - draws.mean(axis=0)
-    for label, index in zip(entry_labels(problem.parameters), places, strict=True):
+    for label, index in places.items():
         deviation = centred[:, index].std()
         for sign in (-1, 1) if agreed(deviation > 0) else ():
             heights = sign * centred[:, index] / deviation

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fem_inverse.errors import SolveError
-from fem_inverse.optimize.parabola import fit_the_others, gain_beside, step_beside
+from fem_inverse.optimize.parabola import gain_beside, step_beside, walk
 from fem_inverse.problem.objective import Point, is_few
 from fem_inverse.problem.problem import Problem
 from fem_inverse.runtime.doubts import Doubt
@@ -209,14 +209,8 @@ def _plateau(
     else:
         multiples = 12.0 * np.array([1, 4, 64, 2**14, 2**28])
         log_distances = np.log(multiples)
-    x, rises = support.clip(mode.x + multiples[0] * line), []
-    for multiple in multiples:
-        x[index] = mode.x[index] + multiple * line[index]
-        try:
-            point = fit_the_others(problem, support, x, index)
-        except SolveError:
-            break
-        x = point.x.copy()
+    rises = []
+    for point in walk(problem, support, mode.x, index, line, multiples):
         rises.append(point.value - mode.value)
         if rises[-1] > EXCLUDED_RISE:
             return None

@@ -20,7 +20,7 @@ from fem_inverse.problem.model import Model
 from fem_inverse.problem.observations import Observation
 from fem_inverse.problem.priors.gaussian import CHUNK
 from fem_inverse.problem.problem import Problem
-from fem_inverse.problem.unknowns import Named, check_names, entry_labels
+from fem_inverse.problem.unknowns import Named, check_names, entry_labels, entry_places
 from fem_inverse.results import plot
 from fem_inverse.results.result import Result, data_frame
 from fem_inverse.results.run import Folder, Run
@@ -288,8 +288,7 @@ def laplace(
         own, checked = own + elsewhere, f"{checked}; {searched}"
         shift = shift_of(fit)
         doubts = (*fit.doubts, *shift.doubts, *own)
-        places = np.flatnonzero(problem.space.ones(problem.space.scalars))
-        entries = dict(zip(entry_labels(problem.parameters), places.tolist(), strict=True))
+        entries = entry_places(problem.parameters, problem.space)
         doubts = doubts or doubts_about_shape(problem, fit.x, entries, result.covariance, "laplace")
         doubts = doubts or far_end_doubts(shift, result._gaussian_interval, result.covariance)
         result = replace(result, shift=shift, findings=fit.findings)

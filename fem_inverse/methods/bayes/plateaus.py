@@ -6,17 +6,16 @@ the prior slide off it, and chains seldom climb it. So each tail is followed to 
 """
 
 from collections.abc import Iterator
+from itertools import takewhile
 from typing import NamedTuple
 
 import numpy as np
 
-from fem_inverse.errors import SolveError
 from fem_inverse.optimize.modes import searched_scalars
-from fem_inverse.optimize.parabola import fit_the_others
+from fem_inverse.optimize.parabola import walk
 from fem_inverse.optimize.starts import quantiles, search_region
-from fem_inverse.problem.objective import Point
 from fem_inverse.problem.problem import Problem
-from fem_inverse.spaces import Action, Array, Space
+from fem_inverse.spaces import Action, Array
 
 from .existence import EXCLUDED_RISE, rises_like_a_gaussian
 from .target import TargetDensity
@@ -55,6 +54,7 @@ def plateaus(problem: Problem, x: Array, covariance: Action) -> Iterator[Plateau
     region, mode = search_region(problem, target.space, x), problem.at(x)
     names = [name for name in searched_scalars(problem) if name not in problem.noise_unknowns]
     scalars, least = region.part(*names), target.potentials(x[None])[0]
+    may_have_mass = lambda point: agreed(point.value - mode.value < EXCLUDED_RISE)
     shares = np.outer([PRIOR_TAIL, 1 - PRIOR_TAIL], np.ones(scalars.size))
     by_prior = scalars.clip(quantiles(problem, scalars, shares))
     tails = np.where(np.isnan(by_prior), [scalars.lower, scalars.upper], by_prior).T
@@ -70,7 +70,8 @@ def plateaus(problem: Problem, x: Array, covariance: Action) -> Iterator[Plateau
                 if agreed(rises_like_a_gaussian(problem, region, mode, line, covariance)):
                     continue
                 distances = np.geomspace(NEAR, reach, STOPS)
-                stops = np.array(list(_profile(problem, region, mode, index, line, distances)))
+                points = walk(problem, region, mode.x, index, line, distances)
+                stops = np.array([point.x for point in takewhile(may_have_mass, points)])
                 if not len(stops):
                     continue
                 widths = np.gradient(distances)[: len(stops)] / np.sqrt(2 * np.pi)
@@ -78,20 +79,3 @@ def plateaus(problem: Problem, x: Array, covariance: Action) -> Iterator[Plateau
             # A tail whose mass falls from the start, as Student's does, is long but no plateau.
             if masses.sum() > LEAST_MASS and masses.argmax() > 0:
                 yield Plateau(stops[0], stops[masses.argmax()], float(masses.sum()))
-
-
-def _profile(
-    problem: Problem, region: Space, mode: Point, index: int, line: Array, distances: Array
-) -> Iterator[Array]:
-    """The points of one entry's profile, until the cost has risen too far for any mass."""
-    x = region.clip(mode.x + distances[0] * line)
-    for distance in distances:
-        x[index] = region.clip(mode.x + distance * line)[index]
-        try:
-            point = fit_the_others(problem, region, x, index)
-        except SolveError:
-            return
-        if problem.everyone.bcast(not point.value - mode.value < EXCLUDED_RISE):
-            return
-        yield point.x
-        x = point.x.copy()
