@@ -16,7 +16,7 @@ from scipy import sparse
 from fem_inverse.maps import Linear, Map
 from fem_inverse.problem.accuracy import Accuracy
 from fem_inverse.problem.identity import by_block, digest
-from fem_inverse.problem.model import Experiment, Model, Rounding
+from fem_inverse.problem.model import FACETS, Experiment, Model, Roundings
 from fem_inverse.problem.observations import Observation, WholeField
 from fem_inverse.problem.unknowns import Scalar, merge
 from fem_inverse.runtime.doubts import Doubt
@@ -303,7 +303,7 @@ class PDEModel(Model):
                 return self.richer(1 - element.degree, 0)
         return self
 
-    def roundings(self) -> Mapping[Hashable, Rounding]:
+    def roundings(self) -> Roundings:
         mesh = self.V.mesh
         forms = [getattr(phase.equation.residual, "functional", None) for phase in self.phases]
         cells = [i for form in forms if form for i in form.integrals_by_type("cell")]
@@ -312,7 +312,7 @@ class PDEModel(Model):
         make = lambda: PerGeometry(mesh, partial(moves_of, mesh, tags))
         moves = self.workspace.keep(("outline", tags), make)()
         meshes = list(dict.fromkeys([mesh, *(V.mesh for V in spaces_of(self.V))]))
-        return {mesh: partial(rounded, meshes, moves)} if len(moves.places) else {}
+        return {(FACETS, mesh): partial(rounded, meshes, moves)} if len(moves.places) else {}
 
     def discretization(self) -> Any:
         """The element, the mesh, and the scheme and the times of each stage."""

@@ -7,7 +7,9 @@ potential on the profile is the integral of `u / π` over k. See A. Dey and H. F
 27 (1979), from which the condition on the far boundary is taken too.
 """
 
-from functools import cache
+from collections.abc import Iterator
+from contextlib import contextmanager
+from functools import cache, partial
 from itertools import count
 from typing import Any
 
@@ -19,14 +21,17 @@ from numpy.typing import ArrayLike
 from scipy import optimize, sparse, spatial, special
 
 from fem_inverse.fem.fields import Field
+from fem_inverse.fem.forms.motion import displaced
 from fem_inverse.fem.model import Steady
+from fem_inverse.fem.pde_model import PDEModel
 from fem_inverse.fem.point_measure import point_measure
 from fem_inverse.problem.combined import Combined
 from fem_inverse.problem.map_model import Output
 from fem_inverse.problem.measurements import Measurements
-from fem_inverse.problem.model import Model
+from fem_inverse.problem.model import Model, Roundings
 from fem_inverse.problem.observations import Points
 from fem_inverse.problem.unknowns import Scalar
+from fem_inverse.runtime.threads import LOCK
 from fem_inverse.spaces import Array
 from fem_inverse.tables.resistivity import ResistivityProfile
 
@@ -38,9 +43,13 @@ half-space by. It is a tenth of the usual error of a reading."""
 LEAST_TOLERANCE, LEAST_RATIO = 1e-5, 10.0
 """No rule is more accurate than this. Each holds out to so many times the shortest distance, as the
 ground bends the current around longer ways too."""
+POLE_POLE = 30.0
+"""Other arrays read differences, in which the far field cancels. These need so much more range."""
 RICHER_RULE = 10.0
-"""With each degree, the check of the discretisation takes a rule that is so many times as accurate
-and reaches so many times as far."""
+"""With each degree, the check of the discretisation takes a rule that is so much more accurate."""
+UNSTRETCHED, STRETCHES = 2.0, (1.0, 0.5)
+"""The check stretches what lies beyond this multiple of the electrodes' reach. A coordinate is
+multiplied by a power of how far beyond it lies: the first that leaves all cells upright."""
 FAR = 10.0
 """The mesh reaches so many lengths of the profile beyond the electrodes."""
 GROWTH = 0.3, 0.7
@@ -88,42 +97,73 @@ def resistivity(
 
     unknowns = {"rho": rho, "wavenumber": Scalar(1.0), "currents": Scalar(np.zeros(len(fed)))}
     plane = Steady(lambda u, v, p: _form(u, v, p, V, places, fed), V, unknowns)
-    return _OverWavenumbers(plane, places, signs, (distances.min(), distances.max(), tolerance))
+    if not LEAST_TOLERANCE <= tolerance < 1:
+        raise ValueError(f"The tolerance must lie between 1e-5 and 1, not {tolerance}.")
+    is_pole_pole = (signs.sum(axis=1) != 0).any()
+    far = max(distances.max(), LEAST_RATIO * distances.min()) * (POLE_POLE if is_pole_pole else 1)
+    return _OverWavenumbers(plane, places, signs, (distances.min(), far, tolerance))
 
 
 class _OverWavenumbers(Combined):
-    """The sum of a plane model's readings over the wavenumbers of `wavenumber_rule(*rule)`.
+    """The sum of a plane model's readings over wavenumbers.
+
+    A conductor on a resistor carries the current far beyond the electrodes. So a rule that is more
+    accurate than the default also holds out to distances that are as many times greater.
 
     Args:
+        rule: The least and the greatest distance at the default tolerance, and the tolerance.
         signs: The matrix from the potentials of each source at each electrode to the resistances.
     """
 
-    def __init__(self, plane: Model, places: Array, signs: Any, rule: tuple[float, ...]) -> None:
+    def __init__(self, plane: PDEModel, places: Array, signs: Any, rule: tuple[float, ...]) -> None:
         self._plane, self._places, self._signs, self._rule = plane, places, signs, rule
-        wavenumbers, weights = wavenumber_rule(*rule)
+        near, far, tolerance = rule
+        far *= max(QUADRATURE_ERROR / tolerance, 1.0)
+        wavenumbers, weights = wavenumber_rule(near, far, max(tolerance, LEAST_TOLERANCE))
         units = np.eye(signs.shape[1] // len(places))
         experiments = [plane.fix(wavenumber=k, currents=one) for k in wavenumbers for one in units]
         super().__init__(experiments, Points(places), sparse.kron(weights[None] / np.pi, signs))
 
     def richer(self, degrees: int, halvings: int) -> Model:
-        """The sum is part of the discretisation, so it gets more wavenumbers with each degree.
-
-        A conductor on a resistor carries the current far beyond the electrodes. So the richer rule
-        holds out to greater distances too.
-        """
+        """The sum is part of the discretisation, so it gets more wavenumbers with each degree."""
         if not degrees:
             return self
-        (near, far, tolerance), factor = self._rule, RICHER_RULE**degrees
-        rule = near, max(far, LEAST_RATIO * near) * factor, max(tolerance / factor, LEAST_TOLERANCE)
+        rule = *self._rule[:2], self._rule[2] / RICHER_RULE**degrees
         other = _OverWavenumbers(self._plane.richer(degrees, 0), self._places, self._signs, rule)
         other.fixed = self.fixed
         return other
 
+    def roundings(self) -> Roundings:
+        section = self._plane.V.mesh
+        further = partial(_reaching_further, section, *_centre_and_reach(self._places))
+        return {**super().roundings(), ("the far boundary", section): further}
+
+
+def _centre_and_reach(places: Array) -> tuple[Array, float]:
+    centre = places[np.argsort(places[:, 0])[len(places) // 2]]
+    return centre, float(np.linalg.norm(places - centre, axis=1).max())
+
+
+@contextmanager
+def _reaching_further(section: mesh.Mesh, centre: Array, reach: float) -> Iterator[float]:
+    """Within this the ground beyond the electrodes is stretched, as if it had no end.
+
+    Each axis is stretched by itself, so that layers keep their thickness.
+    """
+    x, cells = section.geometry.x[:, :2] - centre, section.geometry.dofmaps[0][:, :3]
+    area = lambda x: np.linalg.det(x[cells[:, 1:]] - x[cells[:, :1]])
+    for power in STRETCHES:
+        moved = x * np.maximum(abs(x) / (UNSTRETCHED * reach), 1.0) ** power
+        if not section.comm.allreduce(bool((area(x) * area(moved) <= 0).any())):
+            with LOCK, displaced(section, np.pad(moved - x, [(0, 0), (0, 1)])):
+                yield 1.0
+            return
+    raise NotImplementedError("its cells would turn over if they were stretched")
+
 
 def _form(u: Any, v: Any, p: Any, V: fem.FunctionSpace, places: Array, fed: Any) -> Any:
-    centre = places[np.argsort(places[:, 0])[len(places) // 2]]
-    reach = fem.Constant(V.mesh, np.linalg.norm(places - centre, axis=1).max())
-    x, n = ufl.SpatialCoordinate(V.mesh) - fem.Constant(V.mesh, centre), ufl.FacetNormal(V.mesh)
+    centre, reach = (fem.Constant(V.mesh, value) for value in _centre_and_reach(places))
+    x, n = ufl.SpatialCoordinate(V.mesh) - centre, ufl.FacetNormal(V.mesh)
     r, k = ufl.sqrt(ufl.dot(x, x)), p.wavenumber
     # Far away u is K0(k r). Its rate of decay is written without the Bessel functions, which C
     # lacks: this has the same limits for small and large k r, and is within 3% between them.
@@ -151,8 +191,6 @@ def wavenumber_rule(near: float, far: float, tolerance: float) -> tuple[Array, A
         weights = np.linalg.lstsq(terms, np.ones(len(terms)))[0]
         return terms @ weights - 1, weights
 
-    if not LEAST_TOLERANCE <= tolerance < 1:
-        raise ValueError(f"The tolerance must lie between 1e-5 and 1, not {tolerance}.")
     options = {"bounds": np.log([0.01 / ratio, 10]), "ftol": 0.01, "gtol": None}
     for size in count(int(1.8 + np.log(ratio))):
         start = np.log(np.geomspace(0.4 / ratio, 3, size))

@@ -21,10 +21,11 @@ from .descent import find_mode
 
 RISE = 1.92
 """The rise of the cost at the ends of a 95% interval."""
-BEYOND = 1.5
-"""The points are this many times as far from the fit as the ends. A parabola has risen by 4.3."""
+BEYOND = 1.25
+"""The points are this many times as far from the fit as the ends. A parabola has risen by 3."""
 HIGHEST = 8.0
-"""A point whose cost has risen by more than this says nothing about a 95% interval."""
+"""A point whose cost has risen by more than this says nothing about a 95% interval. If that is the
+least cost at such a point, then the interval's end is over 1.6 times too far out."""
 STRIDES = 6
 """A valley that bends sharply is followed in so many steps."""
 SMALL_GAIN = 0.5
@@ -38,10 +39,9 @@ ALLOWED_GAIN = 5e-3
 """A fit with one entry held ends a tenth of a standard deviation from its optimum, or nearer."""
 MAX_ITERATIONS = 20
 """The most steps of a fit with one entry held, and of the solve for a step."""
-NO_PARABOLA = (
-    "the cost is no parabola: the data allow values of {} its interval, which is therefore too "
-    "short. Use profile, or sample"
-)
+NO_PARABOLA = "the cost is no parabola: {}. Use profile, or sample"
+TOO_SHORT = "the data allow values of {} far {} its interval, which is therefore too short"
+TOO_LONG = "the data rule out much of the interval of {} {} the fit"
 
 
 def fit_the_others(problem: Objective, support: Space, x: Array, index: int) -> Point:
@@ -93,7 +93,7 @@ def step_beside(point: Point, gradient: Array, line: Array, covariance: Action) 
 def doubts_about_shape(
     problem: Problem, x: Array, entries: Mapping[str, int], covariance: Action, source: str
 ) -> tuple[Doubt, ...]:
-    """The doubt that the interval of some scalar is too short by a third or more. Collective.
+    """The doubt that the interval of some scalar is a fifth too short, or far too long. Collective.
 
     Args:
         x: The minimum.
@@ -105,20 +105,22 @@ def doubts_about_shape(
     labels, places = list(entries), list(entries.values())
     columns = covariance(1.0 * (np.arange(len(x)) == np.array(places)[:, None]))
     least, deviations = problem.at(x).value, np.sqrt(columns[:, places].diagonal())
-    for index, column, deviation in zip(places, columns, deviations, strict=True):
+    for label, index, column, deviation in zip(labels, places, columns, deviations, strict=True):
         for sign in (-1, 1) if problem.everyone.bcast(0 < deviation < np.inf) else ():
             # Along this line the other unknowns follow the entry as the parabola wants them to.
             line = sign * column / deviation
-            far, side = x + BEYOND * np.sqrt(2 * RISE) * line, None
+            far, fault = x + BEYOND * np.sqrt(2 * RISE) * line, None
             with np.errstate(all="ignore"), suppress(SolveError):
                 point = _on_the_profile(problem, x, far, index, least, line, covariance)
                 # A valley that bends takes other entries beyond their intervals, so all are judged.
                 offsets = np.nan_to_num((point.x - x)[places] / deviations)
                 worst, rise = int(np.argmax(abs(offsets))), point.value - least
                 if _is_far_beyond(offsets[worst], rise):
-                    side = f"{labels[worst]} far {'above' if offsets[worst] > 0 else 'below'}"
-            if side := problem.everyone.bcast(side):
-                return (Doubt("shape", NO_PARABOLA.format(side), source),)
+                    fault = TOO_SHORT.format(labels[worst], _side(offsets[worst]))
+                elif is_few(problem.space) and HIGHEST < rise < np.inf:
+                    fault = TOO_LONG.format(label, _side(sign))
+            if fault := problem.everyone.bcast(fault):
+                return (Doubt("shape", NO_PARABOLA.format(fault), source),)
     return ()
 
 
@@ -132,16 +134,20 @@ def doubts_about_predictions(
     ):
         column = covariance(linear.adjoint(np.eye(1, len(deviations), row)))[0]
         for line in column / deviations[row], -column / deviations[row]:
-            side = None
+            fault = None
             with np.errstate(all="ignore"), suppress(SolveError):
                 point = problem.at(problem.space.clip(x + BEYOND * np.sqrt(2 * RISE) * line))
                 point = _a_few_steps_down(problem, point, least, line, covariance)
                 offset = (readings.at(point.x).value[row] - linear.value[row]) / deviations[row]
                 if _is_far_beyond(offset, point.value - least):
-                    side = f"prediction {row} far {'above' if offset > 0 else 'below'}"
-            if side := agreed(side):
-                return (Doubt("shape", NO_PARABOLA.format(side), "predict"),)
+                    fault = TOO_SHORT.format(f"prediction {row}", _side(offset))
+            if fault := agreed(fault):
+                return (Doubt("shape", NO_PARABOLA.format(fault), "predict"),)
     return ()
+
+
+def _side(offset: float) -> str:
+    return "above" if offset > 0 else "below"
 
 
 def _is_far_beyond(offset: float, rise: float) -> bool:
@@ -186,8 +192,9 @@ def _on_the_profile(
     if problem.everyone.bcast(not RISE < (rise := point.value - least) < np.inf):
         return point
     if not problem.everyone.bcast(rise > 2 * HIGHEST):
-        gain = problem.everyone.bcast(gain_beside(space, point.gradient, line, covariance))
-        return point if gain < SMALL_GAIN else fit_the_others(problem, space, point.x, index)
+        gain = gain_beside(space, point.gradient, line, covariance)
+        is_slight = problem.everyone.bcast(gain < min(SMALL_GAIN, (rise - RISE) / UNDERRATED))
+        return point if is_slight else fit_the_others(problem, space, point.x, index)
     # The line has left the valley, and a fit from there may end in another. So it is followed.
     stride = (far - x) / STRIDES
     for _ in range(STRIDES):

@@ -21,7 +21,7 @@ from .accuracy import Accuracy
 from .experiments import in_order, surveys
 from .identity import digest
 from .map_model import MapModel, reading
-from .model import Experiment, Model, Rounding
+from .model import Experiment, Model, Roundings
 from .noise.jets import differentiate
 from .observations import Observation, as_observation
 from .surrogate_error import surrogate_error
@@ -169,7 +169,7 @@ class Combined(Model):
     def richer(self, degrees: int, halvings: int) -> Model:
         return self._around([model.richer(degrees, halvings) for model in self.models])
 
-    def roundings(self) -> Mapping[Hashable, Rounding]:
+    def roundings(self) -> Roundings:
         return {key: way for model in self.models for key, way in model.roundings().items()}
 
     def with_shorter_steps(self) -> Model:

@@ -26,8 +26,12 @@ if TYPE_CHECKING:
 Experiment: TypeAlias = "tuple[Model, Mapping[str, Observation]]"
 """A model, and what is read of it by the names of the blocks of readings."""
 Rounding: TypeAlias = Callable[[], AbstractContextManager[float]]
-"""Within this context a mesh is moved towards the curved shape that it stands for. It gives the
+"""Within this context a mesh is moved towards the true shape that it stands for. It gives the
 share of the way that the mesh has gone."""
+Roundings: TypeAlias = Mapping[tuple[str, Hashable], Rounding]
+"""Such contexts, by the source of error that each shows and by its mesh."""
+FACETS = "the facets on curves"
+"""The usual such source."""
 
 PROBE_DISTANCES = (0.01, -0.01, 0.5, -0.5, 3.0)
 """Where the default identity evaluates a model, in units of each unknown's scale from its start.
@@ -212,8 +216,8 @@ class Model(ABC):
         """Hook: a far cheaper model with the same unknowns for a fit's first steps, or itself."""
         return self
 
-    def roundings(self) -> Mapping[Hashable, Rounding]:
-        """Hook: for each mesh whose straight facets stand for curves, a way to make up for that."""
+    def roundings(self) -> Roundings:
+        """Hook: for each mesh that lacks the true shape, as on curves, a way to make up for it."""
         return {}
 
     def discretization(self) -> Any:

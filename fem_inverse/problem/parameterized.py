@@ -16,7 +16,7 @@ from fem_inverse.spaces import Array, Mask, Space, allsum
 
 from .accuracy import Accuracy
 from .identity import digest
-from .model import Experiment, Model, Rounding
+from .model import Experiment, Model, Roundings
 from .observations import Observation
 from .unknowns import Scalar
 
@@ -142,7 +142,7 @@ class Parameterized(Model):
     def cheaper(self) -> Model:
         return self._around(self.model.cheaper())
 
-    def roundings(self) -> Mapping[Hashable, Rounding]:
+    def roundings(self) -> Roundings:
         return self.model.roundings()
 
     def discretization(self) -> Any:

@@ -254,6 +254,8 @@ class Problem(Objective):
         Args:
             experiment: The name of one, or another model whose unknowns are among the problem's.
         """
+        if isinstance(observation, Observed):  # as when `predict` is given what `profile` takes
+            return self.observe(observation.observation, observation.experiment)
         model = experiment if isinstance(experiment, Model) else self.model(experiment)
         check_shared(model, self.parameters)
         readings = model.observe({"readings": observation})

@@ -11,7 +11,7 @@ import fem_inverse as fi
 from fem_inverse.fem.geometry import folded_cells
 from fem_inverse.fem.outline import moves_of, rounded
 from fem_inverse.fem.refinement import refined
-from fem_inverse.methods.discretization.extrapolation import FACETS
+from fem_inverse.problem.model import FACETS
 
 
 def rings(radii, sides=24, scale=1.0, centre=0.0, unevenness=0.2):

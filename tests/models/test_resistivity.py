@@ -13,6 +13,7 @@ from fem_inverse.models.resistivity import wavenumber_rule
 from fem_inverse.models.triangulation import mesh_of_triangles
 
 LINE = np.c_[2.0 * np.arange(10), np.zeros(10)]
+BEYOND = np.geomspace(1, 400, 12)
 # Wenner, Schlumberger, dipole-dipole, pole-dipole and pole-pole.
 ARRAYS = np.array([[0, 9, 3, 6], [1, 8, 4, 5], [1, 0, 4, 5], [2, -1, 5, 6], [3, -1, 6, -1]])
 
@@ -43,13 +44,12 @@ def test_a_half_space_has_the_potential_of_a_point_source(flat):
 
 def two_layers(below, arrays=ARRAYS):
     """A model of 10 Ω m over another resistivity, that resistivity, and the exact resistances."""
-    beyond = np.geomspace(1, 400, 12)
-    x, z = np.r_[-beyond[::-1], np.arange(0, 18.1, 2 / 3), 18 + beyond], -np.r_[0, 0.4, beyond]
+    x, z = np.r_[-BEYOND[::-1], np.arange(0, 18.1, 2 / 3), 18 + BEYOND], -np.r_[0, 0.4, BEYOND]
     nodes, depth = np.stack(np.meshgrid(x, z), -1).reshape(-1, 2), -z[4]
     section = mesh_of_triangles(COMM, nodes, spatial.Delaunay(nodes).simplices)
     (model, rho), reflection = model_on(section, LINE, arrays), (below - 10) / (below + 10)
     rho.interpolate(lambda x: np.where(-x[1] < depth, 10.0, below))
-    n = np.arange(1, 200)[:, None]
+    n = np.arange(1, 2000)[:, None]
     images = lambda r: 1 / r + 2 * (reflection**n / np.hypot(r, 2 * n * depth)).sum(axis=0)
     return model, rho, resistances(lambda r: 10 / (2 * np.pi) * images(r), arrays)
 
@@ -64,6 +64,17 @@ def test_the_richer_model_shows_the_error_of_the_wavenumbers_over_a_resistor():
     model, rho, exact = two_layers(300.0, np.array([[3, 6, 4, 5], [0, 9, 3, 6]]))
     error = lambda model: abs(model.fix(rho=rho).predict(fi.Output()) / exact - 1).max()
     assert error(model) > 5e-3 and error(model.richer(1, 0)) < 1e-3
+
+
+def test_a_pole_pole_array_over_a_resistor_is_corrected_for_the_far_boundary():
+    model, rho, exact = two_layers(1000.0, np.array([[3, -1, 4, -1], [0, -1, 9, -1]]))
+    is_deep = lambda x: 1 * (x[1] < -BEYOND[2])
+    layers = fi.PiecewiseConstant(rho.function_space, is_deep, 100.0, log=True)
+    data = fi.Measurements(fi.Output(), exact, 0.01 * exact)
+    fit = fi.minimize(fi.Problem(fi.parameterize(model, rho=layers), data))
+    shift, error = fi.discretization_shift(fit), 1000 - fit["rho"][1]
+    assert shift.sources["the far boundary"] > 0.5
+    assert shift["rho"][1] == pytest.approx(error, rel=0.2)
 
 
 def test_a_source_on_a_ridge_feeds_a_wedge():

@@ -8,6 +8,7 @@ from support import unit
 
 import fem_inverse as fi
 from fem_inverse.fem import pde_model
+from fem_inverse.results import checkpoint
 
 SENSORS = np.random.default_rng(0).uniform(0.1, 0.9, (20, 2))
 
@@ -43,7 +44,8 @@ def test_a_head_start_that_has_fitted_its_own_error_is_dropped():
     assert fi.minimize(matched).history[0].cost < 1e-9
 
 
-def test_a_checkpoint_gives_the_same_fit_without_another_head_start(folder):
+def test_a_checkpoint_gives_the_same_fit_without_another_head_start(folder, monkeypatch):
+    monkeypatch.setattr(checkpoint, "SHARE", np.inf)  # Every step is saved.
     problem = conduction(16, 0.01)
     first, again = (fi.minimize(problem, checkpoint=folder) for _ in range(2))
     assert again.cost == pytest.approx(first.cost, rel=1e-12)

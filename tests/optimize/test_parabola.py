@@ -33,10 +33,10 @@ def ridge(flattening):
 @pytest.mark.parametrize("method", METHODS)
 @pytest.mark.parametrize("unit", [1.0, 1e-9])
 def test_a_cost_that_levels_off_near_the_threshold_is_a_doubt(method, unit):
-    # At 1.5 × 1.96 the two costs have risen by 1.87 and by 2.09.
+    # At 1.25 × 1.96 the two costs have risen by 1.85 and by 2.11.
     with pytest.warns(fi.ConvergenceWarning, match="values of a far below"):
-        assert [doubt.kind for doubt in method(levelling(2.5, unit)).doubts] == ["shape"]
-    assert method(levelling(3.0, unit)).converged
+        assert [doubt.kind for doubt in method(levelling(3.6, unit)).doubts] == ["shape"]
+    assert method(levelling(5.0, unit)).converged
 
 
 @pytest.mark.parametrize("method", METHODS)
@@ -44,6 +44,15 @@ def test_a_curved_ridge_is_followed(method):
     # The curvature gives b = 0 ± 0.01, while the ridge takes it to a² = 3.84.
     with pytest.warns(fi.ConvergenceWarning, match="values of b far above"):
         assert not method(ridge(0.01)).converged
+
+
+def test_an_end_that_the_data_rule_out_by_far_is_a_doubt():
+    steepening = lambda rate: Curve(
+        lambda a: [a + rate * a**3], lambda a: [[1 + 3 * rate * a**2]], {"a": fi.Scalar(0.1)}
+    )
+    assert fi.laplace(problem_of(steepening(0.02), [0.0], 1.0)).converged
+    with pytest.warns(fi.ConvergenceWarning, match="rule out much of the interval of a"):
+        fi.laplace(problem_of(steepening(0.3), [0.0], 1.0))
 
 
 def test_only_the_scalars_that_were_asked_for_count():
@@ -76,9 +85,8 @@ def test_a_prediction_is_doubted_if_its_linearisation_falls_short():
     model = fi.Steady(lambda u, v, p: (u - p.a) * v * ufl.dx, V, {"a": fi.Scalar(0.1)})
     posterior = fi.laplace(fi.Problem(model, fi.Measurements([0.5], [0.0], 1.0)))
     growing = lambda rate: fi.Points([0.5], of=lambda u, p: ufl.exp(rate * u))
-    # At 1.5 × 1.96 deviations the cost has risen by 4.3, and the prediction by 1.2 or 2.3 times
-    # as much as its slope says.
-    assert posterior.predict(growing(0.1)).converged
+    # At 1.96 deviations the prediction has risen by 1.05 or 1.7 times as much as its slope says.
+    assert posterior.predict(growing(0.05)).converged
     with pytest.warns(fi.ConvergenceWarning, match="prediction 0 far above"):
         assert not posterior.predict(growing(0.5)).converged
 

@@ -16,11 +16,11 @@ from fem_inverse.errors import SolveError
 from fem_inverse.fem.files.pictures import picture
 from fem_inverse.fem.forms.numbering import cell_order
 from fem_inverse.fem.refinement import can_carry, carry, check_refinable, kept_periodic, mesh_of
-from fem_inverse.methods.discretization.extrapolation import FACETS
 from fem_inverse.methods.discretization.shift import shift_of
 from fem_inverse.methods.profiles.optimum import NO_OPTIMUM
 from fem_inverse.methods.profiles.quantities import Quantity, Wanted, quantities
 from fem_inverse.optimize.fit import Fit, minimize
+from fem_inverse.problem.model import FACETS
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results.run import Folder, Run
 from fem_inverse.runtime.arguments import check_positive

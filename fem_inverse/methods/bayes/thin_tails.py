@@ -52,8 +52,8 @@ def doubts_about_tails(problem: Problem, draws: Array, ess: float) -> tuple[Doub
                 mass = agreed(_mass_beyond(target, region, end, index, step, scale, width))
                 if mass > allowed:
                     message = (
-                        f"about {mass:.0%} of the mass lies beyond an end of the 95% interval of "
-                        f"{label}, where the chains have seldom been. Raise ess, or choose "
+                        f"perhaps {mass:.0%} of the mass lies beyond an end of the 95% interval "
+                        f"of {label}, where the chains have seldom been. Raise ess, or choose "
                         "unknowns in which the ridge is straight"
                     )
                     return (Doubt("tail", message, "sample"),)

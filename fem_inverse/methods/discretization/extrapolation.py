@@ -18,8 +18,6 @@ from fem_inverse.spaces import Array
 
 SOURCES = {"the mesh": (1, 0), "the time steps": (0, 1)}
 """The sources of error, each with the degrees and the halvings that one enrichment adds."""
-FACETS = "the facets on curves"
-"""A further source, for a mesh that has any."""
 NEGLIGIBLE = 0.1
 """A first change of up to this size, in units of the noise, can move no estimate by more than a
 tenth of its standard deviation. The second and dearer model is then not solved."""
@@ -115,19 +113,21 @@ def reading_errors(
 
     errors = {source: error(source, *rise) for source, rise in SOURCES.items()}
     roundings = {key: way for own in models for key, way in own.exact.roundings().items()}
-    if roundings and one_degree_up:
-        errors[FACETS] = _error_of_facets(problem, roundings.values(), read, *one_degree_up[0])
+    for source in dict.fromkeys(source for source, _ in roundings) if one_degree_up else ():
+        ways = [way for (own, _), way in roundings.items() if own == source]
+        errors[source] = _error_of_shape(problem, source, ways, read, *one_degree_up[0])
     return errors
 
 
-def _error_of_facets(
+def _error_of_shape(
     problem: Problem,
+    source: str,
     roundings: Iterable[Rounding],
     read: Callable[[Any], Array],
     richer: Any,
     values: Array,
 ) -> ReadingError:
-    """The change in a richer model's readings once its meshes make up for their straight facets.
+    """The change in a richer model's readings once its meshes take on their true shape.
 
     The richer model is the one that is read, so that the factors of the user's own stay valid.
     """
@@ -139,7 +139,7 @@ def _error_of_facets(
         if problem.everyone.allreduce(not np.isfinite(change).all()):
             raise ArithmeticError("its readings are not finite")
     except Exception as failure:  # as for any richer model
-        caveat = f"The error of {FACETS} was not checked: {_cause(failure)}."
+        caveat = f"The error of {source} was not checked: {_cause(failure)}."
         return ReadingError(0 * values, caveat)
     return ReadingError(change)
 

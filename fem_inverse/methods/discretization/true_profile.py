@@ -12,7 +12,7 @@ import numpy as np
 
 from fem_inverse.errors import SolveError
 from fem_inverse.optimize.descent import find_mode
-from fem_inverse.optimize.parabola import HIGHEST, fit_the_others
+from fem_inverse.optimize.parabola import RISE, fit_the_others
 from fem_inverse.optimize.starts import search_region
 from fem_inverse.problem.objective import is_few
 from fem_inverse.spaces import Array
@@ -64,7 +64,7 @@ class TrueProfile:
                 costs = without_error(self.problem, x)
                 points = [fit_the_others(cost, self.region, x, entry) for cost in costs]
                 rise, x = agreed(min([p.value for p in points] - self._least)), points[0].x
-                if rise > HIGHEST:
+                if rise > 2 * RISE:
                     break
         except SolveError:
             return np.inf

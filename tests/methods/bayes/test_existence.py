@@ -34,10 +34,13 @@ def test_a_plateau_is_found_with_its_height_and_its_unknown(case):
     assert all("improper" in [doubt.kind for doubt in result.doubts] for result in results)
 
 
+@pytest.mark.filterwarnings("ignore:.*no parabola")
 @pytest.mark.parametrize("case", SATURATING)
 def test_a_prior_or_bounds_or_sharp_data_close_the_tail(case):
-    assert fi.laplace(saturating(case, 10, c=fi.Distribution(stats.gamma(2)))).converged
-    assert fi.laplace(saturating(case, 10, bounds=(1e-3, 8))).converged
+    for closing in ({"c": fi.Distribution(stats.gamma(2))}, {"bounds": (1e-3, 8)}):
+        # A cost that levels off so low is too skew for a Gaussian, but has a posterior.
+        doubts = fi.laplace(saturating(case, 10, **closing)).doubts
+        assert {doubt.kind for doubt in doubts} <= {"shape"}
     assert fi.laplace(saturating(case, 80)).converged
 
 

@@ -42,7 +42,9 @@ def test_chains_give_a_plateau_its_share(options, prior):
 
 
 def test_laplace_doubts_a_plateau_only_if_it_has_mass():
-    assert share_beyond(8, stats.uniform(0, 10)) < 0.01 and fi.laplace(resistance(10)).converged
+    assert share_beyond(8, stats.uniform(0, 10)) < 0.01
+    with pytest.warns(fi.ConvergenceWarning, match="no parabola"):
+        assert [doubt.kind for doubt in fi.laplace(resistance(10)).doubts] == ["shape"]
     with pytest.warns(fi.ConvergenceWarning, match="other modes have about"):
         fi.laplace(resistance(3e3))
 
