@@ -100,8 +100,15 @@ def doubts_about_shape(
         entries: The place of each scalar in `x`, by its label. Up to `FEW` are checked.
         covariance: Applies the inverse of the parabola's Hessian to rows of dual vectors.
     """
+    # An estimated noise level makes the tails of any cost long, which the callers allow for.
+    is_noise = problem.space.ones(problem.noise_unknowns) > 0
+    entries = {label: place for label, place in entries.items() if not is_noise[place]}
     if not 0 < len(entries) <= FEW:
         return ()
+    lower, upper = (
+        np.where(is_noise, x, end) for end in (problem.space.lower, problem.space.upper)
+    )
+    space = problem.space.with_bounds(lower, upper)
     labels, places = list(entries), list(entries.values())
     columns = covariance(1.0 * (np.arange(len(x)) == np.array(places)[:, None]))
     least, deviations = problem.at(x).value, np.sqrt(columns[:, places].diagonal())
@@ -111,7 +118,7 @@ def doubts_about_shape(
             line = sign * column / deviation
             far, fault = x + BEYOND * np.sqrt(2 * RISE) * line, None
             with np.errstate(all="ignore"), suppress(SolveError):
-                point = _on_the_profile(problem, x, far, index, least, line, covariance)
+                point = _on_the_profile(problem, space, x, far, index, least, line, covariance)
                 # A valley that bends takes other entries beyond their intervals, so all are judged.
                 offsets = np.nan_to_num((point.x - x)[places] / deviations)
                 worst, rise = int(np.argmax(abs(offsets))), point.value - least
@@ -129,9 +136,8 @@ def doubts_about_predictions(
 ) -> tuple[Doubt, ...]:
     """The same doubt for readings whose `deviations` come from their linearisation. Collective."""
     linear, least, agreed = readings.at(x), problem.at(x).value, problem.everyone.bcast
-    for row in agreed(
-        np.argsort(-deviations)[: min(MOST_PREDICTIONS, int(np.sum(deviations > 0)))]
-    ):
+    widest = np.argsort(-deviations)[:MOST_PREDICTIONS]
+    for row in agreed(widest[deviations[widest] > 0]):
         column = covariance(linear.adjoint(np.eye(1, len(deviations), row)))[0]
         for line in column / deviations[row], -column / deviations[row]:
             fault = None
@@ -163,7 +169,7 @@ def _a_few_steps_down(
     for _ in range(FIELD_STEPS):
         if agreed(not 0 < (excess := point.value - least - RISE) < np.inf):
             break
-        gradient = point.gradient
+        gradient = point.gradient * (1 - space.ones(problem.noise_unknowns))
         if agreed(UNDERRATED * gain_beside(space, gradient, line, covariance) < excess):
             break
         step = step_beside(point, gradient, line, covariance)
@@ -178,6 +184,7 @@ def _a_few_steps_down(
 
 def _on_the_profile(
     problem: Problem,
+    space: Space,
     x: Array,
     far: Array,
     index: int,
@@ -186,7 +193,7 @@ def _on_the_profile(
     covariance: Action,
 ) -> Point:
     """The point `far` within the bounds, with the other unknowns fitted if that could matter."""
-    space, point = problem.space, problem.at(problem.space.clip(far))
+    point = problem.at(space.clip(far))
     if not is_few(space):
         return _a_few_steps_down(problem, point, least, line, covariance)
     if problem.everyone.bcast(not RISE < (rise := point.value - least) < np.inf):

@@ -29,6 +29,7 @@ from .criteria import (
     variances,
 )
 from .goals import Wanted
+from .mesh_information import doubts_about_the_mesh
 from .reduction import Reduced
 from .search import ROUNDING, Exchange
 from .study import Samples, Source, Study, problem_of
@@ -219,7 +220,8 @@ def design(
         checked += "" if is_exact else " in a model of reduced rank"
         before, after = np.mean(fields, axis=0).clip(0.0)
         numbers = (np.array(order), table, criterion, *figures, by_goal, before, after, len(points))
-        return run.finish(Design(study.problem, *numbers, doubts=study.doubts, checked=checked))
+        doubts = study.doubts or doubts_about_the_mesh(study, order, goals[-1][1])
+        return run.finish(Design(study.problem, *numbers, doubts=doubts, checked=checked))
 
 
 def _check_limits(count: int | None, budget: float | None, starts: int | None) -> None:

@@ -1,6 +1,5 @@
 """What `design` and `data_worth` share: their arguments, and the points that they linearise at."""
 
-import warnings
 from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from functools import lru_cache
@@ -11,11 +10,11 @@ from numpy.typing import ArrayLike
 from fem_inverse.maps import Map
 from fem_inverse.methods.bayes.laplace import Laplace, laplace
 from fem_inverse.methods.bayes.posterior import Posterior
-from fem_inverse.methods.profiles.ellipsoid import ellipsoid
+from fem_inverse.methods.profiles.ellipsoid import quadratic_region
 from fem_inverse.optimize.fit import Fit
 from fem_inverse.problem.objective import is_few
 from fem_inverse.problem.problem import Problem
-from fem_inverse.runtime.doubts import ConvergenceWarning, Doubt
+from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Array, Seed
 
 from .candidates import Candidates, ModelOrName, candidate_blocks, own_blocks
@@ -74,7 +73,7 @@ class Study:
         self.share = RESOLVED / max(RESOLVED, sum(map(len, self.tables)))
         self.points = self._points(source, x, samples, seed)
         readings = sum(b.readings.codomain.dimension for b in (*self.blocks, *self.present))
-        prior = SortedPriors(problem, min(readings, MOST_EXACT))
+        self.prior = prior = SortedPriors(problem, min(readings, MOST_EXACT))
         self.at = lru_cache(1)(lambda i: Reduction(prior, self.points[i], self.goals, self.present))
 
     def _points(self, source: Source, x: Array, samples: Samples, seed: Seed) -> Array:
@@ -132,8 +131,7 @@ def _from_prior(problem: Problem, count: int, seed: Seed) -> Array:
 def _doubts_about_curvature(source: Source) -> tuple[Doubt, ...]:
     """Why the variances at a fit of a few scalars may come from the mesh, or ignore a bound."""
     if type(source) is Fit and is_few(source.problem.space):
-        quiet = warnings.catch_warnings(action="ignore", category=ConvergenceWarning)
-        with quiet, suppress(ValueError):  # A matrix that is not positive is refused later.
-            doubts = ellipsoid(source, fisher=True).doubts
+        with suppress(ValueError):  # A matrix that is not positive is refused later.
+            doubts = quadratic_region(source, None, 0.95, fisher=True)[0].doubts
             return tuple(doubt for doubt in doubts if doubt.kind in ("bounds", "discretization"))
     return ()

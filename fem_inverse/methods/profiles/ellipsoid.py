@@ -1,7 +1,8 @@
 """Confidence ellipsoids and intervals from the curvature at the optimum."""
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -31,7 +32,7 @@ from fem_inverse.runtime.records import Fields, record
 from fem_inverse.spaces import Array
 
 from . import pictures
-from .optimum import caveats, optimum_of, program_of
+from .optimum import caveats, optimum_of, program_of, require_fit
 from .quantities import Wanted, natural, quantities
 from .thresholds import Pivot, pivots
 
@@ -176,6 +177,16 @@ def ellipsoid(
         fisher: Use the Fisher matrix, which leaves out the model's second derivatives, in place of
             the full Hessian. Noise whose density has a kink always takes it.
     """
+    require_fit(fit)
+    with Run("ellipsoid", fit.problem) as run:
+        result, check_shape = quadratic_region(fit, of, level, fisher)
+        return run.finish(replace(result, doubts=result.doubts or check_shape()))
+
+
+def quadratic_region(
+    fit: Fit, of: Wanted, level: float, fisher: bool
+) -> tuple[Ellipsoid, Callable[[], tuple[Doubt, ...]]]:
+    """The ellipsoid with all doubts but that about the cost's shape, and the check for that one."""
     Pivot().quantile(level)  # This refuses a bad level before any work is done.
     if isinstance(fit, IvanovFit):
         raise ValueError("An ellipsoid cannot respect an Ivanov constraint. Use profile.")
@@ -202,19 +213,18 @@ def ellipsoid(
     names, logs = [q.name for q in wanted], [q.log for q in wanted]
     region = (names, logs, centre, growth * matrix * growth[:, None], level)
     used = "Fisher matrix" if fisher else "full Hessian"
-    with Run("ellipsoid", problem) as run:
-        shift = shift_of(fit)
-        moves, unchecked = shift.of([quantity.map for quantity in wanted])
-        notes, doubts = [*caveats(fit), *shift.notes(), *unchecked], doubts + shift.doubts
-        rest = (used, notes, distributions, np.concatenate(moves), shift)
-        result = Ellipsoid(problem, *region, *rest)
+    shift = shift_of(fit)
+    moves, unchecked = shift.of([quantity.map for quantity in wanted])
+    notes, doubts = [*caveats(fit), *shift.notes(), *unchecked], doubts + shift.doubts
+    rest = (used, notes, distributions, np.concatenate(moves), shift)
+    result = Ellipsoid(problem, *region, *rest)
 
-        def spread(duals: Array) -> Array:
-            return (optimum.inverse_hessian(duals, not fisher) or [0 * duals])[0]
+    def spread(duals: Array) -> Array:
+        return (optimum.inverse_hessian(duals, not fisher) or [0 * duals])[0]
 
-        intervals = [result._interval(i)._replace(entry=q.entry) for i, q in enumerate(wanted)]
-        finite = np.isfinite(matrix.diagonal())
-        entries = {q.name: q.entry for q in compress(wanted, finite) if q.entry is not None}
-        doubts = doubts or doubts_about_shape(problem, fit.x, entries, spread, "ellipsoid")
-        doubts = doubts or doubts_about_ends(shift, intervals, rows.__getitem__, spread)
-        return run.finish(replace(result, doubts=doubts))
+    intervals = [result._interval(i)._replace(entry=q.entry) for i, q in enumerate(wanted)]
+    finite = np.isfinite(matrix.diagonal())
+    entries = {q.name: q.entry for q in compress(wanted, finite) if q.entry is not None}
+    doubts = doubts or doubts_about_ends(shift, intervals, rows.__getitem__, spread)
+    check_shape = partial(doubts_about_shape, problem, fit.x, entries, spread, "ellipsoid")
+    return replace(result, doubts=doubts), check_shape

@@ -25,11 +25,15 @@ def _is_optimum(fit: Fit) -> bool:
     return ran.isdisjoint(levels) and (bool(ran) or not stopped_early)
 
 
-def program_of(fit: Fit, tolerance: float, all_at_once: bool = False) -> Program:
-    """What the fit has minimised. Collective."""
+def require_fit(fit: object) -> None:
     if not isinstance(fit, Fit):
         given = type(fit).__name__
         raise TypeError(f"Give the result of minimize or ivanov, or choice.fit, not {given}.")
+
+
+def program_of(fit: Fit, tolerance: float, all_at_once: bool = False) -> Program:
+    """What the fit has minimised. Collective."""
+    require_fit(fit)
     if not _is_optimum(fit):
         raise ValueError(f"Intervals need an optimum, but the fit did not converge: {fit.reason}")
     return fit.program(tolerance, all_at_once)

@@ -1,0 +1,35 @@
+"""A design must not promise what only the error of its mesh can tell."""
+
+import numpy as np
+import pytest
+import ufl
+from support import space
+
+import fem_inverse as fi
+
+SENSORS = np.linspace(0.05, 0.95, 19)
+
+
+def decaying(**unknowns):
+    """`-D u'' + w u' + u = 0` has solutions exp(b x), whose b is all that tells of D and w."""
+    V = space(1, 8)
+    x = ufl.SpatialCoordinate(V.mesh)[0]
+
+    def form(u, v, p):
+        outflow = 2 * p.D / (p.w + ufl.sqrt(p.w**2 + 4 * p.D)) * x * u * v * ufl.ds
+        return (p.D * u.dx(0) * v.dx(0) + (p.w * u.dx(0) + u) * v) * ufl.dx + outflow
+
+    start = fi.dirichlet(V, 1.0, lambda x: x[0] < 1e-9)
+    model = fi.Steady(form, V, {"D": fi.Scalar(0.1), "w": fi.Scalar(0.3)}, bcs=[start])
+    prior = {"D": fi.Normal(0.1, 0.02), "w": fi.Normal(0.3, 0.1)}
+    data = fi.Measurements([0.5], [np.exp(-1)], 1e-5)
+    return fi.Problem(model, data, prior=prior).fix(**unknowns)
+
+
+def test_sensors_that_tell_two_unknowns_apart_by_the_mesh_alone_are_a_doubt():
+    with pytest.warns(fi.ConvergenceWarning, match="owe part of what they tell"):
+        assert not fi.design(decaying(), SENSORS, 3, samples=0).converged
+
+
+def test_one_of_those_unknowns_alone_is_told_by_the_equation():
+    assert fi.design(decaying(w=0.3), SENSORS, 3, samples=0).converged
