@@ -4,6 +4,10 @@ A mesher puts the vertices on the true surface, so the facets cut off a sliver o
 of second order in the cells' size whatever the elements' degree, and no higher degree shows it. A
 quadric through the vertices around each facet gives the sliver's mean thickness. With its vertices
 moved by that much, the mesh has the true volume on either side, and most of the error is gone.
+
+What remains comes from the facets' tilt against the true surface, and matters in a thin wall or
+where data depend on the position. A zigzag of the vertices doubles that tilt's mean square, and so
+shows how large the rest is. Its sign may differ, since the zigzag has another wavelength.
 """
 
 from collections.abc import Iterator, Sequence
@@ -32,6 +36,9 @@ RIDGE = 1e-3
 """This share of the weights keeps a vertex from sliding along a surface that is nearly flat."""
 THINNEST = 0.5
 """A facet moves by at most this share of its distance from the centre of its cell."""
+ZIGZAG, TRIAL = {2: 1.8, 3: 1.05}, 0.3
+"""By dimension, the multiple of the moves that tilts facets by as much as they are tilted against
+the true surface. A trial takes this share of it."""
 _regions: WeakKeyDictionary[Mesh, Indices] = WeakKeyDictionary()
 _inherited: WeakKeyDictionary[Mesh, tuple[int, "Moves"]] = WeakKeyDictionary()
 
@@ -42,11 +49,13 @@ class Moves(NamedTuple):
     Attributes:
         places, steps: A row for each: where it is, and how far it must move.
         share: The part of those steps that the thinnest cell allows.
+        signs: For each, 1 or -1, and unlike most of its neighbours. None if these are not known.
     """
 
     places: Array
     steps: Array
     share: float
+    signs: Array | None = None
 
     def of(self, mesh: Mesh) -> Array:
         """The step of each node of a mesh, or of a submesh, which has copies of the nodes."""
@@ -129,6 +138,18 @@ def rounded(meshes: Sequence[Mesh], moves: Moves) -> Iterator[float]:
         yield moves.share
 
 
+@contextmanager
+def zigzagged(meshes: Sequence[Mesh], moves: Moves, way: int) -> Iterator[float]:
+    """Within this, neighbouring vertices are moved apart. It gives the share of the added tilt.
+
+    The sum of the changes for the `way` 1 and -1 has no part of first order.
+    """
+    assert moves.signs is not None
+    amplitude = way * TRIAL * ZIGZAG[moves.steps.shape[1]] * moves.signs[:, None]
+    with rounded(meshes, moves._replace(steps=amplitude * moves.steps)) as share:
+        yield 2 * (TRIAL * share) ** 2
+
+
 def _surfaces(mesh: Mesh, labels: Indices) -> tuple[Indices, Indices, Array, Array]:
     """The facets around each region, or the cells of a surface, on every rank. Collective.
 
@@ -200,7 +221,19 @@ def _moves(numbers: Indices, regions: Indices, x: Array, centres: Array) -> Move
     lengths = np.linalg.norm(steps, axis=1)
     across = abs(np.einsum("fcd,fd->fc", steps[vertices], normals)).max(axis=1)
     worst = (across / (THINNEST * abs(heights))).max(initial=1.0) if is_solid else 1.0
-    return Moves(places[lengths > 0], steps[lengths > 0], 1 / worst)
+    moving, signs = lengths > 0, _unlike_neighbours(places, vertices)
+    return Moves(places[moving], steps[moving], 1 / worst, signs[moving])
+
+
+def _unlike_neighbours(places: Array, facets: Indices) -> Array:
+    """A sign for each vertex that most of its neighbours lack, whatever the vertices' order."""
+    entries = np.ones(facets.size), (np.arange(facets.size) // facets.shape[1], facets.ravel())
+    incidence = sparse.csr_array(entries, (len(facets), len(places)))
+    neighbours, signs = (incidence.T @ incidence).tocsr(), np.zeros(len(places))
+    for vertex in np.lexsort(places.T):
+        near = neighbours.indices[neighbours.indptr[vertex] : neighbours.indptr[vertex + 1]]
+        signs[vertex] = -1.0 if signs[near].sum() > 0 else 1.0
+    return signs
 
 
 def _mean_gaps(facet: Indices, near: Array, inner: Array) -> Array:

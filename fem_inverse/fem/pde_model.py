@@ -16,7 +16,7 @@ from scipy import sparse
 from fem_inverse.maps import Linear, Map
 from fem_inverse.problem.accuracy import Accuracy
 from fem_inverse.problem.identity import by_block, digest
-from fem_inverse.problem.model import FACETS, Experiment, Model, Roundings
+from fem_inverse.problem.model import FACETS, TILT, Experiment, Model, Rounding, Roundings
 from fem_inverse.problem.observations import Observation, WholeField
 from fem_inverse.problem.unknowns import Scalar, merge
 from fem_inverse.runtime.doubts import Doubt
@@ -47,7 +47,7 @@ from .forms.workspace import Workspace
 from .interfaces import blind_spots
 from .kinks import kinks_of, on_kink
 from .near_sources import doubts_near_sources
-from .outline import moves_of, rounded
+from .outline import moves_of, rounded, zigzagged
 from .sensors.own_mesh import as_it_is
 from .sensors.probes import build_probe, field_read
 from .solution import Solution
@@ -312,7 +312,12 @@ class PDEModel(Model):
         make = lambda: PerGeometry(mesh, partial(moves_of, mesh, tags))
         moves = self.workspace.keep(("outline", tags), make)()
         meshes = list(dict.fromkeys([mesh, *(V.mesh for V in spaces_of(self.V))]))
-        return {(FACETS, mesh): partial(rounded, meshes, moves)} if len(moves.places) else {}
+        found: dict[tuple[str, Hashable], Rounding] = {
+            (FACETS, mesh): partial(rounded, meshes, moves)
+        }
+        for way in (1, -1) if moves.signs is not None else ():
+            found[TILT, (mesh, way)] = partial(zigzagged, meshes, moves, way)
+        return found if len(moves.places) else {}
 
     def discretization(self) -> Any:
         """The element, the mesh, and the scheme and the times of each stage."""

@@ -31,6 +31,7 @@ from fem_inverse.problem.measurements import Measurements
 from fem_inverse.problem.model import Model, Roundings
 from fem_inverse.problem.observations import Points
 from fem_inverse.problem.unknowns import Scalar
+from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.threads import LOCK
 from fem_inverse.spaces import Array
 from fem_inverse.tables.resistivity import ResistivityProfile
@@ -47,6 +48,8 @@ POLE_POLE = 30.0
 """Other arrays read differences, in which the far field cancels. These need so much more range."""
 RICHER_RULE = 10.0
 """With each degree, the check of the discretisation takes a rule that is so much more accurate."""
+LEAST_EXTENT = 4.0
+"""A mesh that ends within this multiple of the electrodes' reach leaves too little to stretch."""
 UNSTRETCHED, STRETCHES = 2.0, (1.0, 0.5)
 """The check stretches what lies beyond this multiple of the electrodes' reach. A coordinate is
 multiplied by a power of how far beyond it lies: the first that leaves all cells upright."""
@@ -138,6 +141,24 @@ class _OverWavenumbers(Combined):
         further = partial(_reaching_further, section, *_centre_and_reach(self._places))
         return {**super().roundings(), ("the far boundary", section): further}
 
+    def doubts_at(self, problem: Any, experiment: str, x: Array) -> tuple[Doubt, ...]:
+        doubts = super().doubts_at(problem, experiment, x)
+        centre, reach = _centre_and_reach(self._places)
+        if (extent := _extent(self._plane.V.mesh, centre)) >= LEAST_EXTENT * reach:
+            return doubts
+        message = (
+            f"the mesh ends {extent:.3g} from the middle electrode, too near for the error of that "
+            f"to be found. Extend it to at least {LEAST_EXTENT * reach:.3g} at the sides and below"
+        )
+        return (*doubts, Doubt("unchecked", message, "model"))
+
+
+def _extent(section: mesh.Mesh, centre: Array) -> float:
+    """The least of the distances to the left, to the right and down that a mesh reaches."""
+    x = section.geometry.x[:, :2] - centre
+    own = np.column_stack([x[:, 0], -x]).max(axis=0, initial=0.0)
+    return float(np.max(section.comm.allgather(own), axis=0).min())
+
 
 def _centre_and_reach(places: Array) -> tuple[Array, float]:
     centre = places[np.argsort(places[:, 0])[len(places) // 2]]
@@ -148,15 +169,18 @@ def _centre_and_reach(places: Array) -> tuple[Array, float]:
 def _reaching_further(section: mesh.Mesh, centre: Array, reach: float) -> Iterator[float]:
     """Within this the ground beyond the electrodes is stretched, as if it had no end.
 
-    Each axis is stretched by itself, so that layers keep their thickness.
+    Each axis is stretched by itself, so that layers keep their thickness. The error falls at least
+    like the inverse of the extent, which gives the share of it that has gone.
     """
+    if (beyond := _extent(section, centre) / (UNSTRETCHED * reach)) <= 1:
+        raise NotImplementedError("the mesh ends too near to the electrodes")
     x, cells = section.geometry.x[:, :2] - centre, section.geometry.dofmaps[0][:, :3]
     area = lambda x: np.linalg.det(x[cells[:, 1:]] - x[cells[:, :1]])
     for power in STRETCHES:
         moved = x * np.maximum(abs(x) / (UNSTRETCHED * reach), 1.0) ** power
         if not section.comm.allreduce(bool((area(x) * area(moved) <= 0).any())):
             with LOCK, displaced(section, np.pad(moved - x, [(0, 0), (0, 1)])):
-                yield 1.0
+                yield 1 - beyond**-power
             return
     raise NotImplementedError("its cells would turn over if they were stretched")
 

@@ -6,6 +6,7 @@ beyond an end whose cost is still below the threshold proves that.
 
 from collections.abc import Iterator, Mapping
 from contextlib import suppress
+from itertools import product
 
 import numpy as np
 
@@ -23,6 +24,8 @@ RISE = 1.92
 """The rise of the cost at the ends of a 95% interval."""
 BEYOND = 1.25
 """The points are this many times as far from the fit as the ends. A parabola has risen by 3."""
+NEARER = 0.6
+"""A prediction is also tried at its ends, and at this share of the way to them."""
 HIGHEST = 8.0
 """A point whose cost has risen by more than this says nothing about a 95% interval. If that is the
 least cost at such a point, then the interval's end is over 1.6 times too far out."""
@@ -139,14 +142,21 @@ def doubts_about_predictions(
     widest = np.argsort(-deviations)[:MOST_PREDICTIONS]
     for row in agreed(widest[deviations[widest] > 0]):
         column = covariance(linear.adjoint(np.eye(1, len(deviations), row)))[0]
-        for line in column / deviations[row], -column / deviations[row]:
-            fault = None
+
+        def offset(point: Point, row: int = row) -> float:
+            return float(readings.at(point.x).value[row] - linear.value[row]) / deviations[row]
+
+        # Where a prediction grows faster than its slope says, a nearer point can be the proof.
+        for sign, share in product((-1, 1), (BEYOND, 1.0, NEARER)):
+            line, fault = sign * column / deviations[row], None
             with np.errstate(all="ignore"), suppress(SolveError):
-                point = problem.at(problem.space.clip(x + BEYOND * np.sqrt(2 * RISE) * line))
-                point = _a_few_steps_down(problem, point, least, line, covariance)
-                offset = (readings.at(point.x).value[row] - linear.value[row]) / deviations[row]
-                if _is_far_beyond(offset, point.value - least):
-                    fault = TOO_SHORT.format(f"prediction {row}", _side(offset))
+                point = problem.at(problem.space.clip(x + share * np.sqrt(2 * RISE) * line))
+                if agreed(_is_far_beyond(first := offset(point), 0.0)):
+                    goal = least + min(first**2 / 2 / BEYOND**2, HIGHEST)
+                    lower = _a_few_steps_down(problem, point, goal, line, covariance)
+                    found = first if lower is point else offset(lower)
+                    if _is_far_beyond(found, lower.value - least):
+                        fault = TOO_SHORT.format(f"prediction {row}", _side(found))
             if fault := agreed(fault):
                 return (Doubt("shape", NO_PARABOLA.format(fault), "predict"),)
     return ()
@@ -162,12 +172,12 @@ def _is_far_beyond(offset: float, rise: float) -> bool:
 
 
 def _a_few_steps_down(
-    problem: Problem, point: Point, least: float, line: Array, covariance: Action
+    problem: Problem, point: Point, goal: float, line: Array, covariance: Action
 ) -> Point:
-    """A lower point beside the line, where a whole fit would be too dear or holds no entry."""
+    """A lower point beside the line, if its cost may come down to a goal. It takes no whole fit."""
     space, agreed = problem.space, problem.everyone.bcast
     for _ in range(FIELD_STEPS):
-        if agreed(not 0 < (excess := point.value - least - RISE) < np.inf):
+        if agreed(not 0 < (excess := point.value - goal) < np.inf):
             break
         gradient = point.gradient * (1 - space.ones(problem.noise_unknowns))
         if agreed(UNDERRATED * gain_beside(space, gradient, line, covariance) < excess):
@@ -195,7 +205,7 @@ def _on_the_profile(
     """The point `far` within the bounds, with the other unknowns fitted if that could matter."""
     point = problem.at(space.clip(far))
     if not is_few(space):
-        return _a_few_steps_down(problem, point, least, line, covariance)
+        return _a_few_steps_down(problem, point, least + RISE, line, covariance)
     if problem.everyone.bcast(not RISE < (rise := point.value - least) < np.inf):
         return point
     if not problem.everyone.bcast(rise > 2 * HIGHEST):

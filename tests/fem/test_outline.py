@@ -1,5 +1,7 @@
 """Straight facets that stand for curves, against the volumes and solutions of round bodies."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import ufl
@@ -129,6 +131,23 @@ def test_an_interval_takes_in_the_error_of_a_polygon():
     assert shift["k"] == pytest.approx(1 - fit["k"], rel=0.1) and shift.sources[FACETS] > 10
     assert found.converged and low < 1 < high < 1.01
     assert fit.problem.at(fit.x).value == pytest.approx(fit.cost, rel=1e-12)
+
+
+@pytest.mark.parametrize(("sigma", "is_doubted"), [(1e-4, True), (3e-2, False)])
+def test_a_flux_that_depends_on_the_facets_tilt_is_a_doubt(sigma, is_doubted):
+    """The flux 1/r puts the same heat into any disc, and more into any polygon of whatever size."""
+    domain = rings([0.3, 0.6, 0.8, 1])
+    V, x = fem.functionspace(domain, ("P", 2)), ufl.SpatialCoordinate(domain)
+
+    def form(u, v, p):
+        inflow = p.q / ufl.sqrt(ufl.dot(x, x)) * v * ufl.ds(degree=6)
+        return (ufl.inner(ufl.grad(u), ufl.grad(v)) + u * v) * ufl.dx - inflow
+
+    heat = fi.Measurements(fi.Functional(lambda u, p: u * ufl.dx), [2 * np.pi], sigma * 2 * np.pi)
+    fit = fi.minimize(fi.Problem(fi.Steady(form, V, {"q": fi.Scalar(2.0)}), heat))
+    assert abs(fit["q"] - 1) > 2e-3
+    with pytest.warns(fi.ConvergenceWarning, match="tilt") if is_doubted else nullcontext():
+        assert fi.profile(fit).converged != is_doubted
 
 
 def test_refinement_says_that_it_cannot_remove_that_error():

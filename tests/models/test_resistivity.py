@@ -4,7 +4,7 @@ from dataclasses import replace
 
 import numpy as np
 import pytest
-from dolfinx import fem
+from dolfinx import fem, mesh
 from scipy import spatial, special
 from support import COMM, check_contract, demo, noisy
 
@@ -75,6 +75,14 @@ def test_a_pole_pole_array_over_a_resistor_is_corrected_for_the_far_boundary():
     shift, error = fi.discretization_shift(fit), 1000 - fit["rho"][1]
     assert shift.sources["the far boundary"] > 0.5
     assert shift["rho"][1] == pytest.approx(error, rel=0.2)
+
+
+def test_a_mesh_that_ends_near_the_electrodes_is_a_doubt():
+    section = mesh.create_rectangle(COMM, [[-10, -10], [28, 0]], [19, 5])
+    V, exact = fem.functionspace(section, ("P", 2)), resistances(lambda r: 10 / (2 * np.pi * r))
+    model = fi.models.resistivity(V, LINE, ARRAYS, fi.Scalar(8.0, log=True))
+    with pytest.warns(fi.ConvergenceWarning, match="Extend it to at least 40 "):
+        fi.minimize(fi.Problem(model, fi.Measurements(fi.Output(), exact, 0.01 * abs(exact))))
 
 
 def test_a_source_on_a_ridge_feeds_a_wedge():

@@ -103,3 +103,13 @@ def test_a_prediction_of_a_field_is_doubted_if_the_readings_level_off(mean, is_s
     field = fi.Points([0.5], of=lambda u, p: p.m)
     with pytest.warns(fi.ConvergenceWarning, match="far below") if is_short else nullcontext():
         assert fi.laplace(problem).predict(field).converged != is_short
+
+
+def test_a_prediction_that_grows_fast_is_doubted_though_the_cost_is_nearly_a_parabola():
+    V = space(1, 2)
+    form = lambda u, v, p: (u - p.a - 0.01 * p.a**5) * v * ufl.dx
+    problem = fi.Problem(fi.Steady(form, V, {"a": fi.Scalar(0.1)}), fi.Measurements([0.5], [0], 1))
+    # The cost has risen by 1.92 at a = 1.8, where exp(2a) - 1 is 9 times its linearised end.
+    posterior = fi.laplace(problem)
+    with pytest.warns(fi.ConvergenceWarning, match="prediction 0 far above"):
+        posterior.predict(fi.Points([0.5], of=lambda u, p: ufl.exp(2 * p.a)))

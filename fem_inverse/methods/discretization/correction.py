@@ -30,7 +30,7 @@ from fem_inverse.problem.problem import Problem
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Array, Space
 
-from .extrapolation import ReadingError, reading_errors, total
+from .extrapolation import HARMLESS, ReadingError, reading_errors, total
 
 TOLERANCE = 1e-3
 """The error that is allowed in the corrected cost. It leaves 0.05 standard deviations, most of
@@ -40,9 +40,6 @@ SMALL_TOLERANCE = 0.05
 takes a twentieth of that, which bounds the error of the step by 7% of that of the readings."""
 MAX_ITERATIONS = 30
 """The corrected problem starts beside its optimum, and usually takes two or three iterations."""
-HARMLESS = 0.5
-"""Where richer models may miss part of the error, they must change the readings by less than this
-share of the noise. A jump that interpolation has misplaced can be 1.5 to 4 times further off."""
 QUADRATIC_WITHIN = 1.0
 """One Newton step will do for an error of the readings that is at most so many times the noise."""
 CONSTANT_WITHIN = 2.0
@@ -92,8 +89,8 @@ class Correction:
         noise = problem.noise_at(x).items()
         self.whitening = {name: own.whitening(self.predicted[name]) for name, own in noise}
 
-    def errors_at(self, x: Array) -> dict[str, ReadingError]:
-        """The change that each source of error calls for at some values of the unknowns."""
+    def errors_at(self, x: Array, bounds: bool = False) -> dict[str, ReadingError]:
+        """The change that each source of error calls for at `x`; see `reading_errors`."""
 
         def read(problem: Problem) -> Array:
             linear = problem.forward.at(x)
@@ -103,7 +100,7 @@ class Correction:
         values = (
             np.append(self.space.join(self.predicted), 0 * x) if is_known else read(self.problem)
         )
-        errors = reading_errors(self.problem, read, values, self.size)
+        errors = reading_errors(self.problem, read, values, self.size, bounds=bounds)
         return errors | {"the mesh": self._with_blind_spots(errors["the mesh"], x)}
 
     def _with_blind_spots(self, error: ReadingError, x: Array) -> ReadingError:

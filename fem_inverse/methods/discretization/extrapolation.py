@@ -12,15 +12,20 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fem_inverse.problem.model import Model, Rounding
+from fem_inverse.problem.model import FACETS, TILT, Model, Rounding
 from fem_inverse.problem.problem import Problem
 from fem_inverse.spaces import Array
+
+from .widening import MARGIN
 
 SOURCES = {"the mesh": (1, 0), "the time steps": (0, 1)}
 """The sources of error, each with the degrees and the halvings that one enrichment adds."""
 NEGLIGIBLE = 0.1
 """A first change of up to this size, in units of the noise, can move no estimate by more than a
 tenth of its standard deviation. The second and dearer model is then not solved."""
+HARMLESS = 0.5
+"""Where richer models may miss part of the error, they must change the readings by less than this
+share of the noise. A jump that interpolation has misplaced can be 1.5 to 4 times further off."""
 TAIL = 3.0
 """All further changes add up to the second times this multiple of the ratio of the second to the
 first, or without a trend at most to the second itself. That is Richardson's extrapolation for
@@ -71,6 +76,7 @@ def reading_errors(
     values: Array,
     size: Callable[[Array], float],
     model: Model | None = None,
+    bounds: bool = False,
 ) -> dict[str, ReadingError]:
     """The error of some readings, by its source. Collective.
 
@@ -79,6 +85,7 @@ def reading_errors(
         values: What it gives for this problem.
         size: The norm of a change of the readings, in units of what matters, such as their noise.
         model: A model outside the problem, which is made richer and read in the problem's place.
+        bounds: Whether to look at errors too that can be neither corrected nor given a sign.
     """
     subject = model or problem
     models = [model] if model else list(problem.models.values())
@@ -113,9 +120,17 @@ def reading_errors(
 
     errors = {source: error(source, *rise) for source, rise in SOURCES.items()}
     roundings = {key: way for own in models for key, way in own.exact.roundings().items()}
-    for source in dict.fromkeys(source for source, _ in roundings) if one_degree_up else ():
+    sources = dict.fromkeys(source for source, _ in roundings if bounds or source != TILT)
+    for source in sources if one_degree_up else ():
         ways = [way for (own, _), way in roundings.items() if own == source]
         errors[source] = _error_of_shape(problem, source, ways, read, *one_degree_up[0])
+    if tilt := errors.pop(TILT, None):
+        covered = (MARGIN - 1) * size(errors[FACETS].change + errors["the mesh"].change)
+        if size(tilt.change) > max(HARMLESS, covered):
+            cause = (
+                "it matters beside the noise. Give the curves second-order cells, or more facets"
+            )
+            errors[TILT] = ReadingError(0 * values, unbounded=cause)
     return errors
 
 

@@ -217,7 +217,7 @@ def shift_at(problem: Problem, x: Array, ivanov: IvanovFit | None = None) -> Shi
         why = declared if problem.discrete_truth else "the readings were simulated on it"
         return Shift(problem, x, 0 * x, exemption=why)
     model = Correction(problem.exact, x, simulated, ivanov)
-    errors = model.errors_at(x)
+    errors = model.errors_at(x, bounds=True)
     doubts = tuple(_doubt(s, e.unbounded) for s, e in errors.items() if e.diverges or e.unbounded)
     caveats = [error.caveat for error in errors.values() if error.caveat]
     try:
