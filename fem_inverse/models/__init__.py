@@ -8,7 +8,8 @@ from .electrodes import complete_electrode, disc_with_electrodes, electrode_volt
 from .heat import heat_conduction, laser_flash
 from .membrane import membrane
 from .parabolic import parabolic_source
-from .resistivity import apparent_resistivity, resistivity, section_mesh
+from .resistivity import apparent_resistivity, resistivity
+from .section import section_mesh
 from .shallow_water import Inflow, Level, Tide, Wall, shallow_water, tidal_channel
 from .thin_plate import thin_plate, thin_plate_on_box
 

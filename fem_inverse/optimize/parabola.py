@@ -4,21 +4,21 @@ An interval from the curvature is far too short if the valley bends away or leve
 beyond an end whose cost is still below the threshold proves that.
 """
 
-from collections.abc import Iterator, Mapping
+from collections.abc import Mapping
 from contextlib import suppress
 from itertools import product
 
 import numpy as np
 
 from fem_inverse.errors import SolveError
-from fem_inverse.linalg.conjugate_gradients import conjugate_gradients
-from fem_inverse.maps import Linear, Map
-from fem_inverse.problem.objective import FEW, Objective, Point, is_few
+from fem_inverse.problem.angles import nearest_turn
+from fem_inverse.problem.assembly import Observed
+from fem_inverse.problem.objective import FEW, Point, is_few
 from fem_inverse.problem.problem import Problem
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Action, Array, Space
 
-from .descent import find_mode
+from .held import fit_the_others, gain_beside, step_beside
 
 RISE = 1.92
 """The rise of the cost at the ends of a 95% interval."""
@@ -26,6 +26,8 @@ BEYOND = 1.25
 """The points are this many times as far from the fit as the ends. A parabola has risen by 3."""
 NEARER = 0.6
 """A prediction is also tried at its ends, and at this share of the way to them."""
+ROUNDING = 1e-9
+"""A prediction whose deviation is under this share of it is as good as fixed."""
 HIGHEST = 8.0
 """A point whose cost has risen by more than this says nothing about a 95% interval. If that is the
 least cost at such a point, then the interval's end is over 1.6 times too far out."""
@@ -36,61 +38,9 @@ SMALL_GAIN = 0.5
 MOST_PREDICTIONS, FIELD_STEPS, UNDERRATED = 4, 4, 2.0
 """So many predictions are checked, the widest first. For them, and for a scalar beside a field, the
 other unknowns take up to so many steps, while this multiple of a step's gain would matter."""
-STEP_ACCURACY = 0.05
-"""A residual that has fallen by this factor leaves its square of the gain that was estimated."""
-ALLOWED_GAIN = 5e-3
-"""A fit with one entry held ends a tenth of a standard deviation from its optimum, or nearer."""
-MAX_ITERATIONS = 20
-"""The most steps of a fit with one entry held, and of the solve for a step."""
 NO_PARABOLA = "the cost is no parabola: {}. Use profile, or sample"
 TOO_SHORT = "the data allow values of {} far {} its interval, which is therefore too short"
 TOO_LONG = "the data rule out much of the interval of {} {} the fit"
-
-
-def fit_the_others(problem: Objective, support: Space, x: Array, index: int) -> Point:
-    """The least cost within the bounds of `support`, with one entry held where it is in `x`."""
-    if support.dimension == 1:
-        return problem.at(x)
-    x = support.agreed(x)  # or a rank whose last digit differs would not find the entry held
-    lower, upper = support.lower.copy(), support.upper.copy()
-    lower[index] = upper[index] = x[index]
-    cost = problem.cost @ Linear(support.with_bounds(lower, upper), support, np.array, np.array)
-    return find_mode(Objective(cost, problem.prior), x, MAX_ITERATIONS, ALLOWED_GAIN)
-
-
-def walk(
-    problem: Objective, support: Space, mode: Array, index: int, line: Array, distances: Array
-) -> Iterator[Point]:
-    """The points of one entry's profile at some multiples of `line`, until a solve fails."""
-    x = support.clip(mode + distances[0] * line)
-    with suppress(SolveError):
-        for distance in distances:
-            x[index] = support.clip(mode + distance * line)[index]
-            yield (point := fit_the_others(problem, support, x, index))
-            x = point.x.copy()
-
-
-def gain_beside(space: Space, gradient: Array, line: Array, covariance: Action) -> float:
-    """What a Newton step would gain while one entry is held. Collective.
-
-    Args:
-        line: That entry's column of the covariance, over its standard deviation.
-    """
-    whole = space.pair(gradient, covariance(gradient[None])[0])
-    return float(whole - space.pair(gradient, line) ** 2) / 2
-
-
-def step_beside(point: Point, gradient: Array, line: Array, covariance: Action) -> Array | None:
-    """That step with the point's own curvature, for which the covariance is only a preconditioner.
-
-    It is None if a few iterations do not settle it. Collective.
-    """
-    space = point.space
-    held = lambda dual: covariance(dual[None])[0] - space.pair(dual, line) * line
-    found = conjugate_gradients(
-        point.gauss_newton, -gradient, space, held, STEP_ACCURACY, max_iterations=MAX_ITERATIONS
-    )
-    return found.solution if found.converged else None
 
 
 def doubts_about_shape(
@@ -108,10 +58,8 @@ def doubts_about_shape(
     entries = {label: place for label, place in entries.items() if not is_noise[place]}
     if not 0 < len(entries) <= FEW:
         return ()
-    lower, upper = (
-        np.where(is_noise, x, end) for end in (problem.space.lower, problem.space.upper)
-    )
-    space = problem.space.with_bounds(lower, upper)
+    space = problem.space
+    space = space.with_bounds(*np.where(is_noise, x, [space.lower, space.upper]))
     labels, places = list(entries), list(entries.values())
     columns = covariance(1.0 * (np.arange(len(x)) == np.array(places)[:, None]))
     least, deviations = problem.at(x).value, np.sqrt(columns[:, places].diagonal())
@@ -135,26 +83,27 @@ def doubts_about_shape(
 
 
 def doubts_about_predictions(
-    problem: Problem, x: Array, readings: Map, deviations: Array, covariance: Action
+    problem: Problem, x: Array, readings: Observed, deviations: Array, covariance: Action
 ) -> tuple[Doubt, ...]:
     """The same doubt for readings whose `deviations` come from their linearisation. Collective."""
     linear, least, agreed = readings.at(x), problem.at(x).value, problem.everyone.bcast
     widest = np.argsort(-deviations)[:MOST_PREDICTIONS]
-    for row in agreed(widest[deviations[widest] > 0]):
+    for row in agreed(widest[deviations[widest] > ROUNDING * abs(linear.value[widest])]):
         column = covariance(linear.adjoint(np.eye(1, len(deviations), row)))[0]
 
-        def offset(point: Point, row: int = row) -> float:
-            return float(readings.at(point.x).value[row] - linear.value[row]) / deviations[row]
+        def offset(x: Array, row: int = row) -> float:
+            values = nearest_turn(readings.at(x).value, linear.value, readings.angles)
+            return float(values[row] - linear.value[row]) / deviations[row]
 
         # Where a prediction grows faster than its slope says, a nearer point can be the proof.
         for sign, share in product((-1, 1), (BEYOND, 1.0, NEARER)):
             line, fault = sign * column / deviations[row], None
             with np.errstate(all="ignore"), suppress(SolveError):
-                point = problem.at(problem.space.clip(x + share * np.sqrt(2 * RISE) * line))
-                if agreed(_is_far_beyond(first := offset(point), 0.0)):
-                    goal = least + min(first**2 / 2 / BEYOND**2, HIGHEST)
+                far = problem.space.clip(x + share * np.sqrt(2 * RISE) * line)
+                if agreed(_is_far_beyond(first := offset(far), 0.0)):
+                    point, goal = problem.at(far), least + min(first**2 / 2 / BEYOND**2, HIGHEST)
                     lower = _a_few_steps_down(problem, point, goal, line, covariance)
-                    found = first if lower is point else offset(lower)
+                    found = first if lower is point else offset(lower.x)
                     if _is_far_beyond(found, lower.value - least):
                         fault = TOO_SHORT.format(f"prediction {row}", _side(found))
             if fault := agreed(fault):

@@ -13,7 +13,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from fem_inverse.errors import SolveError
-from fem_inverse.optimize.parabola import gain_beside, step_beside, walk
+from fem_inverse.optimize.held import gain_beside, step_beside, walk
 from fem_inverse.problem.objective import Point, is_few
 from fem_inverse.problem.problem import Problem
 from fem_inverse.runtime.doubts import Doubt

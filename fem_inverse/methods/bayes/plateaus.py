@@ -11,8 +11,8 @@ from typing import NamedTuple
 
 import numpy as np
 
+from fem_inverse.optimize.held import walk
 from fem_inverse.optimize.modes import searched_scalars
-from fem_inverse.optimize.parabola import walk
 from fem_inverse.optimize.starts import quantiles, search_region
 from fem_inverse.problem.problem import Problem
 from fem_inverse.spaces import Action, Array

@@ -182,7 +182,10 @@ class Posterior(Result):
         """
         readings = self.problem.exact.observe(observation, experiment)
         rows = in_one_turn(readings.values(self.samples), readings.angles)
-        return Prediction.of(self, readings, rows.mean(axis=0), rows.std(axis=0, ddof=1), len(rows))
+        found = Prediction.of(
+            self, readings, rows.mean(axis=0), rows.std(axis=0, ddof=1), len(rows)
+        )
+        return replace(found, draws=rows) if readings.codomain.replicated else found
 
     def to_arviz(self) -> Any:
         """The chains as ArviZ's DataTree. A field is there by its mean and its probes."""

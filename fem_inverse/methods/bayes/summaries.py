@@ -104,10 +104,11 @@ class Prediction(Result):
 
     Attributes:
         std: It includes the discretisation error: the squares of the posterior's deviation and of
-            1.5 times `shift` are added. So `mean ± 2 std` can be trusted. `interval` is tighter.
+            1.5 times `shift` are added. `interval` allows for that error more tightly.
         samples: The number of samples that they were estimated from; zero if they are exact.
         shift: How far the discretisation error moves `mean`; see `discretization_shift`.
         notes: What could not be checked.
+        draws: For chains, a row of readings for each sample, unless the readings are a whole field.
     """
 
     mean: Array
@@ -115,6 +116,7 @@ class Prediction(Result):
     samples: int
     shift: Array | float = 0.0
     notes: list[str] = field(default_factory=list)
+    draws: Array | None = None
 
     @classmethod
     def of(cls, posterior: Any, readings: Map, mean: Array, deviation: Array, samples: int) -> Self:
@@ -127,13 +129,16 @@ class Prediction(Result):
         return cls(mean, std, samples, shift, notes, doubts=posterior.doubts)
 
     def _ends(self, level: float) -> tuple[Array, Array]:
-        """The normal intervals, before and after they are widened."""
+        """The intervals, before and after they are widened."""
         variance = np.maximum(self.std**2 - (MARGIN * self.shift) ** 2, 0.0)
         plain = self.mean + normal_reach(level) * np.sqrt(variance)
+        if self.draws is not None:
+            tails = (1 + level * np.array([-1, 1])) / 2
+            plain = np.quantile(self.draws, tails, axis=0, method="weibull")
         return plain, widened(plain, self.shift)
 
     def interval(self, level: float = 0.95) -> Array:
-        """The lower and the upper ends of normal intervals, which take in the shift."""
+        """The lower and the upper ends, with the shift: quantiles of `draws`, or else normal."""
         return self._ends(level)[1]
 
     def lines(self) -> list[str]:

@@ -10,7 +10,7 @@ from contextlib import suppress
 import numpy as np
 
 from fem_inverse.errors import SolveError
-from fem_inverse.optimize.parabola import fit_the_others
+from fem_inverse.optimize.held import fit_the_others
 from fem_inverse.optimize.starts import search_region
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import entry_labels

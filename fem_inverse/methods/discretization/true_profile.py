@@ -12,7 +12,8 @@ import numpy as np
 
 from fem_inverse.errors import SolveError
 from fem_inverse.optimize.descent import find_mode
-from fem_inverse.optimize.parabola import RISE, fit_the_others
+from fem_inverse.optimize.held import fit_the_others
+from fem_inverse.optimize.parabola import RISE
 from fem_inverse.optimize.starts import search_region
 from fem_inverse.problem.objective import is_few
 from fem_inverse.spaces import Array

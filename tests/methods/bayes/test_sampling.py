@@ -5,10 +5,11 @@ from itertools import pairwise
 
 import numpy as np
 import pytest
+import ufl
 from hypothesis import given
 from hypothesis import strategies as st
 from scipy import stats
-from support import COMM
+from support import COMM, space
 from toys import CENTRE, COVARIANCE, Curve, Linear, gaussian, problem_of
 
 import fem_inverse as fi
@@ -361,3 +362,12 @@ def test_a_warp_is_invertible_and_removes_skew(seed, scale):
 def test_laplace_refuses_an_ivanov_fit():
     with pytest.raises(ValueError, match="no mode"):
         fi.laplace(fi.ivanov(gaussian(), 0.5))
+
+
+def test_the_interval_of_a_skew_prediction_has_its_quantiles():
+    V = space(1, 2)
+    model = fi.Steady(lambda u, v, p: (u - p.a) * v * ufl.dx, V, {"a": fi.Scalar(0.1)})
+    problem = fi.Problem(model, fi.Measurements([0.5], [0.0], 1.0), discrete_truth=True)
+    found = fi.sample(problem, ess=200).predict(fi.Points([0.5], of=lambda u, p: ufl.exp(u)))
+    # A quantile of 200 samples has a standard error of 0.19.
+    assert np.log(found.interval().ravel()) == pytest.approx([-1.96, 1.96], abs=0.6)
