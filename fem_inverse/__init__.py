@@ -14,6 +14,7 @@ from .fem.fields import Field
 from .fem.files.meshes import read_mesh
 from .fem.files.paraview import write_paraview
 from .fem.forms.interpolation import as_expression
+from .fem.forms.motion import displaced
 from .fem.forms.series import time_series
 from .fem.forms.switches import smooth_step
 from .fem.geometry import bounding_box, extreme_facets, random_points, tag_groups
@@ -169,6 +170,7 @@ __all__ = [
     "directional_derivative",
     "dirichlet",
     "discretization_shift",
+    "displaced",
     "ellipsoid",
     "error_study",
     "error_sweep",

@@ -13,6 +13,8 @@ from fem_inverse.spaces import Action, Array, Dual, Seed, Space, Vector
 
 ROUNDING = 1e-13
 """The error of an action of H relative to its largest eigenvalue: some hundred machine epsilons."""
+FIRST_ENTRIES = 2**22
+"""A basis has room for so many entries from the start. Unused rows cost nothing, and copies do."""
 
 
 @record("Spectrum")
@@ -70,7 +72,7 @@ def eigenpairs(
     most = min(rank or max_rank, space.dimension)
     limit = min(space.dimension, 4 * most + 50 * block)
     basis = _LanczosBasis(inverse, space, np.random.default_rng(seed))
-    basis.reserve(min(limit, 2 * (rank or 0) + 4 * block))
+    basis.reserve(min(limit, max(2 * (rank or 0) + 4 * block, FIRST_ENTRIES // space.dimension)))
     fresh, projected, due = basis.random(min(block, limit)), np.zeros((0, 0)), 0.0
     images = inverse(fresh)
     while True:

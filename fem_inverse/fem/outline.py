@@ -22,7 +22,6 @@ from dolfinx.mesh import Mesh, MeshTags
 from scipy import sparse
 from scipy.spatial import KDTree
 
-from fem_inverse.runtime.threads import LOCK
 from fem_inverse.spaces import Array, Indices
 
 from .forms.elements import coordinate_element
@@ -50,12 +49,14 @@ class Moves(NamedTuple):
         places, steps: A row for each: where it is, and how far it must move.
         share: The part of those steps that the thinnest cell allows.
         signs: For each, 1 or -1, and unlike most of its neighbours. None if these are not known.
+        unsure: Other moves, by as much as a curve may be off where it bends too sharply to tell.
     """
 
     places: Array
     steps: Array
     share: float
     signs: Array | None = None
+    unsure: "Moves | None" = None
 
     def of(self, mesh: Mesh) -> Array:
         """The step of each node of a mesh, or of a submesh, which has copies of the nodes."""
@@ -118,7 +119,35 @@ def _arcs(mesh: Mesh) -> Moves:
     squares = np.square(chords).sum(axis=1, keepdims=True)
     bulges -= chords * (bulges * chords).sum(axis=1, keepdims=True) / squares
     growth = 0.8 * np.square(bulges).sum(axis=1, keepdims=True) / squares
-    return _shared(mesh, middle, bulges * np.where(growth > FLAT**2, growth, 0.0), 1.0)
+    curved = growth[:, 0] > FLAT**2
+    moves = _shared(mesh, middle, bulges * growth * curved[:, None], 1.0)
+    if dimension > 2:
+        return moves
+    arcs = np.vstack(mesh.comm.allgather(np.hstack([start, end, middle])[curved]))
+    arcs = arcs[np.unique(arcs[:, 4:], axis=0, return_index=True)[1]]
+    return moves._replace(unsure=_kinks(*(arcs[:, ::2] + 1j * arcs[:, 1::2]).T))
+
+
+def _kinks(start: Array, end: Array, middle: Array) -> Moves | None:
+    """Moves of arcs that show too little of their curve, given as points in the complex plane.
+
+    The circles through two neighbouring arcs meet at an angle φ unless the curvature is constant.
+    Evening that out moves the middle of a chord c by about `c φ / 8`.
+    """
+    chords, ends = end - start, np.concatenate([start, end])
+    # These tangents of the circle point into the arc.
+    tangents = np.concatenate(
+        [chords * (middle - start) / (end - middle), -chords * (middle - end) / (start - middle)]
+    )
+    order, kinks = np.argsort(ends), np.zeros(len(ends))
+    meet = ends[order[1:]] == ends[order[:-1]]
+    one, other = order[1:][meet], order[:-1][meet]
+    angles = abs(np.angle(-tangents[one] / tangents[other]))
+    kinks[one] = kinks[other] = np.where((angles > FLAT**2) & (angles < CORNER), angles, 0.0)
+    outwards = 1j * chords * np.sign(((middle - start) / chords).imag)
+    steps = outwards * kinks.reshape(2, -1).mean(axis=0) / 8
+    places, steps = (np.column_stack([z.real, z.imag])[steps != 0] for z in (middle, steps))
+    return Moves(places, steps, TRIAL) if len(places) else None
 
 
 def _shared(mesh: Mesh, places: Array, steps: Array, share: float) -> Moves:
@@ -132,7 +161,7 @@ def _shared(mesh: Mesh, places: Array, steps: Array, share: float) -> Moves:
 @contextmanager
 def rounded(meshes: Sequence[Mesh], moves: Moves) -> Iterator[float]:
     """Within this, the meshes are moved. It gives the share of the moves that was made."""
-    with LOCK, ExitStack() as stack:
+    with ExitStack() as stack:
         for mesh in meshes:
             stack.enter_context(displaced(mesh, moves.share * moves.of(mesh)))
         yield moves.share
@@ -213,16 +242,26 @@ def _moves(numbers: Indices, regions: Indices, x: Array, centres: Array) -> Move
 
     # Each vertex moves so that its facets are as near as can be to their gaps, flat ones included.
     matrices = np.zeros((len(places), dimension, dimension))
-    loads = np.zeros((len(places), dimension))
     squares = normals[:, :, None] * normals[:, None] + RIDGE * np.eye(dimension)
     np.add.at(matrices, vertices, (sizes[:, None, None] * squares)[:, None])
-    np.add.at(loads, vertices, ((sizes * gaps)[:, None] * normals)[:, None])
-    steps = np.linalg.solve(matrices, loads[..., None])[..., 0]
-    lengths = np.linalg.norm(steps, axis=1)
-    across = abs(np.einsum("fcd,fd->fc", steps[vertices], normals)).max(axis=1)
-    worst = (across / (THINNEST * abs(heights))).max(initial=1.0) if is_solid else 1.0
-    moving, signs = lengths > 0, _unlike_neighbours(places, vertices)
-    return Moves(places[moving], steps[moving], 1 / worst, signs[moving])
+
+    def closing(gaps: Array) -> Moves:
+        loads = np.zeros((len(places), dimension))
+        np.add.at(loads, vertices, ((sizes * gaps)[:, None] * normals)[:, None])
+        steps = np.linalg.solve(matrices, loads[..., None])[..., 0]
+        across = abs(np.einsum("fcd,fd->fc", steps[vertices], normals)).max(axis=1)
+        worst = (across / (THINNEST * abs(heights))).max(initial=1.0) if is_solid else 1.0
+        moving = steps.any(axis=1)
+        return Moves(places[moving], steps[moving], 1 / worst, signs[moving])
+
+    # A sharp bend between two curves may be a corner, or the tip of an ellipse. In the second case
+    # a facet of the length h lies a further h φ / 24 inside.
+    signs, tips = _unlike_neighbours(places, vertices), np.zeros(count)
+    at_tips = (dimension == 2) & (angles >= CORNER) & (angles < 2 * CORNER)
+    at_tips &= gaps[corner // corners] * gaps[other] > 0
+    np.add.at(tips, corner[at_tips] // corners, angles[at_tips] / 24)
+    tips *= np.sign(gaps) * np.linalg.norm(x[:, 1] - x[:, 0], axis=1)
+    return closing(gaps)._replace(unsure=closing(tips) if tips.any() else None)
 
 
 def _unlike_neighbours(places: Array, facets: Indices) -> Array:

@@ -16,7 +16,7 @@ from scipy import sparse
 from fem_inverse.maps import Linear, Map
 from fem_inverse.problem.accuracy import Accuracy
 from fem_inverse.problem.identity import by_block, digest
-from fem_inverse.problem.model import FACETS, TILT, Experiment, Model, Rounding, Roundings
+from fem_inverse.problem.model import BENDS, FACETS, TILT, Experiment, Model, Rounding, Roundings
 from fem_inverse.problem.observations import Observation, WholeField
 from fem_inverse.problem.unknowns import Scalar, merge
 from fem_inverse.runtime.doubts import Doubt
@@ -317,6 +317,8 @@ class PDEModel(Model):
         }
         for way in (1, -1) if moves.signs is not None else ():
             found[TILT, (mesh, way)] = partial(zigzagged, meshes, moves, way)
+        if moves.unsure:
+            found[BENDS, mesh] = partial(rounded, meshes, moves.unsure)
         return found if len(moves.places) else {}
 
     def discretization(self) -> Any:

@@ -19,7 +19,6 @@ from scipy import optimize, sparse, special
 
 from fem_inverse.fem.fields import Field
 from fem_inverse.fem.model import Steady
-from fem_inverse.fem.pde_model import PDEModel
 from fem_inverse.fem.point_measure import point_measure
 from fem_inverse.problem.combined import Combined
 from fem_inverse.problem.map_model import Output
@@ -103,7 +102,7 @@ class _OverWavenumbers(Combined):
         signs: The matrix from the potentials of each source at each electrode to the resistances.
     """
 
-    def __init__(self, plane: PDEModel, places: Array, signs: Any, rule: tuple[float, ...]) -> None:
+    def __init__(self, plane: Any, places: Array, signs: Any, rule: tuple[float, ...]) -> None:
         self._plane, self._places, self._signs, self._rule = plane, places, signs, rule
         near, far, tolerance = rule
         far *= max(QUADRATURE_ERROR / tolerance, 1.0)

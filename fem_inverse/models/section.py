@@ -10,7 +10,6 @@ from numpy.typing import ArrayLike
 from scipy import spatial
 
 from fem_inverse.fem.forms.motion import displaced
-from fem_inverse.runtime.threads import LOCK
 from fem_inverse.spaces import Array
 
 from .triangulation import mesh_of_triangles
@@ -109,7 +108,7 @@ def reaching_further(section: mesh.Mesh, centre: Array, reach: float) -> Iterato
     for power in STRETCHES:
         moved = x * np.maximum(abs(x) / (UNSTRETCHED * reach), 1.0) ** power
         if not section.comm.allreduce(bool((area(x) * area(moved) <= 0).any())):
-            with LOCK, displaced(section, np.pad(moved - x, [(0, 0), (0, 1)])):
+            with displaced(section, np.pad(moved - x, [(0, 0), (0, 1)])):
                 yield 1 - beyond**-power
             return
     raise NotImplementedError("its cells would turn over if they were stretched")

@@ -43,6 +43,13 @@ TOO_SHORT = "the data allow values of {} far {} its interval, which is therefore
 TOO_LONG = "the data rule out much of the interval of {} {} the fit"
 
 
+def model_entries(problem: Problem, entries: Mapping[str, int]) -> dict[str, int]:
+    """Those of some scalars that get a check: not the noise's, and none if they are over `FEW`."""
+    is_noise = problem.space.ones(problem.noise_unknowns) > 0
+    kept = {label: place for label, place in entries.items() if not is_noise[place]}
+    return kept if len(kept) <= FEW else {}
+
+
 def doubts_about_shape(
     problem: Problem, x: Array, entries: Mapping[str, int], covariance: Action, source: str
 ) -> tuple[Doubt, ...]:
@@ -50,15 +57,13 @@ def doubts_about_shape(
 
     Args:
         x: The minimum.
-        entries: The place of each scalar in `x`, by its label. Up to `FEW` are checked.
+        entries: The place of each scalar in `x`, by its label. See `model_entries`.
         covariance: Applies the inverse of the parabola's Hessian to rows of dual vectors.
     """
-    # An estimated noise level makes the tails of any cost long, which the callers allow for.
-    is_noise = problem.space.ones(problem.noise_unknowns) > 0
-    entries = {label: place for label, place in entries.items() if not is_noise[place]}
-    if not 0 < len(entries) <= FEW:
+    if not entries:
         return ()
-    space = problem.space
+    # An estimated noise level makes the tails of any cost long, which the callers allow for.
+    space, is_noise = problem.space, problem.space.ones(problem.noise_unknowns) > 0
     space = space.with_bounds(*np.where(is_noise, x, [space.lower, space.upper]))
     labels, places = list(entries), list(entries.values())
     columns = covariance(1.0 * (np.arange(len(x)) == np.array(places)[:, None]))
@@ -82,22 +87,37 @@ def doubts_about_shape(
     return ()
 
 
-def doubts_about_predictions(
-    problem: Problem, x: Array, readings: Observed, deviations: Array, covariance: Action
-) -> tuple[Doubt, ...]:
-    """The same doubt for readings whose `deviations` come from their linearisation. Collective."""
-    linear, least, agreed = readings.at(x), problem.at(x).value, problem.everyone.bcast
+def widest_predictions(problem: Problem, values: Array, deviations: Array) -> list[int]:
+    """The numbers of the predictions that are worth a check. Collective."""
     widest = np.argsort(-deviations)[:MOST_PREDICTIONS]
-    for row in agreed(widest[deviations[widest] > ROUNDING * abs(linear.value[widest])]):
-        column = covariance(linear.adjoint(np.eye(1, len(deviations), row)))[0]
+    return problem.everyone.bcast(
+        widest[deviations[widest] > ROUNDING * abs(values[widest])].tolist()
+    )
+
+
+def doubts_about_predictions(
+    problem: Problem,
+    x: Array,
+    readings: Observed,
+    deviations: Array,
+    lines: Mapping[int, Array],
+    covariance: Action,
+) -> tuple[Doubt, ...]:
+    """The same doubt for readings whose `deviations` come from their linearisation. Collective.
+
+    Args:
+        lines: For the number of each to check, its column of the covariance over its deviation.
+    """
+    centre, least, agreed = readings.at(x).value, problem.at(x).value, problem.everyone.bcast
+    for row, upwards in lines.items():
 
         def offset(x: Array, row: int = row) -> float:
-            values = nearest_turn(readings.at(x).value, linear.value, readings.angles)
-            return float(values[row] - linear.value[row]) / deviations[row]
+            values = nearest_turn(readings.at(x).value, centre, readings.angles)
+            return float(values[row] - centre[row]) / deviations[row]
 
         # Where a prediction grows faster than its slope says, a nearer point can be the proof.
         for sign, share in product((-1, 1), (BEYOND, 1.0, NEARER)):
-            line, fault = sign * column / deviations[row], None
+            line, fault = sign * upwards, None
             with np.errstate(all="ignore"), suppress(SolveError):
                 far = problem.space.clip(x + share * np.sqrt(2 * RISE) * line)
                 if agreed(_is_far_beyond(first := offset(far), 0.0)):

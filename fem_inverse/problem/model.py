@@ -32,8 +32,8 @@ Roundings: TypeAlias = Mapping[tuple[str, Hashable], Rounding]
 """Such contexts, by the source of error that each shows and by its mesh."""
 FACETS = "the facets on curves"
 """The usual such source."""
-TILT = "the facets' tilt"
-"""A source whose contexts show only how large the error may be, and not its sign."""
+TILT, BENDS = "the facets' tilt", "the sharpest bends"
+"""The sources whose contexts show only how large the error may be, and not its sign."""
 
 PROBE_DISTANCES = (0.01, -0.01, 0.5, -0.5, 3.0)
 """Where the default identity evaluates a model, in units of each unknown's scale from its start.

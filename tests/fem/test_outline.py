@@ -11,7 +11,7 @@ from support import COMM, from_arrays, integrate, unit
 
 import fem_inverse as fi
 from fem_inverse.fem.geometry import folded_cells
-from fem_inverse.fem.outline import moves_of, rounded
+from fem_inverse.fem.outline import _kinks, moves_of, rounded
 from fem_inverse.fem.refinement import refined
 from fem_inverse.problem.model import FACETS
 
@@ -148,6 +148,26 @@ def test_a_flux_that_depends_on_the_facets_tilt_is_a_doubt(sigma, is_doubted):
     assert abs(fit["q"] - 1) > 2e-3
     with pytest.warns(fi.ConvergenceWarning, match="tilt") if is_doubted else nullcontext():
         assert fi.profile(fit).converged != is_doubted
+
+
+def test_the_tips_of_an_ellipse_are_unsure_but_a_circle_and_a_sector_are_not():
+    disc = rings([0.5, 1], sides=16, unevenness=0.0)
+    assert moves_of(disc).unsure is None and moves_of(pipe()).unsure is None
+    disc.geometry.x[:, 1] *= 0.25  # The boundary now turns by 77° at both tips.
+    unsure = moves_of(disc).unsure
+    assert (abs(unsure.places[:, 0]) > 0.9).all() and len(unsure.places) == 6
+
+
+@pytest.mark.parametrize("flattening", [1.0, 0.3])
+def test_arcs_are_unsure_where_the_curvature_changes(flattening):
+    curve = lambda turns: np.cos(turns) + 1j * flattening * np.sin(turns)
+    turns = 2 * np.pi * np.arange(12) / 12
+    ends, middles = curve(turns), curve(turns + np.pi / 12)
+    unsure = _kinks(ends, np.roll(ends, -1), middles)
+    if flattening == 1:
+        assert unsure is None
+    else:
+        assert 1e-3 < np.linalg.norm(unsure.steps, axis=1).max() < 0.05
 
 
 def test_refinement_says_that_it_cannot_remove_that_error():

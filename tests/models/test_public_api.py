@@ -7,7 +7,7 @@ from support import ROOT
 
 import fem_inverse as fi
 
-ONLY_IN_ANNOTATIONS = {"Array", "Dirichlet", "Observation", "Parameterized", "Seed"}
+ONLY_IN_ANNOTATIONS = {"Array", "Dirichlet", "Observation", "Parameterized", "Roundings", "Seed"}
 
 
 @pytest.mark.serial

@@ -14,6 +14,7 @@ import numpy as np
 from dolfinx.mesh import Mesh
 from mpi4py import MPI
 
+from fem_inverse.runtime.threads import LOCK
 from fem_inverse.spaces import Array
 
 T = TypeVar("T")
@@ -34,17 +35,22 @@ def geometry_version(mesh: Mesh) -> int:
 
 @contextmanager
 def displaced(mesh: Mesh, steps: Array) -> Iterator[None]:
-    """Move the nodes for a trial. What was computed before it is valid again after. Collective."""
-    version, x = geometry_version(mesh), mesh.geometry.x
-    before, reach = _last_seen[mesh], np.linalg.norm(steps, axis=1).max(initial=0.0)
-    _displaced[mesh] = version, mesh.comm.allreduce(float(reach), MPI.MAX)
-    try:
-        x += steps
-        _last_seen[mesh] = next(_trials), x.copy()
-        yield
-    finally:
-        x[:], _last_seen[mesh] = before[1], before
-        del _displaced[mesh]
+    """Move the nodes for a trial. What was computed before it is valid again after. Collective.
+
+    Args:
+        steps: What is added to `mesh.geometry.x`.
+    """
+    with LOCK:
+        version, x = geometry_version(mesh), mesh.geometry.x
+        before, reach = _last_seen[mesh], np.linalg.norm(steps, axis=1).max(initial=0.0)
+        _displaced[mesh] = version, mesh.comm.allreduce(float(reach), MPI.MAX)
+        try:
+            x += steps
+            _last_seen[mesh] = next(_trials), x.copy()
+            yield
+        finally:
+            x[:], _last_seen[mesh] = before[1], before
+            del _displaced[mesh]
 
 
 def at_rest(mesh: Mesh) -> tuple[int, float]:

@@ -13,6 +13,7 @@ from fem_inverse.problem.objective import Point
 from fem_inverse.problem.priors.gaussian import CHUNK
 from fem_inverse.problem.problem import Problem
 from fem_inverse.spaces import Array
+from fem_inverse.spectrum import Spectrum
 
 from .low_rank import LowRankGaussian, rough_laplace
 from .target import TargetDensity
@@ -27,7 +28,9 @@ def unknown_levels(problem: Problem) -> dict[str, int]:
     return {s: sum(n.count for n in problem.noise.values() if n.level == s) for s in levels}
 
 
-def spent_readings(problem: Problem, x: Array, laplace: LowRankGaussian) -> dict[str, float]:
+def spent_readings(
+    problem: Problem, x: Array, laplace: LowRankGaussian | Spectrum
+) -> dict[str, float]:
     """For each set of measurements, the degrees of freedom that the fit spends on it. Collective.
 
     They are its part of the trace of the hat matrix, which maps readings to fitted readings.

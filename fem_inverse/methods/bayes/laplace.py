@@ -9,13 +9,20 @@ from typing import Any
 import numpy as np
 
 from fem_inverse.diagnostics.findings import Finding, too_narrow
+from fem_inverse.maps import Linearization
 from fem_inverse.methods.discretization.hidden_valleys import doubts_about_hidden_valleys
 from fem_inverse.methods.discretization.shift import Shift, shift_of
 from fem_inverse.methods.regularization.ivanov import IvanovFit
 from fem_inverse.optimize.fit import Fit, minimize
 from fem_inverse.optimize.modes import budget_beside, check_search
-from fem_inverse.optimize.parabola import doubts_about_predictions, doubts_about_shape
+from fem_inverse.optimize.parabola import (
+    doubts_about_predictions,
+    doubts_about_shape,
+    model_entries,
+    widest_predictions,
+)
 from fem_inverse.optimize.scaling import NOISE
+from fem_inverse.problem.assembly import Observed
 from fem_inverse.problem.model import Model
 from fem_inverse.problem.observations import Observation
 from fem_inverse.problem.priors.gaussian import CHUNK
@@ -46,6 +53,7 @@ from .summaries import (
     surrogate_doubts,
 )
 from .target import TargetDensity
+from .volume import doubts_about_volume
 
 EXACT_UP_TO = 20_000
 """Beyond this many entries, variances come from samples instead of a solve for each entry."""
@@ -173,14 +181,34 @@ class Laplace(Result):
             variance = np.concatenate([space.pair_rows(w, self.covariance(w)) for w in rows])
             deviations = np.sqrt(variance.clip(0.0))
             found = Prediction.of(self, readings, linear.value, deviations, 0)
-            shape = self.problem.exact, self.x, readings, deviations, self.covariance
             with Run("predict", self.problem) as run:
-                own = () if found.doubts else doubts_about_predictions(*shape)
+                own = () if found.doubts else self._doubts_about(readings, linear, deviations)
                 return run.finish(replace(found, doubts=own)) if own else found
         rng, rounds = np.random.default_rng(0), -(-SAMPLES // CHUNK)
         changes = (linear.tangent(self._gaussian.deviations(rng, CHUNK)) for _ in range(rounds))
         variance = np.mean([np.square(change).mean(axis=0) for change in changes], axis=0)
         return Prediction.of(self, readings, linear.value, np.sqrt(variance), rounds * CHUNK)
+
+    def _doubts_about(
+        self, readings: Observed, linear: Linearization, deviations: Array
+    ) -> tuple[Doubt, ...]:
+        """Why the widest intervals of some readings may not be those of the posterior."""
+        problem, x, units = self.problem.exact, self.x, np.eye(len(deviations))
+        rows = widest_predictions(problem, linear.value, deviations)
+        lines = {i: self.covariance(linear.adjoint(units[[i]]))[0] / deviations[i] for i in rows}
+        doubts = doubts_about_predictions(problem, x, readings, deviations, lines, self.covariance)
+        named = {f"prediction {row}": line for row, line in lines.items()}
+        return doubts or doubts_about_volume(self.problem, x, self.spectrum, named, "predict")
+
+    def _doubts_about_scalars(self) -> tuple[Doubt, ...]:
+        """Why the intervals of the model's Scalars may not be those of the posterior."""
+        problem, x = self.problem, self.x
+        entries = model_entries(problem, entry_places(problem.parameters, problem.space))
+        if doubts := doubts_about_shape(problem, x, entries, self.covariance, "laplace"):
+            return doubts
+        columns = {name: self.covariance(np.eye(1, len(x), i))[0] for name, i in entries.items()}
+        lines = {name: column / np.sqrt(column[entries[name]]) for name, column in columns.items()}
+        return doubts_about_volume(problem, x, self.spectrum, lines, "laplace")
 
     def lines(self) -> list[str]:
         lines = [f"Laplace approximation of rank {self.rank}"]
@@ -288,8 +316,7 @@ def laplace(
         own, checked = own + elsewhere, f"{checked}; {searched}"
         shift = shift_of(fit)
         doubts = (*fit.doubts, *shift.doubts, *own)
-        entries = entry_places(problem.parameters, problem.space)
-        doubts = doubts or doubts_about_shape(problem, fit.x, entries, result.covariance, "laplace")
+        doubts = doubts or result._doubts_about_scalars()
         doubts = doubts or far_end_doubts(shift, result._gaussian_interval, result.covariance)
         result = replace(result, shift=shift, findings=fit.findings)
         return run.finish(replace(result, doubts=doubts, checked=checked))

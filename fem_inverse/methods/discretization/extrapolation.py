@@ -12,7 +12,7 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fem_inverse.problem.model import FACETS, TILT, Model, Rounding
+from fem_inverse.problem.model import BENDS, FACETS, TILT, Model, Rounding
 from fem_inverse.problem.problem import Problem
 from fem_inverse.spaces import Array
 
@@ -20,6 +20,11 @@ from .widening import MARGIN
 
 SOURCES = {"the mesh": (1, 0), "the time steps": (0, 1)}
 """The sources of error, each with the degrees and the halvings that one enrichment adds."""
+UNSIGNED = TILT, BENDS
+"""These sources are not corrected for. They are a doubt unless the widening has room for them."""
+ROOM = (MARGIN - 1) / 2
+"""It has room for this share of the corrected error, as their sizes may be found twice too low."""
+TOO_FEW_FACETS = "it matters beside the noise. Give the curves more facets, or second-order cells"
 NEGLIGIBLE = 0.1
 """A first change of up to this size, in units of the noise, can move no estimate by more than a
 tenth of its standard deviation. The second and dearer model is then not solved."""
@@ -120,17 +125,16 @@ def reading_errors(
 
     errors = {source: error(source, *rise) for source, rise in SOURCES.items()}
     roundings = {key: way for own in models for key, way in own.exact.roundings().items()}
-    sources = dict.fromkeys(source for source, _ in roundings if bounds or source != TILT)
+    sources = dict.fromkeys(source for source, _ in roundings if bounds or source not in UNSIGNED)
     for source in sources if one_degree_up else ():
         ways = [way for (own, _), way in roundings.items() if own == source]
         errors[source] = _error_of_shape(problem, source, ways, read, *one_degree_up[0])
-    if tilt := errors.pop(TILT, None):
-        covered = (MARGIN - 1) * size(errors[FACETS].change + errors["the mesh"].change)
-        if size(tilt.change) > max(HARMLESS, covered):
-            cause = (
-                "it matters beside the noise. Give the curves second-order cells, or more facets"
-            )
-            errors[TILT] = ReadingError(0 * values, unbounded=cause)
+    unsigned = {source: size(errors.pop(source).change) for source in UNSIGNED if source in errors}
+    if unsigned:
+        widened_by = size(errors[FACETS].change + errors["the mesh"].change)
+        if sum(unsigned.values()) > max(HARMLESS, ROOM * widened_by):
+            worst = max(unsigned, key=unsigned.__getitem__)
+            errors[worst] = ReadingError(0 * values, unbounded=TOO_FEW_FACETS)
     return errors
 
 

@@ -19,7 +19,7 @@ from fem_inverse.methods.discretization.widening import (
 from fem_inverse.methods.regularization.ivanov import IvanovFit
 from fem_inverse.optimize.constrained.program import Node
 from fem_inverse.optimize.fit import Fit
-from fem_inverse.optimize.parabola import doubts_about_shape
+from fem_inverse.optimize.parabola import doubts_about_shape, model_entries
 from fem_inverse.problem.objective import Point
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import check_names
@@ -226,5 +226,7 @@ def quadratic_region(
     finite = np.isfinite(matrix.diagonal())
     entries = {q.name: q.entry for q in compress(wanted, finite) if q.entry is not None}
     doubts = doubts or doubts_about_ends(shift, intervals, rows.__getitem__, spread)
-    check_shape = partial(doubts_about_shape, problem, fit.x, entries, spread, "ellipsoid")
+    check_shape = partial(
+        doubts_about_shape, problem, fit.x, model_entries(problem, entries), spread, "ellipsoid"
+    )
     return replace(result, doubts=doubts), check_shape
