@@ -16,6 +16,9 @@ RELATIVE_TOLERANCE = 1e-4
 """The error of states and readings that have no noise to be judged by."""
 FINEST_PREDICTION = 1e-9
 """The least relative error that is asked of a prediction. It is well above that of the solvers."""
+FADED, MOST_FADED = 0.02, 1e-4
+"""Late predictions below this share of the norm of all get a tolerance that shrinks with them, by
+up to this factor."""
 NOISE_TOLERANCE = 0.07
 """The norm of the error of all readings together, in units of their noise. To first order no
 estimate can move by more standard deviations than that. The error is measured against a solution
@@ -102,10 +105,26 @@ class Accuracy:
                 shortfall = min(100 * state / RELATIVE_TOLERANCE, 8.0)
                 duals[name] = errors[name] / error * (shortfall > 1) * shortfall**2 / error
             elif size > 0:
-                duals[name] = errors[name] / size / (self.relative**2 * size)
+                scales = size * self._faded(name, readings / size, block)
+                duals[name] = errors[name] / scales / (self.relative**2 * scales)
         w = space.join(duals)
         square = float(space.pair(w, coarse - fine))
         return (np.sqrt(square), w / square) if square > 0 else (0.0, w)
+
+    def _faded(self, name: str, shares: Array, block: Space) -> Array | float:
+        """The factor on each prediction's tolerance, which is below 1 once all have died away.
+
+        The posterior's deviation dies away with them, so an early time must not set their error.
+        """
+        read = self.observations.get(name)
+        if self.fitted is None or read is None or read.times is None or not block.replicated:
+            return 1.0
+        times = read.times if read.paired else np.repeat(read.times, len(shares) // len(read.times))
+        if len(times) != len(shares):
+            return 1.0
+        latest_first, envelope = np.lexsort((-abs(shares), -times)), np.empty(len(shares))
+        envelope[latest_first] = np.maximum.accumulate(abs(shares[latest_first]))
+        return np.clip(envelope / FADED, max(MOST_FADED, FINEST_PREDICTION / self.relative), 1.0)
 
     def can_judge(self, space: Space, readings: Array) -> bool:
         """Whether the noise has a likelihood for them, as a log-normal has if they are positive."""

@@ -91,14 +91,14 @@ def test_a_prediction_is_doubted_if_its_linearisation_falls_short():
         assert not posterior.predict(growing(0.5)).converged
 
 
-@pytest.mark.parametrize(("mean", "is_short"), [(0.0, True), (5.0, False)])
-def test_a_prediction_of_a_field_is_doubted_if_the_readings_level_off(mean, is_short):
+@pytest.mark.parametrize(("mean", "std", "is_short"), [(0.0, 4.0, True), (3.0, 0.5, False)])
+def test_a_prediction_of_a_field_is_doubted_if_the_readings_level_off(mean, std, is_short):
     """The readings of exp(m) say nothing of how far m may lie below zero."""
     V = space(1, 60)
     model = fi.Steady(lambda u, v, p: (u - ufl.exp(p.m)) * v * ufl.dx, V, {"m": fi.Field(V, mean)})
     data = fi.Measurements([0.5], [np.exp(mean)], 1.0)
     problem = fi.Problem(
-        model, data, prior={"m": fi.Matern(V, 4.0, 0.5, mean=mean)}, discrete_truth=True
+        model, data, prior={"m": fi.Matern(V, std, 0.5, mean=mean)}, discrete_truth=True
     )
     field = fi.Points([0.5], of=lambda u, p: p.m)
     with pytest.warns(fi.ConvergenceWarning, match="far below") if is_short else nullcontext():

@@ -269,3 +269,15 @@ def test_the_steps_are_accurate_wherever_the_chains_go(tmp_path):
     assert rate < 10
     assert reading == pytest.approx(np.exp(-rate), abs=0.1 * 0.003)
     assert np.array_equal(fi.sample(problem, 8, **options).draws["k"], posterior.draws["k"])
+
+
+def test_a_late_prediction_keeps_its_accuracy_beside_an_early_one():
+    V = space(1, 2)
+    form = lambda u, u_t, v, p, t: (u_t + p.k * u) * v * ufl.dx
+    model = fi.Transient(form, V, {"k": fi.Scalar(1.3, log=True)}, times=[0, 11], initial=1.0)
+    times = np.array([0.2, 0.5, 1.0, 2.0])
+    fit = fi.minimize(
+        fi.Problem(model, fi.Measurements(fi.Points([0.5], times), np.exp(-times), 0.002))
+    )
+    found = fit.problem.observe(fi.Points([0.5], [0.1, 11.0])).at(fit.x).value
+    assert found == pytest.approx(np.exp(-fit["k"] * np.array([0.1, 11.0])), rel=0.01)

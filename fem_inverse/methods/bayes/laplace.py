@@ -43,6 +43,7 @@ from .existence import find_open_tail
 from .jumps import only
 from .low_rank import LowRankGaussian, curvatures, informed
 from .missed_modes import STARTS, missed_modes
+from .offsets import doubts_about_offsets
 from .summaries import (
     SURROGATE_TESTS,
     Prediction,
@@ -53,7 +54,6 @@ from .summaries import (
     surrogate_doubts,
 )
 from .target import TargetDensity
-from .volume import doubts_about_volume
 
 EXACT_UP_TO = 20_000
 """Beyond this many entries, variances come from samples instead of a solve for each entry."""
@@ -198,7 +198,13 @@ class Laplace(Result):
         lines = {i: self.covariance(linear.adjoint(units[[i]]))[0] / deviations[i] for i in rows}
         doubts = doubts_about_predictions(problem, x, readings, deviations, lines, self.covariance)
         named = {f"prediction {row}": line for row, line in lines.items()}
-        return doubts or doubts_about_volume(self.problem, x, self.spectrum, named, "predict")
+
+        def remainder(point: Array) -> Array:
+            rest = readings.at(point).value - linear.value - linear.tangent(point - x)
+            return rest[rows] / deviations[rows]
+
+        own = self._gaussian, self.problem, self.spectrum
+        return doubts or doubts_about_offsets(*own, named, "predict", remainder)
 
     def _doubts_about_scalars(self) -> tuple[Doubt, ...]:
         """Why the intervals of the model's Scalars may not be those of the posterior."""
@@ -208,7 +214,7 @@ class Laplace(Result):
             return doubts
         columns = {name: self.covariance(np.eye(1, len(x), i))[0] for name, i in entries.items()}
         lines = {name: column / np.sqrt(column[entries[name]]) for name, column in columns.items()}
-        return doubts_about_volume(problem, x, self.spectrum, lines, "laplace")
+        return doubts_about_offsets(self._gaussian, problem, self.spectrum, lines, "laplace")
 
     def lines(self) -> list[str]:
         lines = [f"Laplace approximation of rank {self.rank}"]

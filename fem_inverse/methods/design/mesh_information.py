@@ -11,6 +11,8 @@ from typing import Any
 import numpy as np
 
 from fem_inverse.errors import SolveError
+from fem_inverse.methods.discretization.shift import shift_of
+from fem_inverse.optimize.fit import Fit
 from fem_inverse.problem.model import Model
 from fem_inverse.problem.objective import is_few
 from fem_inverse.runtime.doubts import Doubt
@@ -20,7 +22,7 @@ from fem_inverse.spaces import Array
 from .candidates import ReadingBlock
 from .criteria import Bundles, variances
 from .reduction import Reduction
-from .study import Study
+from .study import Source, Study
 
 MOST_GROWTH = 1.15
 """A standard deviation may be so many times larger in the richer model."""
@@ -31,7 +33,9 @@ MESSAGE = (
 
 
 @announced("checking the error of the mesh")
-def doubts_about_the_mesh(study: Study, chosen: list[int], promised: Array) -> tuple[Doubt, ...]:
+def doubts_about_the_mesh(
+    study: Study, source: Source, chosen: list[int], promised: Array
+) -> tuple[Doubt, ...]:
     """The doubt if a richer model does not bear out the variances of a few scalars. Collective.
 
     Args:
@@ -48,9 +52,11 @@ def doubts_about_the_mesh(study: Study, chosen: list[int], promised: Array) -> t
         model = own if isinstance(own, Model) else problem.model(own)
         return replace(block, readings=problem.observe(read.observation, model.richer(1, 0)))
 
+    # The richer model would have another fit, and the slopes may differ there.
+    x = problem.space.clip(study.points[0] + (shift_of(source).step if type(source) is Fit else 0))
     try:
         present, blocks = [*map(enriched, study.present)], [*map(enriched, study.blocks)]
-        reduction = Reduction(study.prior, study.points[0], study.goals, present)
+        reduction = Reduction(study.prior, x, study.goals, present)
         reduction.resolve(blocks, only=np.array(chosen))
         model = reduction.reduced(blocks)[0]
     except (NotImplementedError, MemoryError, SolveError):  # There is no richer model to ask.

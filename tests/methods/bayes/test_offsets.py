@@ -1,4 +1,4 @@
-"""A Laplace interval has a doubt if the room of the other unknowns moves the mass off the mode."""
+"""A Laplace interval has a doubt if the mass of its posterior lies to one side of the mode."""
 
 import numpy as np
 import pytest
@@ -24,3 +24,19 @@ def test_the_offset_is_that_of_the_marginal(count):
     with pytest.warns(fi.ConvergenceWarning, match="of k lies perhaps 0.8 standard .* above"):
         fi.laplace(scaled_sources(count, 0.8 / count), search=0)
     assert fi.laplace(scaled_sources(count, 0.3 / count), search=0).converged
+
+
+def test_curved_readings_move_the_unknown_that_makes_up_for_them():
+    """A precise reading holds b at `bend × Σ aᵢ²`, whose mean is `30 bend` and whose mode is 0."""
+
+    def problem(bend):
+        readings = lambda b, *a: [b - bend * np.square(a).sum()]
+        slopes = lambda b, *a: [[1, *(-2 * bend * np.array(a))]]
+        model = Curve(readings, slopes, {"b": fi.Scalar(0.0), "a": fi.Scalar(np.zeros(30))})
+        return problem_of(model, [0.0], 1.0, b=fi.Normal(0, 100), a=fi.Normal(0, 1))
+
+    with pytest.warns(
+        fi.ConvergenceWarning, match=r"of b lies perhaps 0\.[78]\d* standard .* above"
+    ):
+        fi.laplace(problem(0.8 / 30), search=0)
+    assert fi.laplace(problem(0.2 / 30), search=0).converged
