@@ -12,16 +12,18 @@ shows how large the rest is. Its sign may differ, since the zigzag has another w
 
 from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
+from functools import partial
 from itertools import combinations_with_replacement
 from typing import NamedTuple
 from weakref import WeakKeyDictionary
 
 import basix
 import numpy as np
-from dolfinx.mesh import Mesh, MeshTags
+from dolfinx.mesh import Mesh, MeshTags, entities_to_geometry
 from scipy import sparse
 from scipy.spatial import KDTree
 
+from fem_inverse.problem.model import BENDS, FACETS, TILT, Rounding
 from fem_inverse.spaces import Array, Indices
 
 from .forms.elements import coordinate_element
@@ -105,6 +107,25 @@ def moves_of(mesh: Mesh, tags: Sequence[MeshTags] = ()) -> Moves:
     return _moves(*_surfaces(mesh, _labels(mesh, tags)))
 
 
+def moves_of_inner(mesh: Mesh, groups: Sequence[tuple[MeshTags, int]], known: Moves) -> Moves:
+    """The same for inner facets, such as a river's, where `known` has no moves. Collective."""
+    dimension, facet = mesh.geometry.dim, mesh.topology.dim - 1
+    kinds = basix.cell.subentity_types(mesh.basix_cell())[facet]
+    none = Moves(np.zeros((0, dimension)), np.zeros((0, dimension)), 1.0)
+    is_plain = coordinate_element(mesh).degree == 1 and len(set(kinds)) == 1
+    if not (groups and is_plain and 1 < dimension == facet + 1):
+        return none
+    mesh.topology.create_connectivity(facet, facet + 1)
+    facets = np.unique(np.concatenate([tags.find(number) for tags, number in groups]))
+    owned = facets[facets < mesh.topology.index_map(facet).size_local].astype(np.int32)
+    nodes = entities_to_geometry(mesh, facet, owned)
+    nodes = nodes[~known.of(mesh)[nodes].any(axis=2).all(axis=1)]
+    numbers = mesh.geometry.index_map().local_to_global(nodes.ravel()).reshape(nodes.shape)
+    parts = numbers, mesh.geometry.x[:, :dimension].astype(float)[nodes]
+    numbers, x = (np.concatenate(mesh.comm.allgather(part)) for part in parts)
+    return _moves(numbers, np.zeros(len(x), int), x, x.mean(axis=1)) if len(x) else none
+
+
 def _arcs(mesh: Mesh) -> Moves:
     """The moves of the middle nodes that give parabolic edges the areas of circular ones.
 
@@ -177,6 +198,16 @@ def zigzagged(meshes: Sequence[Mesh], moves: Moves, way: int) -> Iterator[float]
     amplitude = way * TRIAL * ZIGZAG[moves.steps.shape[1]] * moves.signs[:, None]
     with rounded(meshes, moves._replace(steps=amplitude * moves.steps)) as share:
         yield 2 * (TRIAL * share) ** 2
+
+
+def trials(meshes: Sequence[Mesh], moves: Moves) -> dict[tuple[str, int], Rounding]:
+    """The changes of the meshes that show their errors, by the source of error and a number."""
+    found: dict[tuple[str, int], Rounding] = {(FACETS, 0): partial(rounded, meshes, moves)}
+    for way in (1, -1) if moves.signs is not None else ():
+        found[TILT, way] = partial(zigzagged, meshes, moves, way)
+    if moves.unsure:
+        found[BENDS, 0] = partial(rounded, meshes, moves.unsure)
+    return found if len(moves.places) else {}
 
 
 def _surfaces(mesh: Mesh, labels: Indices) -> tuple[Indices, Indices, Array, Array]:

@@ -4,7 +4,7 @@ import copy
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import suppress
 from dataclasses import replace
-from functools import cache, partial
+from functools import cache
 from typing import Any, Self
 from weakref import WeakKeyDictionary, WeakValueDictionary
 
@@ -16,7 +16,7 @@ from scipy import sparse
 from fem_inverse.maps import Linear, Map
 from fem_inverse.problem.accuracy import Accuracy
 from fem_inverse.problem.identity import by_block, digest
-from fem_inverse.problem.model import BENDS, FACETS, TILT, Experiment, Model, Rounding, Roundings
+from fem_inverse.problem.model import Experiment, Model, Roundings
 from fem_inverse.problem.observations import Observation, WholeField
 from fem_inverse.problem.unknowns import Scalar, merge
 from fem_inverse.runtime.doubts import Doubt
@@ -47,7 +47,7 @@ from .forms.workspace import Workspace
 from .interfaces import blind_spots
 from .kinks import kinks_of, on_kink
 from .near_sources import doubts_near_sources
-from .outline import moves_of, rounded, zigzagged
+from .outline import Moves, moves_of, moves_of_inner, trials
 from .sensors.own_mesh import as_it_is
 from .sensors.probes import build_probe, field_read
 from .solution import Solution
@@ -306,20 +306,26 @@ class PDEModel(Model):
     def roundings(self) -> Roundings:
         mesh = self.V.mesh
         forms = [getattr(phase.equation.residual, "functional", None) for phase in self.phases]
-        cells = [i for form in forms if form for i in form.integrals_by_type("cell")]
-        given = [i.subdomain_data() for i in cells if i.ufl_domain() == mesh.ufl_domain()]
-        tags = tuple(dict.fromkeys(each for each in given if isinstance(each, MeshTags)))
-        make = lambda: PerGeometry(mesh, partial(moves_of, mesh, tags))
-        moves = self.workspace.keep(("outline", tags), make)()
         meshes = list(dict.fromkeys([mesh, *(V.mesh for V in spaces_of(self.V))]))
-        found: dict[tuple[str, Hashable], Rounding] = {
-            (FACETS, mesh): partial(rounded, meshes, moves)
+        integrals = [i for form in forms if form for i in form.integrals()]
+        tagged = [i for i in integrals if isinstance(i.subdomain_data(), MeshTags)]
+        own = [i for i in tagged if i.ufl_domain() == mesh.ufl_domain()]
+        tags = tuple(dict.fromkeys(i.subdomain_data() for i in own if i.integral_type() == "cell"))
+        inner = (i for i in own if i.integral_type() == "interior_facet")
+        groups = (
+            (i.subdomain_data(), n) for i in inner for n in np.ravel(i.subdomain_id()).tolist()
+        )
+        lines = tuple(dict.fromkeys(group for group in groups if isinstance(group[1], int)))
+
+        def both() -> tuple[Moves, Moves]:
+            return (moves := moves_of(mesh, tags)), moves_of_inner(mesh, lines, moves)
+
+        kept = self.workspace.keep(("outline", tags, lines), lambda: PerGeometry(mesh, both))
+        return {
+            (source, (mesh, part, way)): rounding
+            for part, moves in enumerate(kept())
+            for (source, way), rounding in trials(meshes, moves).items()
         }
-        for way in (1, -1) if moves.signs is not None else ():
-            found[TILT, (mesh, way)] = partial(zigzagged, meshes, moves, way)
-        if moves.unsure:
-            found[BENDS, mesh] = partial(rounded, meshes, moves.unsure)
-        return found if len(moves.places) else {}
 
     def discretization(self) -> Any:
         """The element, the mesh, and the scheme and the times of each stage."""

@@ -278,9 +278,11 @@ def _from_chains(chains: Posterior, question: Question) -> Answer:
             f"The model has no solution at {failed} of {len(rows)} states of the chains. Make it "
             "solvable there, or exclude that region by bounds or a prior."
         )
+    doubts = chains.doubts
     if chains.shift is not None:
         (shift,), unchecked = chains.shift.of([readings])
         notes += chains.shift.caveats + unchecked
+        doubts += chains.shift.doubts_about([readings])
     tails = [(1 - level) / 2, (1 + level) / 2]
     interval: Callable[[Array], Array] = lambda draws: widened(np.quantile(draws, tails, 0), shift)
     reading = None
@@ -292,7 +294,7 @@ def _from_chains(chains: Posterior, question: Question) -> Answer:
         each = zip(map(problem.entries, states), rows, normals, strict=True)
         reading = interval(np.vstack([noise.fix(own).draw(row, z) for own, row, z in each]))
     used = f"{len(rows)} states of the chains"
-    return Answer(rows.mean(axis=0), interval(rows), reading, used, notes, chains.doubts)
+    return Answer(rows.mean(axis=0), interval(rows), reading, used, notes, doubts)
 
 
 def _with_noise(

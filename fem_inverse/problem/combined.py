@@ -237,9 +237,7 @@ class Combined(Model):
     def doubts_at(self, problem: Any, experiment: str, x: Array) -> tuple[Doubt, ...]:
         found: dict[Doubt, None] = {}
         for model, observation in zip(self._parts, self.observations, strict=True):
-            # A model asks the problem what is read of it.
-            view = copy.copy(problem)
-            view.observations, view.experiments = {"part": observation}, {"part": experiment}
+            view = problem.reading(observation, experiment=experiment)
             found |= dict.fromkeys(model.doubts_at(view, experiment, x))
         if (full := self.exact) is not self:  # only the combinations have a noise to compare with
             values = {n: v for n, v in problem.entries(x).items() if n in self.parameters}

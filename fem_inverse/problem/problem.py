@@ -180,6 +180,13 @@ class Problem(Objective):
         """What is read of one experiment's model, by the name of the block of readings or costs."""
         return {n: o for n, o in self.observations.items() if self.experiments[n] == experiment}
 
+    def reading(self, *observations: Observation, experiment: str = "") -> "Problem":
+        """A view for a model's `doubts_at`, which asks the problem what is read of that model."""
+        view = copy.copy(self)
+        view.observations = {str(number): each for number, each in enumerate(observations)}
+        view.experiments = dict.fromkeys(view.observations, experiment)
+        return view
+
     def replace(self, **changes: Any) -> "Problem":
         """The problem with another `model`, `data`, `prior`, `cost` or any other argument."""
         unchanged = changes.keys() <= {"prior"}  # comparing many readings between ranks takes time

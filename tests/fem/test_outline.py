@@ -1,5 +1,6 @@
 """Straight facets that stand for curves, against the volumes and solutions of round bodies."""
 
+import warnings
 from contextlib import nullcontext
 
 import numpy as np
@@ -11,7 +12,7 @@ from support import COMM, from_arrays, integrate, unit
 
 import fem_inverse as fi
 from fem_inverse.fem.geometry import folded_cells
-from fem_inverse.fem.outline import _kinks, moves_of, rounded
+from fem_inverse.fem.outline import _kinks, moves_of, moves_of_inner, rounded
 from fem_inverse.fem.refinement import refined
 from fem_inverse.problem.model import FACETS
 
@@ -168,6 +169,25 @@ def test_arcs_are_unsure_where_the_curvature_changes(flattening):
         assert unsure is None
     else:
         assert 1e-3 < np.linalg.norm(unsure.steps, axis=1).max() < 0.05
+
+
+def test_a_round_river_inside_one_region_is_a_curve_too():
+    """A ring of the radius 0.6 leaks 1 a length, which raises its inside by `-0.6 log 0.6`."""
+    domain = rings([0.3, 0.6, 0.8, 1], unevenness=0.0)
+    facets = mesh.locate_entities(domain, 1, lambda x: np.isclose(np.hypot(x[0], x[1]), 0.6))
+    river = ufl.dS(domain, subdomain_data=mesh.meshtags(domain, 1, facets, 1))(1)
+    V = fem.functionspace(domain, ("P", 2))
+    flow = lambda u, v: ufl.inner(ufl.grad(u), ufl.grad(v)) * ufl.dx
+    form = lambda u, v, p: flow(u, v) - p.q * ufl.avg(v) * river
+    model = fi.Steady(form, V, {"q": fi.Scalar(2.0)}, bcs=[fi.dirichlet(V, 0.0)])
+    tags = river.subdomain_data()
+    moves = moves_of_inner(domain, [(tags, 1)], moves_of(domain))
+    assert np.linalg.norm(moves.places, axis=1) == pytest.approx(np.full(24, 0.6))
+    outwards = np.einsum("vd,vd->v", moves.steps, moves.places) / 0.6
+    assert outwards == pytest.approx(np.full(24, 0.6 * (np.pi / 24) ** 2 / 3), rel=0.03)
+    fit = fi.minimize(fi.Problem(model, fi.Measurements([[0, 0]], [-0.6 * np.log(0.6)], 3e-4)))
+    with warnings.catch_warnings(action="ignore", category=fi.ConvergenceWarning):
+        assert 1.0 in fi.profile(fit).interval()
 
 
 def test_refinement_says_that_it_cannot_remove_that_error():

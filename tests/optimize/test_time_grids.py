@@ -281,3 +281,14 @@ def test_a_late_prediction_keeps_its_accuracy_beside_an_early_one():
     )
     found = fit.problem.observe(fi.Points([0.5], [0.1, 11.0])).at(fit.x).value
     assert found == pytest.approx(np.exp(-fit["k"] * np.array([0.1, 11.0])), rel=0.01)
+
+
+def test_the_interval_of_a_late_prediction_on_an_offset_takes_in_the_error_of_the_steps():
+    V = space(1, 2)
+    form = lambda u, u_t, v, p, t: (u_t + p.k * (u - 300)) * v * ufl.dx
+    model = fi.Transient(form, V, {"k": fi.Scalar(1.3, log=True)}, times=[0, 11], initial=301.0)
+    times = np.array([0.2, 0.5, 1.0, 2.0])
+    data = fi.Measurements(fi.Points([0.5], times), 300 + np.exp(-times), 0.002)
+    found = fi.profile(fi.minimize(fi.Problem(model, data)), fi.Points([0.5], [11.0]), search=0)
+    low, high = found.interval()
+    assert low < 300 + np.exp(-11) < high

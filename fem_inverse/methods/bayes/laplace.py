@@ -182,8 +182,8 @@ class Laplace(Result):
             deviations = np.sqrt(variance.clip(0.0))
             found = Prediction.of(self, readings, linear.value, deviations, 0)
             with Run("predict", self.problem) as run:
-                own = () if found.doubts else self._doubts_about(readings, linear, deviations)
-                return run.finish(replace(found, doubts=own)) if own else found
+                doubts = found.doubts or self._doubts_about(readings, linear, deviations)
+                return found if self.doubts else run.finish(replace(found, doubts=doubts))
         rng, rounds = np.random.default_rng(0), -(-SAMPLES // CHUNK)
         changes = (linear.tangent(self._gaussian.deviations(rng, CHUNK)) for _ in range(rounds))
         variance = np.mean([np.square(change).mean(axis=0) for change in changes], axis=0)

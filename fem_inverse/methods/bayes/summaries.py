@@ -126,7 +126,8 @@ class Prediction(Result):
             return cls(mean, deviation, samples, doubts=posterior.doubts)
         (shift,), unchecked = own.of([readings])
         std, notes = np.hypot(deviation, MARGIN * shift), own.caveats + unchecked
-        return cls(mean, std, samples, shift, notes, doubts=posterior.doubts)
+        doubts = (*posterior.doubts, *own.doubts_about([readings]))
+        return cls(mean, std, samples, shift, notes, doubts=doubts)
 
     def _ends(self, level: float) -> tuple[Array, Array]:
         """The intervals, before and after they are widened."""

@@ -1,9 +1,10 @@
 """How far the estimates would move if the model had no discretisation error."""
 
 from collections.abc import Sequence
+from contextlib import suppress
 from dataclasses import field, replace
 from functools import cache, cached_property
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, cast
 from weakref import WeakKeyDictionary
 
 import numpy as np
@@ -12,6 +13,7 @@ from fem_inverse.errors import SolveError
 from fem_inverse.maps import Explicit, FunctionMap, Map
 from fem_inverse.methods.regularization.ivanov import IvanovFit
 from fem_inverse.optimize.fit import Fit
+from fem_inverse.problem.accuracy import Accuracy
 from fem_inverse.problem.angles import nearest_turn
 from fem_inverse.problem.assembly import Observed
 from fem_inverse.problem.model import Model
@@ -125,6 +127,14 @@ class Shift(Result):
             size = lambda change: norm(change) / (ROUNDING * norm(before) or 1e-100)
             errors = reading_errors(problem, read, after, size, model)
             caveats.extend(e.caveat for e in errors.values() if e.caveat not in ["", *self.caveats])
+            # Chosen steps suit the size of a prediction, which may be far above its deviation.
+            if (own := model or problem.model(cast(str, f.experiment))).chooses_steps:
+                own = own.for_accuracy(Accuracy({"readings": f.observation}))
+                finer = problem.observe(
+                    f.observation, own.with_shorter_steps().with_shorter_steps()
+                )
+                with suppress(SolveError):
+                    after = nearest_turn(finer.at(moved).value, before, f.angles)
             return _constant(f, before), _constant(f, after + total(errors))
 
         def value(f: Map, side: int) -> Array:
@@ -133,6 +143,26 @@ class Shift(Result):
 
         shifts = [value(f, 1) - value(f, 0) for f in maps]
         return PredictedShift(shifts, [f"For a prediction: {c}" for c in dict.fromkeys(caveats)])
+
+    def doubts_about(self, maps: Sequence[Map]) -> tuple[Doubt, ...]:
+        """Why richer models may miss the error of these predictions, as beside a point source."""
+        problem, read = self.problem.exact, list[Observed]()
+
+        def note(part: Map) -> Map:
+            read.extend([part] if isinstance(part, Observed) else [])
+            return part
+
+        for whole in () if self.exemption else maps:
+            whole.substitute(note)
+        found: dict[Doubt, None] = {}
+        for f in read:
+            model = f.experiment if isinstance(f.experiment, Model) else problem.model(f.experiment)
+            with suppress(NotImplementedError, MemoryError):  # `of` says that it has no check.
+                richer = model.exact.richer(1, 0)
+                ask = lambda *read, own=richer: own.doubts_at(problem.reading(*read), "", self.x)
+                anyway = ask()
+                found |= dict.fromkeys(doubt for doubt in ask(f.observation) if doubt not in anyway)
+        return tuple(found)
 
     def notes(self) -> list[str]:
         """What the print of a result says about the check."""

@@ -216,6 +216,7 @@ def quadratic_region(
     shift = shift_of(fit)
     moves, unchecked = shift.of([quantity.map for quantity in wanted])
     notes, doubts = [*caveats(fit), *shift.notes(), *unchecked], doubts + shift.doubts
+    doubts += shift.doubts_about([quantity.map for quantity in wanted])
     rest = (used, notes, distributions, np.concatenate(moves), shift)
     result = Ellipsoid(problem, *region, *rest)
 

@@ -168,6 +168,7 @@ def profile(
         better = lowest if is_better else None
         doubts = [*fit.doubts, *end_doubts, *shift.doubts]
         doubts += doubts_about(profiles.values(), is_better, -rises.min())
+        doubts += shift.doubts_about([quantity.map for quantity in wanted])
         doubts += doubts_about_valleys(valleys, wanted, profiles)
         plain = [
             q for q, pivot in zip(wanted, distributions, strict=True) if not pivot.is_noise_level

@@ -123,3 +123,14 @@ def test_a_misplaced_jump_is_doubted_though_the_second_degree_undoes_the_first()
     fit = fi.minimize(fi.Problem(model, fi.Measurements(fi.Points([0.0], times), series, 0.0025)))
     with pytest.warns(fi.ConvergenceWarning, match="initial state jumps"):
         assert not fi.ellipsoid(fit).converged
+
+
+def test_a_prediction_beside_a_point_source_is_doubted():
+    V = space(2, 8)
+    source = fi.point_measure(V.mesh, [[0.3, 0.3]])
+    form = lambda u, v, p: p.k * ufl.inner(ufl.grad(u), ufl.grad(v)) * dx - v * source
+    model = fi.Steady(form, V, {"k": unknown()}, bcs=[fi.dirichlet(V, 0.0)])
+    posterior = fi.laplace(fi.Problem(model, fi.Measurements([[0.7, 0.7]], [0.03], 1e-3)))
+    assert posterior.predict(fi.Points([[0.7, 0.5]])).converged
+    with pytest.warns(fi.ConvergenceWarning, match="within a cell or two of a point source"):
+        assert not posterior.predict(fi.Points([[0.33, 0.31]])).converged
