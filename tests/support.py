@@ -33,12 +33,13 @@ def space(dimension, n, element=("P", 1), comm_name="world"):
     return fem.functionspace(unit(dimension, n, comm_name), element)
 
 
-def from_arrays(cell, cells, x, degree=1):
+def from_arrays(cell, cells, x, degree=1, ghosts=False):
     x, cells = np.array(x, float), np.array(cells, np.int64)
     domain = ufl.Mesh(basix.ufl.element("P", cell, degree, shape=x.shape[1:]))
     mine = slice(None if COMM.rank == 0 else 0)
     # ParMETIS fails on so few cells, so deal them out.
-    ranks = graph.adjacencylist((np.arange(len(cells), dtype=np.int32) % COMM.size)[mine, None])
+    holders = np.add.outer(range(len(cells)), range(COMM.size if ghosts else 1)) % COMM.size
+    ranks = graph.adjacencylist(holders[mine].astype(np.int32))
     return mesh.create_mesh(COMM, cells[mine], domain, x[mine], lambda *_: ranks._cpp_object)
 
 

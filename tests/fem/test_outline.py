@@ -17,13 +17,13 @@ from fem_inverse.fem.refinement import refined
 from fem_inverse.problem.model import FACETS
 
 
-def rings(radii, sides=24, scale=1.0, centre=0.0, unevenness=0.2):
+def rings(radii, sides=24, scale=1.0, centre=0.0, unevenness=0.2, ghosts=False):
     """A disc whose vertices lie on circles, at uneven angles."""
     turns = np.arange(sides) + np.random.default_rng(0).uniform(-unevenness, unevenness, sides)
     circle = np.exp(2j * np.pi * turns / sides)
     z = np.append(0, np.outer(radii, circle))
     x = np.column_stack([z.real, z.imag])
-    return from_arrays("triangle", Delaunay(x).simplices, centre + scale * x)
+    return from_arrays("triangle", Delaunay(x).simplices, centre + scale * x, ghosts=ghosts)
 
 
 def sphere(count=150):
@@ -173,7 +173,7 @@ def test_arcs_are_unsure_where_the_curvature_changes(flattening):
 
 def test_a_round_river_inside_one_region_is_a_curve_too():
     """A ring of the radius 0.6 leaks 1 a length, which raises its inside by `-0.6 log 0.6`."""
-    domain = rings([0.3, 0.6, 0.8, 1], unevenness=0.0)
+    domain = rings([0.3, 0.6, 0.8, 1], unevenness=0.0, ghosts=True)
     facets = mesh.locate_entities(domain, 1, lambda x: np.isclose(np.hypot(x[0], x[1]), 0.6))
     river = ufl.dS(domain, subdomain_data=mesh.meshtags(domain, 1, facets, 1))(1)
     V = fem.functionspace(domain, ("P", 2))
