@@ -24,6 +24,7 @@ from ufl.algorithms import (
 )
 
 from fem_inverse.runtime.memory import check_memory
+from fem_inverse.stepping.timeline import Phase
 
 from .boundary import Dirichlet, dirichlet_on
 from .forms.blocks import BlockSpace, argument_in, is_real, path_to, spaces_of
@@ -36,6 +37,8 @@ from .forms.workspace import Workspace
 from .interfaces import DEGREE_FOR_JUMPS, switches
 from .periodic import Periodic
 
+HIGHEST_RISE = 2
+"""The most degrees that the check adds. Explicit steps are made short enough for as many."""
 FAMILIES = ("P", "DPC", "serendipity", "RT", "BDM", "N1E", "N2E", "Regge", "HHJ")
 """The families of Basix that have an element of every higher degree."""
 LENGTHS = (
@@ -251,3 +254,19 @@ def _may_be_rough(integrand: Expr) -> bool:
     functions = extract_type(integrand, classes.MathFunction)
     of_position = any(extract_type(f, classes.SpatialCoordinate) for f in functions)
     return of_position or bool(switches(integrand))
+
+
+def halvings_for_stability(V: Any, phase: Phase) -> int:
+    """How often a phase's steps must be halved to stay as stable at the highest degree.
+
+    The largest eigenvalue of a derivative grows like (p + 1)². A form with fluxes between cells is
+    taken to be of first order, and any other of second. For a wave the square root of that counts,
+    and a factor of two for a mass that can no longer be lumped. Implicit steps need no halving.
+    """
+    if phase.grid is None or phase.adaptive or not phase.traits.explicit:
+        return 0
+    residual: Any = phase.equation.residual
+    growth = 1 + HIGHEST_RISE / (degree_of(V) + 1)
+    if phase.inertia:
+        return int(np.ceil(np.log2(2 * growth**2)))
+    return int(np.ceil(np.log2(growth ** (2 if residual.facets else 4))))

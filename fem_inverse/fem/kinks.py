@@ -20,6 +20,7 @@ from ufl.corealg.traversal import traverse_unique_terminals
 
 from fem_inverse.errors import SolveError
 from fem_inverse.problem.observations import Observation
+from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Array, allsum
 from fem_inverse.stepping.steps import RATE, STATE, Variable
 
@@ -385,3 +386,22 @@ def on_kink(
 
     values = {name: model.declared[name].flatten(value) for name, value in values.items()}
     return bool(kinks) and rests(repeat(None)) and (leaves(1) or leaves(-1))
+
+
+def doubts_about_kinks(model: Any, problem: Any, experiment: str, x: Array) -> tuple[Doubt, ...]:
+    """A smooth method cannot judge a point at which the state lies on a kink."""
+    entries = problem.entries(x)
+    values = {name: entries[name] for name in model.parameters}
+    if model.on_kink(values):
+        place, remedy = "the model (ReLU, max or min)", "Use nonsmooth_descent"
+        remedy = "Try a start nearby, or other load steps" if model.has_small_kinks else remedy
+    elif model.on_kink(values, problem.observations_of(experiment)):
+        place = "a reading or a cost (abs, max, min or a norm)"
+        remedy = "Round it off, as sqrt(s**2 + small) does for abs(s)"
+    else:
+        return ()
+    message = (
+        f"the state lies on a kink of {place}, where a smooth method cannot tell whether it is "
+        f"optimal. {remedy}"
+    )
+    return (Doubt("kink", message, "model"),)

@@ -14,7 +14,7 @@ from collections.abc import Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from functools import partial
 from itertools import combinations_with_replacement
-from typing import NamedTuple
+from typing import Any, NamedTuple
 from weakref import WeakKeyDictionary
 
 import basix
@@ -23,11 +23,13 @@ from dolfinx.mesh import Mesh, MeshTags, entities_to_geometry
 from scipy import sparse
 from scipy.spatial import KDTree
 
-from fem_inverse.problem.model import BENDS, FACETS, TILT, Rounding
+from fem_inverse.problem.model import BENDS, FACETS, TILT, Rounding, Roundings
 from fem_inverse.spaces import Array, Indices
 
+from .forms.blocks import spaces_of
 from .forms.elements import coordinate_element
-from .forms.motion import displaced, geometry_version
+from .forms.motion import PerGeometry, displaced, geometry_version
+from .forms.workspace import Workspace
 from .geometry import tag_groups
 from .sensors.faceting import FLAT
 
@@ -200,7 +202,33 @@ def zigzagged(meshes: Sequence[Mesh], moves: Moves, way: int) -> Iterator[float]
         yield 2 * (TRIAL * share) ** 2
 
 
-def trials(meshes: Sequence[Mesh], moves: Moves) -> dict[tuple[str, int], Rounding]:
+def roundings_of(workspace: Workspace, integrals: Sequence[Any]) -> Roundings:
+    """The changes of a model's meshes that show the errors of their curves. Collective.
+
+    Args:
+        integrals: Those of the model's forms, whose tags mark its interfaces and inner lines.
+    """
+    mesh = workspace.mesh
+    meshes = list(dict.fromkeys([mesh, *(V.mesh for V in spaces_of(workspace.V))]))
+    tagged = [i for i in integrals if isinstance(i.subdomain_data(), MeshTags)]
+    own = [i for i in tagged if i.ufl_domain() == mesh.ufl_domain()]
+    tags = tuple(dict.fromkeys(i.subdomain_data() for i in own if i.integral_type() == "cell"))
+    inner = (i for i in own if i.integral_type() == "interior_facet")
+    groups = ((i.subdomain_data(), n) for i in inner for n in np.ravel(i.subdomain_id()).tolist())
+    lines = tuple(dict.fromkeys(group for group in groups if isinstance(group[1], int)))
+
+    def both() -> tuple[Moves, Moves]:
+        return (moves := moves_of(mesh, tags)), moves_of_inner(mesh, lines, moves)
+
+    kept = workspace.keep(("outline", tags, lines), lambda: PerGeometry(mesh, both))
+    return {
+        (source, (mesh, part, way)): rounding
+        for part, moves in enumerate(kept())
+        for (source, way), rounding in _trials(meshes, moves).items()
+    }
+
+
+def _trials(meshes: Sequence[Mesh], moves: Moves) -> dict[tuple[str, int], Rounding]:
     """The changes of the meshes that show their errors, by the source of error and a number."""
     found: dict[tuple[str, int], Rounding] = {(FACETS, 0): partial(rounded, meshes, moves)}
     for way in (1, -1) if moves.signs is not None else ():

@@ -10,7 +10,6 @@ from weakref import WeakKeyDictionary, WeakValueDictionary
 
 import numpy as np
 from dolfinx import fem
-from dolfinx.mesh import MeshTags
 from scipy import sparse
 
 from fem_inverse.maps import Linear, Map
@@ -34,7 +33,7 @@ from fem_inverse.stepping.timeline import Phase, Timeline
 
 from . import identity
 from .boundary import is_one_cell_thick
-from .enrichment import Enrichment, degree_of
+from .enrichment import Enrichment, halvings_for_stability
 from .fields import Field, entries_of
 from .files.paraview import write_paraview
 from .forms.blocks import BlockSpace, spaces_of
@@ -45,9 +44,9 @@ from .forms.stand_ins import layout_of
 from .forms.symbols import Symbols
 from .forms.workspace import Workspace
 from .interfaces import blind_spots
-from .kinks import kinks_of, on_kink
+from .kinks import doubts_about_kinks, kinks_of, on_kink
 from .near_sources import doubts_near_sources
-from .outline import Moves, moves_of, moves_of_inner, trials
+from .outline import roundings_of
 from .sensors.own_mesh import as_it_is
 from .sensors.probes import build_probe, field_read
 from .solution import Solution
@@ -55,8 +54,6 @@ from .time_steps import choose_steps, jumps
 from .tolerance import loosely_solved
 from .transfer.symbols import MeshSymbols
 
-HIGHEST_RISE = 2
-"""The most degrees that the check adds. Explicit steps are made short enough for as many."""
 CHEAPER_FROM = 15_000
 """From so many nodes on, a fit's first steps on linear elements repay the making of their forms."""
 
@@ -279,7 +276,7 @@ class PDEModel(Model):
     def richer(self, degrees: int, halvings: int) -> "PDEModel":
         """The model with elements of a higher degree, or with halved steps of a named scheme."""
         named = [phase for phase in self.phases if phase.grid is not None and not phase.adaptive]
-        shortened = any(halvings or halvings_for_stability(self, phase) for phase in named)
+        shortened = any(halvings or halvings_for_stability(self.V, phase) for phase in named)
         if not (degrees or shortened):
             return self
         # The models that `fix` made of one share their richer equations, and so their operator.
@@ -304,28 +301,8 @@ class PDEModel(Model):
         return self
 
     def roundings(self) -> Roundings:
-        mesh = self.V.mesh
         forms = [getattr(phase.equation.residual, "functional", None) for phase in self.phases]
-        meshes = list(dict.fromkeys([mesh, *(V.mesh for V in spaces_of(self.V))]))
-        integrals = [i for form in forms if form for i in form.integrals()]
-        tagged = [i for i in integrals if isinstance(i.subdomain_data(), MeshTags)]
-        own = [i for i in tagged if i.ufl_domain() == mesh.ufl_domain()]
-        tags = tuple(dict.fromkeys(i.subdomain_data() for i in own if i.integral_type() == "cell"))
-        inner = (i for i in own if i.integral_type() == "interior_facet")
-        groups = (
-            (i.subdomain_data(), n) for i in inner for n in np.ravel(i.subdomain_id()).tolist()
-        )
-        lines = tuple(dict.fromkeys(group for group in groups if isinstance(group[1], int)))
-
-        def both() -> tuple[Moves, Moves]:
-            return (moves := moves_of(mesh, tags)), moves_of_inner(mesh, lines, moves)
-
-        kept = self.workspace.keep(("outline", tags, lines), lambda: PerGeometry(mesh, both))
-        return {
-            (source, (mesh, part, way)): rounding
-            for part, moves in enumerate(kept())
-            for (source, way), rounding in trials(meshes, moves).items()
-        }
+        return roundings_of(self.workspace, [i for form in forms if form for i in form.integrals()])
 
     def discretization(self) -> Any:
         """The element, the mesh, and the scheme and the times of each stage."""
@@ -356,27 +333,9 @@ class PDEModel(Model):
 
     def doubts_at(self, problem: Any, experiment: str, x: Array) -> tuple[Doubt, ...]:
         return (
-            *self._kink_at(problem, experiment, x),
+            *doubts_about_kinks(self, problem, experiment, x),
             *loosely_solved(self, problem, experiment, x),
         )
-
-    def _kink_at(self, problem: Any, experiment: str, x: Array) -> tuple[Doubt, ...]:
-        """A smooth method cannot judge a point at which the state lies on a kink."""
-        entries = problem.entries(x)
-        values = {name: entries[name] for name in self.parameters}
-        if self.on_kink(values):
-            place, remedy = "the model (ReLU, max or min)", "Use nonsmooth_descent"
-            remedy = "Try a start nearby, or other load steps" if self.has_small_kinks else remedy
-        elif self.on_kink(values, problem.observations_of(experiment)):
-            place = "a reading or a cost (abs, max, min or a norm)"
-            remedy = "Round it off, as sqrt(s**2 + small) does for abs(s)"
-        else:
-            return ()
-        message = (
-            f"the state lies on a kink of {place}, where a smooth method cannot tell whether it is "
-            f"optimal. {remedy}"
-        )
-        return (Doubt("kink", message, "model"),)
 
     write = staticmethod(write_paraview)
     kinks, on_kink = kinks_of, on_kink
@@ -439,7 +398,7 @@ class RicherModel(PDEModel):
         if phase.grid is not None and not phase.adaptive:
             # A model that differs by its steps alone is compared with the original as it is.
             in_time_only = self.halvings and not self.enrichment
-            more = 0 if in_time_only else halvings_for_stability(self.original, phase)
+            more = 0 if in_time_only else halvings_for_stability(self.original.V, phase)
             phase = phase.on(subdivided(phase.grid, self.halvings + more))
         return replace(phase.converted(self._equation), adaptive=False)
 
@@ -483,19 +442,3 @@ class RicherModel(PDEModel):
 
     def flatten(self, states: Any) -> Array:
         return self.original.flatten(states)
-
-
-def halvings_for_stability(model: PDEModel, phase: Phase) -> int:
-    """How often a phase's steps must be halved to stay as stable at the highest degree.
-
-    The largest eigenvalue of a derivative grows like (p + 1)². A form with fluxes between cells is
-    taken to be of first order, and any other of second. For a wave the square root of that counts,
-    and a factor of two for a mass that can no longer be lumped. Implicit steps need no halving.
-    """
-    if phase.grid is None or phase.adaptive or not phase.traits.explicit:
-        return 0
-    residual: Any = phase.equation.residual
-    growth = 1 + HIGHEST_RISE / (degree_of(model.V) + 1)
-    if phase.inertia:
-        return int(np.ceil(np.log2(2 * growth**2)))
-    return int(np.ceil(np.log2(growth ** (2 if residual.facets else 4))))
