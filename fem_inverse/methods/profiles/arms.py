@@ -13,12 +13,14 @@ import numpy as np
 from fem_inverse.errors import SolveError
 from fem_inverse.optimize.fit import Fit
 from fem_inverse.optimize.modes import WELL_COVERED, Mode
-from fem_inverse.problem.objective import is_few
+from fem_inverse.problem.objective import Point, is_few
 from fem_inverse.problem.problem import Problem
 from fem_inverse.spaces import Array, Indices
 
 REACH = 2.0
 """A start has one unknown at so many standard deviations from the fit, about its interval's end."""
+SHRINK = 0.3
+"""A start leads back to the end if one step leaves less than this share of their distance."""
 
 
 class Arms(NamedTuple):
@@ -40,8 +42,12 @@ class Arms(NamedTuple):
         except SolveError:
             return None
 
-    def starts(self, x: Array, held: int | None) -> Iterator[Array]:
-        """Points beside the end `x` at which the fit's parabola does not hold. Collective."""
+    def starts(self, x: Array, held: int | None, normal: Array) -> Iterator[Array]:
+        """Points beside the end `x` from which a fit may not lead back to it. Collective.
+
+        Args:
+            held, normal: The quantity's place in `x` if it has one, and its gradient there.
+        """
         mode, problem, spread = self.mode, self.problem, self.mode.covariance
         if held is not None:  # The other unknowns follow the one that is moved, but for this one.
             spread = spread - np.outer(spread[held], spread[held]) / spread[held, held]
@@ -50,6 +56,17 @@ class Arms(NamedTuple):
                 move = (mode.x[entry] + reach - x[entry]) * spread[entry] / spread[entry, entry]
                 start, is_plain = problem.space.agreed(problem.space.clip(x + move)), True
                 with suppress(SolveError):
-                    is_plain = mode.describes(problem.at(start))
+                    point = problem.at(start)
+                    is_plain = mode.describes(point) or self._leads_back(point, x, normal)
                 if not problem.everyone.bcast(is_plain):
                     yield start
+
+    def _leads_back(self, point: Point, x: Array, normal: Array) -> bool:
+        """Whether one Gauss-Newton step, with the quantity held, goes most of the way to `x`."""
+        own, offset = Mode.at(point), point.x - x
+        miss, column = offset - own.covariance @ own.gradient, own.covariance @ normal
+        miss -= column * (normal @ miss) / (normal @ column)
+        deviations = np.sqrt(self.mode.covariance.diagonal())
+        return (
+            not own.level and abs(miss / deviations).max() < SHRINK * abs(offset / deviations).max()
+        )

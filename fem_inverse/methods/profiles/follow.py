@@ -146,7 +146,8 @@ class Follower:
     def _lower_arm(self, arms: Arms) -> Settled | None:
         """A point that has the quantity of the last one, and is below the threshold."""
         program, held = self.program, HeldValue(self.rows[-1].value, self.target.slack / 100)
-        for x in arms.starts(self.here.node.x, self.quantity.entry):
+        end = self.here.node
+        for x in arms.starts(end.x, self.quantity.entry, end.terms[1].gradient):
             with suppress(SolveError), np.errstate(all="ignore"):
                 node = Node(program, program.pack(x))
                 point = settle(node, held, False, ARM_CORRECTIONS, probing=False)
