@@ -280,9 +280,9 @@ def _from_chains(chains: Posterior, question: Question) -> Answer:
         )
     doubts = chains.doubts
     if chains.shift is not None:
-        (shift,), unchecked = chains.shift.of([readings])
+        shift, unchecked, unsettled = chains.shift.of([readings], rows.std(axis=0))
         notes += chains.shift.caveats + unchecked
-        doubts += chains.shift.doubts_about([readings])
+        doubts += unsettled
     tails = [(1 - level) / 2, (1 + level) / 2]
     interval: Callable[[Array], Array] = lambda draws: widened(np.quantile(draws, tails, 0), shift)
     reading = None

@@ -263,14 +263,19 @@ class Problem(Objective):
         """
         if isinstance(observation, Observed):  # as when `predict` is given what `profile` takes
             return self.observe(observation.observation, observation.experiment)
-        model = experiment if isinstance(experiment, Model) else self.model(experiment)
+        model = self.model(experiment)
         check_shared(model, self.parameters)
         readings = model.observe({"readings": observation})
         unknowns = select(self.space, model.parameters) @ self.natural
         return Observed(readings, unknowns, observation, experiment, model.angles(observation))
 
-    def model(self, experiment: str | None = None) -> Model:
-        """The model of one experiment; there is no need to name the only one."""
+    def model(self, experiment: str | Model | None = None) -> Model:
+        """The model of one experiment; there is no need to name the only one.
+
+        A Model stands for an experiment outside the problem, and is returned as it is.
+        """
+        if isinstance(experiment, Model):
+            return experiment
         if experiment is None and len(self.models) == 1:
             return next(iter(self.models.values()))
         if experiment not in self.models:

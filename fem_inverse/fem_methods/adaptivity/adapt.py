@@ -223,9 +223,9 @@ def _examine(fit: Fit, wanted: Sequence[Quantity], mesh: Mesh, fraction: float) 
             f"{quantity.name!r} does not depend on the unknowns on this mesh, so it has no "
             "standard deviation to hold its error against. Leave it out."
         )
-    shifts, caveats = shift.of([quantity.map for quantity in wanted])
+    shifts, caveats, unsettled = shift.of([quantity.map for quantity in wanted], deviations)
     net, gross = allsum(mesh.comm, [cells.sum(axis=1), np.abs(cells).sum(axis=1)])
-    relative = np.where(np.isfinite(deviations), np.concatenate(shifts) / deviations, np.nan)
+    relative = np.where(np.isfinite(deviations), shifts / deviations, np.nan)
     # The residuals do not see every error, such as that of the quadrature in a Functional.
     is_unseen = np.abs(relative).max() > CANCELLATION * gross.max()
     is_unseen &= not any(shift.sources.get(source) for source in REMEDIES)
@@ -235,7 +235,7 @@ def _examine(fit: Fit, wanted: Sequence[Quantity], mesh: Mesh, fraction: float) 
     level = MeshLevel(*sizes, values, deviations, relative, net, gross, marked)
     if loose := [quantity.name for quantity in compress(wanted, ~np.isfinite(deviations))]:
         caveats.append(f"The data do not determine {', '.join(loose)}. Add a prior, or change of=.")
-    return Outcome(fit, level, shift.sources, shift.doubts, (*shift.caveats, *caveats))
+    return Outcome(fit, level, shift.sources, shift.doubts + unsettled, (*shift.caveats, *caveats))
 
 
 def _is_too_coarse(fit: Fit, deviations: Array, sources: Mapping[str, float]) -> bool:

@@ -124,10 +124,9 @@ class Prediction(Result):
         own: Shift | None = posterior.shift
         if own is None:
             return cls(mean, deviation, samples, doubts=posterior.doubts)
-        (shift,), unchecked = own.of([readings])
+        shift, unchecked, doubts = own.of([readings], deviation)
         std, notes = np.hypot(deviation, MARGIN * shift), own.caveats + unchecked
-        doubts = (*posterior.doubts, *own.doubts_about([readings]))
-        return cls(mean, std, samples, shift, notes, doubts=doubts)
+        return cls(mean, std, samples, shift, notes, doubts=(*posterior.doubts, *doubts))
 
     def _ends(self, level: float) -> tuple[Array, Array]:
         """The intervals, before and after they are widened."""

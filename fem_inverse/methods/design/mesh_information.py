@@ -11,9 +11,8 @@ from typing import Any
 import numpy as np
 
 from fem_inverse.errors import SolveError
-from fem_inverse.methods.discretization.shift import shift_of
+from fem_inverse.methods.discretization.shift import exemption, shift_of
 from fem_inverse.optimize.fit import Fit
-from fem_inverse.problem.model import Model
 from fem_inverse.problem.objective import is_few
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.progress import announced
@@ -42,15 +41,13 @@ def doubts_about_the_mesh(
         promised: The variance of each goal after the chosen readings, at the study's first point.
     """
     problem = study.problem
-    is_exempt = problem.discrete_truth or problem.simulated() == set(problem.observations)
-    if is_exempt or not is_few(problem.space):
+    if exemption(problem) or not is_few(problem.space):
         return ()
 
     def enriched(block: ReadingBlock) -> ReadingBlock:
         read: Any = block.readings
-        own = read.experiment
-        model = own if isinstance(own, Model) else problem.model(own)
-        return replace(block, readings=problem.observe(read.observation, model.richer(1, 0)))
+        richer = problem.model(read.experiment).richer(1, 0)
+        return replace(block, readings=problem.observe(read.observation, richer))
 
     # The richer model would have another fit, and the slopes may differ there.
     x = problem.space.clip(study.points[0] + (shift_of(source).step if type(source) is Fit else 0))

@@ -30,7 +30,7 @@ from fem_inverse.problem.problem import Problem
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Array, Space
 
-from .extrapolation import HARMLESS, ReadingError, reading_errors, total
+from .extrapolation import ReadingError, reading_errors, total, with_blind_spots
 
 TOLERANCE = 1e-3
 """The error that is allowed in the corrected cost. It leaves 0.05 standard deviations, most of
@@ -111,14 +111,7 @@ class Correction:
             with suppress(Exception) if error.caveat else nullcontext():
                 if (richer := own.richer(1, 0)) is not own:
                     found += richer.doubts_at(self.problem, name, x)
-        if not found:
-            return error
-        found.sort(key=lambda doubt: doubt.kind != "unchecked")
-        is_large = max(self.size(error.change), error.swing) > HARMLESS
-        if found[0].kind == "unchecked" or error.caveat or is_large:
-            error = error._replace(unbounded=found[0].message)
-        caveat = f"The error of the mesh may be larger than was found: {found[0].message}."
-        return error._replace(caveat=error.caveat or caveat, diverges=is_large)
+        return with_blind_spots(error, found, self.size)
 
     def readings(self, change: Array) -> dict[str, Array]:
         """The part of a change that is added to the readings, by the name of their block."""

@@ -8,12 +8,13 @@ element method, basic principles and properties", SIAM Review 36 (1994).
 """
 
 from collections.abc import Callable, Iterable, Mapping
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, Protocol, Self
 
 import numpy as np
+from mpi4py import MPI
 
 from fem_inverse.problem.model import BENDS, FACETS, TILT, Model, Rounding
-from fem_inverse.problem.problem import Problem
+from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Array
 
 from .widening import MARGIN
@@ -24,7 +25,7 @@ UNSIGNED = TILT, BENDS
 """These sources are not corrected for. They are a doubt unless the widening has room for them."""
 ROOM = (MARGIN - 1) / 2
 """It has room for this share of the corrected error, as their sizes may be found twice too low."""
-TOO_FEW_FACETS = "it matters beside the noise. Give the curves more facets, or second-order cells"
+TOO_FEW_FACETS = "it is large enough to matter. Give the curves more facets, or second-order cells"
 NEGLIGIBLE = 0.1
 """A first change of up to this size, in units of the noise, can move no estimate by more than a
 tenth of its standard deviation. The second and dearer model is then not solved."""
@@ -70,30 +71,41 @@ class ReadingError(NamedTuple):
     tail: Array | float = 0.0
 
 
+class Subject(Protocol):
+    """What has readings and can be made richer, such as a Problem."""
+
+    @property
+    def models(self) -> Mapping[Any, Model]: ...
+
+    @property
+    def everyone(self) -> MPI.Comm: ...
+
+    def richer(self, degrees: int, halvings: int) -> Self: ...
+
+
 def total(errors: Mapping[str, ReadingError]) -> Array:
     """The correction for all sources of error together."""
     return np.sum([error.change for error in errors.values()], axis=0)
 
 
 def reading_errors(
-    problem: Problem,
+    subject: Subject,
     read: Callable[[Any], Array],
     values: Array,
     size: Callable[[Array], float],
-    model: Model | None = None,
     bounds: bool = False,
+    negligible: float = NEGLIGIBLE,
 ) -> dict[str, ReadingError]:
     """The error of some readings, by its source. Collective.
 
     Args:
-        read: Gives the readings of this problem or of a richer one.
-        values: What it gives for this problem.
+        read: Gives the readings of the subject or of a richer one.
+        values: What it gives for the subject.
         size: The norm of a change of the readings, in units of what matters, such as their noise.
-        model: A model outside the problem, which is made richer and read in the problem's place.
         bounds: Whether to look at errors too that can be neither corrected nor given a sign.
+        negligible: After a first change of up to this size, no second model is solved.
     """
-    subject = model or problem
-    models = [model] if model else list(problem.models.values())
+    models = list(subject.models.values())
     is_hidden = any(own.may_hide_error for own in models)
     one_degree_up: list[tuple[Any, Array]] = []
 
@@ -105,12 +117,12 @@ def reading_errors(
                 richer = subject.richer(level * degrees, level * halvings)
                 same = richer is subject or (halvings and not level)
                 found.append(values if same else read(richer))
-                if problem.everyone.allreduce(not np.isfinite(found[-1]).all()):
+                if subject.everyone.allreduce(not np.isfinite(found[-1]).all()):
                     raise ArithmeticError("its readings are not finite")
                 if degrees and level == 1:
                     one_degree_up.append((richer, found[1]))
                 may_end = level == 1 and not (degrees and is_hidden)
-                if may_end and size(found[1] - found[0]) <= NEGLIGIBLE:
+                if may_end and size(found[1] - found[0]) <= negligible:
                     return ReadingError(found[1] - found[0])
         # Whatever keeps a richer model from being compiled or solved must not cost the user the
         # result of their own model. The library raises its errors on all ranks alike.
@@ -128,7 +140,7 @@ def reading_errors(
     sources = dict.fromkeys(source for source, _ in roundings if bounds or source not in UNSIGNED)
     for source in sources if one_degree_up else ():
         ways = [way for (own, _), way in roundings.items() if own == source]
-        errors[source] = _error_of_shape(problem, source, ways, read, *one_degree_up[0])
+        errors[source] = _error_of_shape(source, ways, read, *one_degree_up[0])
     unsigned = {source: size(errors.pop(source).change) for source in UNSIGNED if source in errors}
     if unsigned:
         widened_by = size(errors[FACETS].change + errors["the mesh"].change)
@@ -138,12 +150,51 @@ def reading_errors(
     return errors
 
 
+def with_blind_spots(
+    error: ReadingError, reasons: Iterable[Doubt], size: Callable[[Array], float]
+) -> ReadingError:
+    """The error of the mesh, with the gravest of some reasons why richer models may miss part."""
+    reason = min(reasons, key=lambda doubt: doubt.kind != "unchecked", default=None)
+    if reason is None:
+        return error
+    is_large = max(size(error.change), error.swing) > HARMLESS
+    if reason.kind == "unchecked" or error.caveat or is_large:
+        error = error._replace(unbounded=reason.message)
+    caveat = f"The error of the mesh may be larger than was found: {reason.message}."
+    return error._replace(caveat=error.caveat or caveat, diverges=is_large)
+
+
+def doubts_about(
+    errors: Mapping[str, ReadingError], where: str = "", measure: str = "the noise"
+) -> tuple[Doubt, ...]:
+    """A doubt for each error that may be far larger than was found.
+
+    Args:
+        where, measure: Words for what has the errors, and for what they are judged against.
+    """
+
+    def doubt(source: str, error: ReadingError) -> Doubt:
+        if error.unbounded:
+            return unknown_error(source + where, error.unbounded)
+        message = (
+            f"richer models do not settle, so the error of {source}{where} may well exceed "
+            f"{measure}. Refine, also in any thin layer, keep the sensors clear of singularities, "
+            "and give a curved boundary curved cells"
+        )
+        return Doubt("discretization", message, "model")
+
+    return tuple(doubt(source, e) for source, e in errors.items() if e.diverges or e.unbounded)
+
+
+def unknown_error(source: str, cause: str) -> Doubt:
+    return Doubt("discretization", f"the error of {source} is not known: {cause}", "model")
+
+
 def _error_of_shape(
-    problem: Problem,
     source: str,
     roundings: Iterable[Rounding],
     read: Callable[[Any], Array],
-    richer: Any,
+    richer: Subject,
     values: Array,
 ) -> ReadingError:
     """The change in a richer model's readings once its meshes take on their true shape.
@@ -155,7 +206,7 @@ def _error_of_shape(
         for rounding in roundings:
             with rounding() as share:
                 change = change + (read(richer) - values) / share
-        if problem.everyone.allreduce(not np.isfinite(change).all()):
+        if richer.everyone.allreduce(not np.isfinite(change).all()):
             raise ArithmeticError("its readings are not finite")
     except Exception as failure:  # as for any richer model
         caveat = f"The error of {source} was not checked: {_cause(failure)}."

@@ -1,46 +1,33 @@
 """How far the estimates would move if the model had no discretisation error."""
 
 from collections.abc import Sequence
-from contextlib import suppress
 from dataclasses import field, replace
-from functools import cache, cached_property
-from typing import Any, NamedTuple, cast
+from functools import cached_property
+from typing import Any
 from weakref import WeakKeyDictionary
 
 import numpy as np
+from numpy.typing import ArrayLike
 
 from fem_inverse.errors import SolveError
-from fem_inverse.maps import Explicit, FunctionMap, Map
+from fem_inverse.maps import Map
 from fem_inverse.methods.regularization.ivanov import IvanovFit
 from fem_inverse.optimize.fit import Fit
-from fem_inverse.problem.accuracy import Accuracy
-from fem_inverse.problem.angles import nearest_turn
-from fem_inverse.problem.assembly import Observed
-from fem_inverse.problem.model import Model
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import Named, entry_labels
 from fem_inverse.results import plot
 from fem_inverse.results.result import Result, data_frame
 from fem_inverse.results.run import Run
-from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.progress import announced
 from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array, Readings, Vector
 
 from .correction import Correction
-from .extrapolation import reading_errors, total
+from .extrapolation import doubts_about, total, unknown_error
+from .predictions import PredictedShift, predicted_shift
 from .widening import widened
 
-ROUNDING = 1e-8
-"""A prediction that a richer model changes by less than about this share has no error to find."""
 _known: "WeakKeyDictionary[Fit, Shift]" = WeakKeyDictionary()
-
-
-class PredictedShift(NamedTuple):
-    """The shifts of some predictions, and sentences on what could not be checked for them."""
-
-    shifts: list[Array]
-    caveats: list[str]
 
 
 @record("Shift")
@@ -98,71 +85,20 @@ class Shift(Result):
         return wide.reshape(np.shape(ends))
 
     @announced("checking the error of the mesh")
-    def of(self, maps: Sequence[Map]) -> PredictedShift:
+    def of(self, maps: Sequence[Map], deviations: ArrayLike) -> PredictedShift:
         """The shift of the values of Maps from `x`, such as those of `problem.observe`.
 
-        A prediction moves with the estimates, and has a discretisation error of its own.
+        A prediction moves with the estimates, and has a discretisation error of its own. The result
+        has only those caveats and doubts that this shift lacks.
+
+        Args:
+            deviations: The standard deviation of each value, against which its error is judged.
         """
         if self.exemption:
-            return PredictedShift([np.zeros(f.codomain.size) for f in maps], [])
-        problem, moved = self.problem.exact, self.x + self.step
-        caveats: list[str] = []
-
-        @cache
-        def readings(f: Observed) -> tuple[Map, Map]:
-            """The readings before and after the shift, as Maps that need no further solve."""
-            # A model that has no readings is no part of the problem, and is made richer alone.
-            model = f.experiment.exact if isinstance(f.experiment, Model) else None
-            exact = problem.observe(f.observation, model or f.experiment)
-            before, space = exact.at(self.x).value, f.codomain
-
-            def read(other: Any) -> Array:
-                owner, experiment = (problem, other) if model else (other, f.experiment)
-                found = owner.observe(f.observation, experiment).at(moved).value
-                return nearest_turn(found, before, f.angles)
-
-            after = nearest_turn(exact.at(moved).value, before, f.angles)
-            norm = lambda y: float(np.sqrt(space.pair(y, y)))
-            # There is no noise to judge by, so only a change within rounding is negligible.
-            size = lambda change: norm(change) / (ROUNDING * norm(before) or 1e-100)
-            errors = reading_errors(problem, read, after, size, model)
-            caveats.extend(e.caveat for e in errors.values() if e.caveat not in ["", *self.caveats])
-            # Chosen steps suit the size of a prediction, which may be far above its deviation.
-            if (own := model or problem.model(cast(str, f.experiment))).chooses_steps:
-                own = own.for_accuracy(Accuracy({"readings": f.observation}))
-                finer = problem.observe(
-                    f.observation, own.with_shorter_steps().with_shorter_steps()
-                )
-                with suppress(SolveError):
-                    after = nearest_turn(finer.at(moved).value, before, f.angles)
-            return _constant(f, before), _constant(f, after + total(errors))
-
-        def value(f: Map, side: int) -> Array:
-            known = f.substitute(lambda g: readings(g)[side] if isinstance(g, Observed) else g)
-            return known.at(moved if side else self.x).value
-
-        shifts = [value(f, 1) - value(f, 0) for f in maps]
-        return PredictedShift(shifts, [f"For a prediction: {c}" for c in dict.fromkeys(caveats)])
-
-    def doubts_about(self, maps: Sequence[Map]) -> tuple[Doubt, ...]:
-        """Why richer models may miss the error of these predictions, as beside a point source."""
-        problem, read = self.problem.exact, list[Observed]()
-
-        def note(part: Map) -> Map:
-            read.extend([part] if isinstance(part, Observed) else [])
-            return part
-
-        for whole in () if self.exemption else maps:
-            whole.substitute(note)
-        found: dict[Doubt, None] = {}
-        for f in read:
-            model = f.experiment if isinstance(f.experiment, Model) else problem.model(f.experiment)
-            with suppress(NotImplementedError, MemoryError):  # `of` says that it has no check.
-                richer = model.exact.richer(1, 0)
-                ask = lambda *read, own=richer: own.doubts_at(problem.reading(*read), "", self.x)
-                anyway = ask()
-                found |= dict.fromkeys(doubt for doubt in ask(f.observation) if doubt not in anyway)
-        return tuple(found)
+            return PredictedShift(np.zeros(sum(f.codomain.size for f in maps)), [])
+        found = predicted_shift(self.problem.exact, self.x, self.x + self.step, maps, deviations)
+        caveats = [f"For a prediction: {c}" for c in found.caveats if c not in self.caveats]
+        return PredictedShift(found.shifts, caveats, () if self.doubts else found.doubts)
 
     def notes(self) -> list[str]:
         """What the print of a result says about the check."""
@@ -210,13 +146,6 @@ class Shift(Result):
         return [*fields, sources]
 
 
-def _constant(like: Map, value: Array) -> Map:
-    """A stand-in for a Map whose value is known."""
-    zeros = lambda space: lambda rows: np.zeros((len(rows), space.size))
-    known = Explicit(value, zeros(like.codomain), zeros(like.domain))
-    return FunctionMap(like.domain, like.codomain, lambda x: known)
-
-
 def discretization_shift(fit: Fit) -> Shift:
     """How far the estimates would move without the error of the mesh and time steps. Collective.
 
@@ -241,27 +170,32 @@ def shift_of(fit: Fit) -> Shift:
 @announced("checking the error of the mesh")
 def shift_at(problem: Problem, x: Array, ivanov: IvanovFit | None = None) -> Shift:
     """The shift of estimates `x`, which are an optimum or the centre of a posterior. Collective."""
-    simulated = problem.simulated()
-    if problem.discrete_truth or simulated == set(problem.observations):
-        declared = "the discrete model is declared to be the truth"
-        why = declared if problem.discrete_truth else "the readings were simulated on it"
+    if why := exemption(problem):
         return Shift(problem, x, 0 * x, exemption=why)
-    model = Correction(problem.exact, x, simulated, ivanov)
+    model = Correction(problem.exact, x, problem.simulated(), ivanov)
     errors = model.errors_at(x, bounds=True)
-    doubts = tuple(_doubt(s, e.unbounded) for s, e in errors.items() if e.diverges or e.unbounded)
+    doubts = doubts_about(errors)
     caveats = [error.caveat for error in errors.values() if error.caveat]
     try:
         step = model.step(errors)
     except SolveError as error:
         step = 0 * x
         cause = f"a fit without it meets a model that has no solution. {error}".rstrip(".")
-        doubts += (_doubt("the discretisation", cause),)
+        doubts += (unknown_error("the discretisation", cause),)
     if model.unfinished:
         cause = "it moves the estimates so far that a fit without it does not settle. Refine"
-        doubts += (_doubt("the discretisation", cause),)
+        doubts += (unknown_error("the discretisation", cause),)
     sources = {source: model.size(error.change) for source, error in errors.items()}
     found = (step, model.length(step), model.readings(total(errors)), sources)
     return Shift(problem, x, *found, "", caveats, _support(problem), doubts=doubts)
+
+
+def exemption(problem: Problem) -> str:
+    """Why a problem has no discretisation error to check, or else nothing. Collective."""
+    if problem.discrete_truth:
+        return "the discrete model is declared to be the truth"
+    is_simulated = problem.simulated() == set(problem.observations)
+    return "the readings were simulated on it" if is_simulated else ""
 
 
 def _support(problem: Problem) -> dict[str, Array]:
@@ -270,14 +204,3 @@ def _support(problem: Problem) -> dict[str, Array]:
         name: np.array([(law := problem.distribution(name)).lower, law.upper]) for name in small
     }
     return {name: np.exp(e) if problem.parameters[name].log else e for name, e in ends.items()}
-
-
-def _doubt(source: str, cause: str) -> Doubt:
-    if cause:
-        return Doubt("discretization", f"the error of {source} is not known: {cause}", "model")
-    message = (
-        f"richer models do not settle, so the error of {source} may well exceed the noise. "
-        "Refine, also in any thin layer, keep the sensors clear of singularities, and give a "
-        "curved boundary curved cells"
-    )
-    return Doubt("discretization", message, "model")

@@ -214,10 +214,10 @@ def quadratic_region(
     region = (names, logs, centre, growth * matrix * growth[:, None], level)
     used = "Fisher matrix" if fisher else "full Hessian"
     shift = shift_of(fit)
-    moves, unchecked = shift.of([quantity.map for quantity in wanted])
-    notes, doubts = [*caveats(fit), *shift.notes(), *unchecked], doubts + shift.doubts
-    doubts += shift.doubts_about([quantity.map for quantity in wanted])
-    rest = (used, notes, distributions, np.concatenate(moves), shift)
+    deviations = growth * np.sqrt(matrix.diagonal().clip(0.0))
+    moves, unchecked, unsettled = shift.of([quantity.map for quantity in wanted], deviations)
+    notes, doubts = [*caveats(fit), *shift.notes(), *unchecked], doubts + shift.doubts + unsettled
+    rest = (used, notes, distributions, moves, shift)
     result = Ellipsoid(problem, *region, *rest)
 
     def spread(duals: Array) -> Array:

@@ -134,12 +134,12 @@ def profile(
             return run.finish(profile(refit, of, **same, ensemble=ensemble, checkpoint=folder))
         profiles, shift = {}, shift_of(fit)
         truth = TrueProfile(shift)
-        moves, unchecked = shift.of([quantity.map for quantity in wanted])
+        moves, unchecked, unsettled = shift.of([quantity.map for quantity in wanted], stds[::2])
         for i, (q, pivot) in enumerate(zip(wanted, distributions, strict=True)):
             lower, upper = branches[2 * i : 2 * i + 2][:: (-1) ** i]
             std = stds[2 * i] * np.sqrt(pivot.inflation)
             curve = (q.name, q.log, std, level, q.bounds, lower, upper)
-            move = float(moves[i][0])
+            move = float(moves[i])
             if q.entry is not None and not problem.space.ones(problem.noise_unknowns)[q.entry]:
                 move = without_drift(move, shift, lower, upper)
             shifted = Profile(*curve, pivot, move)
@@ -168,7 +168,7 @@ def profile(
         better = lowest if is_better else None
         doubts = [*fit.doubts, *end_doubts, *shift.doubts]
         doubts += doubts_about(profiles.values(), is_better, -rises.min())
-        doubts += shift.doubts_about([quantity.map for quantity in wanted])
+        doubts += unsettled
         doubts += doubts_about_valleys(valleys, wanted, profiles)
         plain = [
             q for q, pivot in zip(wanted, distributions, strict=True) if not pivot.is_noise_level

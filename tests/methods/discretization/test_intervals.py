@@ -69,8 +69,27 @@ def test_a_prediction_takes_in_its_own_error(name):
 def test_a_map_made_of_readings_has_their_error():
     readings = fitted().problem.observe(ENERGY)
     direct = fi.ellipsoid(fitted(), ENERGY).shifts
-    logged = fi.ellipsoid(fitted(), fi.maps.Exponential(readings.codomain, ["readings"]) @ readings)
-    assert logged.shifts == pytest.approx(logged.centre * np.expm1(direct))
+    twice = fi.ellipsoid(fitted(), fi.maps.Sum([readings, readings]))
+    assert twice.shifts == pytest.approx(2 * direct)
+    raised = fi.ellipsoid(fitted(), fi.maps.Exponential(readings.codomain, ["readings"]) @ readings)
+    assert np.log1p(raised.shifts / raised.centre) == pytest.approx(direct, rel=1e-4)
+
+
+@pytest.mark.filterwarnings("ignore::fem_inverse.ConvergenceWarning")
+@pytest.mark.parametrize("method", ["laplace", "ellipsoid", "profile"])
+def test_a_prediction_that_is_infinite_without_the_mesh_is_a_doubt(method):
+    """The slope of r^(2/3) sin(2θ/3) has no bound at the corner, though the readings are fine."""
+    fit = fi.minimize(exact.corner(4, 2).problem(0.02, 0))
+
+    def slope(x):
+        where = fi.Points([x], of=lambda u, p: u.dx(1))
+        if method == "laplace":
+            return (found := fi.laplace(fit).predict(where)), found.interval()[:, 0]
+        return (found := METHODS[method][0](fit, where)), found.intervals()["quantity"]
+
+    assert "the error of the mesh in a prediction" in slope([1e-9, 2e-9])[0].reason
+    regular, (low, high) = slope([0.3, 0.4])
+    assert regular.converged and low < (2 / 3 * (0.3 + 0.4j) ** (-1 / 3)).real < high
 
 
 def test_two_deviations_of_a_prediction_hold_the_truth():

@@ -1,0 +1,144 @@
+"""The discretisation error of predictions, which is judged against their standard deviations."""
+
+from collections.abc import Callable, Mapping, Sequence
+from contextlib import suppress
+from dataclasses import dataclass, replace
+from typing import NamedTuple, Self
+
+import numpy as np
+from mpi4py import MPI
+from numpy.typing import ArrayLike
+
+from fem_inverse.errors import SolveError
+from fem_inverse.maps import Explicit, FunctionMap, Map
+from fem_inverse.problem.accuracy import Accuracy
+from fem_inverse.problem.angles import nearest_turn
+from fem_inverse.problem.assembly import Observed
+from fem_inverse.problem.model import Model
+from fem_inverse.problem.problem import Problem
+from fem_inverse.runtime.doubts import Doubt
+from fem_inverse.spaces import Array
+
+from .extrapolation import doubts_about, reading_errors, total, with_blind_spots
+
+ROUNDING = 1e-8
+"""A standard deviation counts as at least this share of the largest prediction."""
+NEGLIGIBLE = 1e-3
+"""The second richer model is left out if the first changes no prediction by more than this many
+standard deviations. The limit is low, as the first change of a single number may be small by
+chance."""
+
+
+class PredictedShift(NamedTuple):
+    """The shifts of some predictions, what could not be checked, and why they may be too small."""
+
+    shifts: Array
+    caveats: list[str]
+    doubts: tuple[Doubt, ...] = ()
+
+
+@dataclass(frozen=True)
+class Predictor:
+    """Some Maps from `x`, with other models in the place of those that they read. Collective.
+
+    Attributes:
+        models: The model for each part of the Maps that reads one.
+        turns: The readings of that part at the estimates, in whose turns any angles are kept.
+    """
+
+    problem: Problem
+    maps: Sequence[Map]
+    models: Mapping[Observed, Model]
+    turns: Mapping[Observed, Array]
+
+    @classmethod
+    def of(cls, problem: Problem, maps: Sequence[Map], x: Array) -> Self:
+        models: dict[Observed, Model] = {}
+
+        def note(part: Map) -> Map:
+            if isinstance(part, Observed):
+                models[part] = problem.model(part.experiment).exact
+            return part
+
+        for whole in maps:
+            whole.substitute(note)
+        turns = {f: problem.observe(f.observation, own).at(x).value for f, own in models.items()}
+        return cls(problem, maps, models, turns)
+
+    @property
+    def everyone(self) -> MPI.Comm:
+        return self.problem.everyone
+
+    def _with_each(self, change: Callable[[Observed, Model], Model]) -> Self:
+        models = {f: change(f, own) for f, own in self.models.items()}
+        is_same = all(models[f] is own for f, own in self.models.items())
+        return self if is_same else replace(self, models=models)
+
+    def richer(self, degrees: int, halvings: int) -> Self:
+        return self._with_each(lambda _, own: own.richer(degrees, halvings))
+
+    def with_quartered_steps(self) -> Self:
+        """With the steps that its models choose cut into four, or itself if they choose none."""
+
+        def quartered(f: Observed, own: Model) -> Model:
+            chosen = own.for_accuracy(Accuracy({"readings": f.observation}))
+            return chosen.with_shorter_steps().with_shorter_steps() if own.chooses_steps else own
+
+        return self._with_each(quartered)
+
+    def values(self, x: Array, readings: Mapping[Observed, Array] | None = None) -> Array:
+        """The values of all the Maps. No model is solved if its `readings` are given."""
+
+        def read(f: Observed) -> Array:
+            found = self.problem.observe(f.observation, self.models[f]).at(x).value
+            return nearest_turn(found, self.turns[f], f.angles)
+
+        known = {f: _constant(f, readings[f] if readings else read(f)) for f in self.models}
+        solved = lambda part: known[part] if isinstance(part, Observed) else part
+        return np.concatenate([whole.substitute(solved).at(x).value for whole in self.maps])
+
+    def blind_spots(self, x: Array) -> tuple[list[Doubt], list[Doubt]]:
+        """Why richer models may miss some error: anywhere, and just where these Maps read."""
+        anywhere, here = list[Doubt](), list[Doubt]()
+        for f, own in self.models.items():
+            with suppress(NotImplementedError, MemoryError):  # A caveat says that there is none.
+                richer = own.richer(1, 0)
+                anywhere += richer.doubts_at(self.problem.reading(), "", x)
+                here += richer.doubts_at(self.problem.reading(f.observation), "", x)
+        return anywhere, [doubt for doubt in dict.fromkeys(here) if doubt not in anywhere]
+
+
+def _constant(like: Map, value: Array) -> Map:
+    """A stand-in for a Map whose value is known."""
+    zeros = lambda space: lambda rows: np.zeros((len(rows), space.size))
+    known = Explicit(value, zeros(like.codomain), zeros(like.domain))
+    return FunctionMap(like.domain, like.codomain, lambda x: known)
+
+
+def predicted_shift(
+    problem: Problem, x: Array, moved: Array, maps: Sequence[Map], deviations: ArrayLike
+) -> PredictedShift:
+    """How the values of Maps at `x` differ from those at `moved` without any error. Collective.
+
+    Args:
+        deviations: The standard deviation of each value. One that is not finite counts as the
+            largest of the values.
+    """
+    predictor, everyone = Predictor.of(problem, maps, x), problem.everyone
+    before, after = predictor.values(x, predictor.turns), predictor.values(moved)
+    if not predictor.models:
+        return PredictedShift(after - before, [])
+    highest = lambda values: everyone.allreduce(np.abs(values).max(initial=0.0), MPI.MAX)
+    largest = highest(before) or 1e-100
+    scales = np.where(np.isfinite(deviations), deviations, largest).clip(ROUNDING * largest)
+    size = lambda change: highest(change / scales)
+    errors = reading_errors(predictor, lambda p: p.values(moved), after, size, True, NEGLIGIBLE)
+    anywhere, here = predictor.blind_spots(x)
+    errors["the mesh"] = with_blind_spots(errors["the mesh"], anywhere, size)
+    # Chosen steps suit the size of a prediction, which may be far above its deviation.
+    if (finer := predictor.with_quartered_steps()) is not predictor:
+        with suppress(SolveError):
+            after = finer.values(moved)
+    caveats = [error.caveat for error in errors.values() if error.caveat]
+    doubts = (*here, *doubts_about(errors, " in a prediction", "its standard deviation"))
+    return PredictedShift(after + total(errors) - before, caveats, doubts)
