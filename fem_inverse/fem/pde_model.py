@@ -47,10 +47,11 @@ from .interfaces import blind_spots
 from .kinks import doubts_about_kinks, kinks_of, on_kink
 from .near_sources import doubts_near_sources
 from .outline import roundings_of
+from .plates import doubts_about_plates
 from .sensors.own_mesh import as_it_is
 from .sensors.probes import build_probe, field_read
 from .solution import Solution
-from .time_steps import choose_steps, jumps
+from .time_steps import choose_steps, graded_into_early_readings, jumps
 from .tolerance import loosely_solved
 from .transfer.symbols import MeshSymbols
 
@@ -372,7 +373,7 @@ class RicherModel(PDEModel):
     """A model's equations, discretised more finely. It has the same unknowns. Collective.
 
     Where the original chooses its time steps, this one takes the same steps for the same readings,
-    so that the two differ by the error of the mesh alone.
+    so that the two differ by the error of the mesh alone. Only an early reading gets more.
 
     Args:
         degrees, halvings: As for `Model.richer`.
@@ -415,13 +416,15 @@ class RicherModel(PDEModel):
             return ()
         phases, sensors = self.original.phases, problem.observations_of(experiment).values()
         residuals, values = [p.equation.residual for p in phases], problem.entries(x) | self.fixed
-        return (*blind_spots(phases), *doubts_near_sources(residuals, values, sensors))
+        near = doubts_near_sources(residuals, values, sensors)
+        return (*doubts_about_plates(self.original), *blind_spots(phases), *near)
 
     def steps_for(self, observations: Mapping[str, Observation]) -> Callable[[], Timeline]:
         if not self.original.chooses_steps:
             return super().steps_for(observations)
         chosen = self.original.steps_for(observations)
-        return cache(lambda: self._richer(chosen()))
+        graded = lambda: graded_into_early_readings(self.original, chosen(), observations)
+        return cache(lambda: self._richer(graded()))
 
     def probe(self, observation: Observation) -> tuple[Probe, Block]:
         if not (self.enrichment and isinstance(observation, WholeField)):

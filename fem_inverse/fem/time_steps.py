@@ -17,10 +17,12 @@ from ufl.utils.stacks import StackDict
 
 from fem_inverse.errors import SolveError
 from fem_inverse.problem.accuracy import Accuracy
+from fem_inverse.problem.observations import Observation
 from fem_inverse.spaces import Array
 from fem_inverse.stepping.error_control import FIRST_STEPS, Refinement
 from fem_inverse.stepping.error_estimates import sampled
 from fem_inverse.stepping.grids import graded, merged
+from fem_inverse.stepping.schemes import rounding
 from fem_inverse.stepping.steps import Equation
 from fem_inverse.stepping.sweeps import Trajectory
 from fem_inverse.stepping.timeline import Phase, Timeline
@@ -209,7 +211,7 @@ def choose_steps(
         moments: For each transient phase, the times at which the state must be accurate. By
             default those are some of the times of the readings.
     """
-    given, read, clocked = model.timeline, *_reading_times(model, accuracy)
+    given, read, clocked = model.timeline, *_reading_times(model, accuracy.observations)
     values = {n: accuracy.values.get(n, p.initial) for n, p in model.parameters.items()}
     phases = [
         _with_stops(phase, values | model.fixed, clocked[number]) if phase.adaptive else phase
@@ -251,8 +253,28 @@ def choose_steps(
     return chosen
 
 
+def graded_into_early_readings(
+    model: "PDEModel", timeline: Timeline, observations: Mapping[str, Observation]
+) -> Timeline:
+    """The timeline with several steps between each start or jump and the reading that follows it.
+
+    A coarse mesh responds slowly to a jump, and one long step may serve it. That step would smear
+    the thin layer in which a richer model differs.
+    """
+    read, grids = _reading_times(model, observations)[0], {}
+    for number, phase in timeline.adaptive.items():
+        grid, times = timeline.grid(number), np.append(read[number], np.inf)
+        starts = np.append(grid[0], jumps(phase.equation, phase.times, model.fixed))
+        starts = starts[(grid[0] <= starts) & (starts < grid[-1])] + rounding(grid, grid)
+        later, firsts = np.searchsorted(grid, starts), times[np.searchsorted(times, starts)]
+        steps = ((grid[i - 1 : i + 1], time) for i, time in zip(later, firsts, strict=True))
+        added = [graded(step, (time - step[0]) / 4) for step, time in steps if time <= step[-1]]
+        grids[number] = merged(grid, np.concatenate([grid, *added]))
+    return timeline.on(grids)
+
+
 def _reading_times(
-    model: "PDEModel", accuracy: Accuracy
+    model: "PDEModel", observations: Mapping[str, Observation]
 ) -> tuple[dict[int, Array], dict[int, Array]]:
     """For each transient phase, the times at which it is read, and those that must end a step.
 
@@ -261,7 +283,7 @@ def _reading_times(
     timeline = model.timeline
     read = {n: np.zeros(0) for n, phase in enumerate(timeline.phases) if phase.grid is not None}
     clocked = dict(read)
-    for observation in accuracy.observations.values():
+    for observation in observations.values():
         probe = model.probe(observation)[0]
         operator: Any = probe.operator
         if observation.times is None:

@@ -1,6 +1,6 @@
 """Intervals for what has not been measured: its true value, and a new reading of it."""
 
-from collections.abc import Callable, Mapping
+from collections.abc import Mapping
 from functools import reduce, singledispatch
 from typing import Any, NamedTuple
 
@@ -272,7 +272,7 @@ def _from_chains(chains: Posterior, question: Question) -> Answer:
     problem, states = chains.problem, chains.states(most)
     readings = problem.exact.observe(where, model)
     rows, notes = in_one_turn(readings.values(states), readings.angles), too_narrow(chains.findings)
-    shift: Array = np.zeros(rows.shape[1])
+    shift = slack = np.zeros(rows.shape[1])
     if failed := int(np.isnan(rows).any(axis=1).sum()):
         raise SolveError(
             f"The model has no solution at {failed} of {len(rows)} states of the chains. Make it "
@@ -280,11 +280,11 @@ def _from_chains(chains: Posterior, question: Question) -> Answer:
         )
     doubts = chains.doubts
     if chains.shift is not None:
-        shift, unchecked, unsettled = chains.shift.of([readings], rows.std(axis=0))
+        shift, slack, unchecked, unsettled = chains.shift.of([readings], rows.std(axis=0))
         notes += chains.shift.caveats + unchecked
         doubts += unsettled
     tails = [(1 - level) / 2, (1 + level) / 2]
-    interval: Callable[[Array], Array] = lambda draws: widened(np.quantile(draws, tails, 0), shift)
+    interval = lambda draws: widened(np.quantile(draws, tails, 0), shift, slack)
     reading = None
     if noise is not None:
         count = int(np.clip(MOST_DRAWN // rows.size, 1, NOISE_DRAWS))

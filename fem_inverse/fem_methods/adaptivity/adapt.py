@@ -223,7 +223,7 @@ def _examine(fit: Fit, wanted: Sequence[Quantity], mesh: Mesh, fraction: float) 
             f"{quantity.name!r} does not depend on the unknowns on this mesh, so it has no "
             "standard deviation to hold its error against. Leave it out."
         )
-    shifts, caveats, unsettled = shift.of([quantity.map for quantity in wanted], deviations)
+    shifts, _, caveats, unsettled = shift.of([quantity.map for quantity in wanted], deviations)
     net, gross = allsum(mesh.comm, [cells.sum(axis=1), np.abs(cells).sum(axis=1)])
     relative = np.where(np.isfinite(deviations), shifts / deviations, np.nan)
     # The residuals do not see every error, such as that of the quadrature in a Functional.

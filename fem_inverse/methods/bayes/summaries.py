@@ -13,7 +13,7 @@ from fem_inverse.maps import Map
 from fem_inverse.methods.discretization.far_ends import Interval, doubts_about_ends
 from fem_inverse.methods.discretization.shift import Shift
 from fem_inverse.methods.discretization.widening import (
-    MARGIN,
+    moves,
     numerical_share,
     share_in_words,
     widened,
@@ -96,6 +96,10 @@ def surrogate_doubts(problem: Problem, samples: Array) -> tuple[Doubt, ...]:
     return next(filter(None, map(problem.doubts_at, tested)), ())
 
 
+def _furthest(shift: Array | float, slack: Array | float) -> Array:
+    return np.abs(moves(shift, slack)).max(axis=0)
+
+
 @record("Prediction")
 class Prediction(Result):
     """The posterior mean and standard deviation of some readings, without their noise.
@@ -104,11 +108,12 @@ class Prediction(Result):
 
     Attributes:
         std: It includes the discretisation error: the squares of the posterior's deviation and of
-            1.5 times `shift` are added. `interval` allows for that error more tightly.
+            the furthest move of an end are added. `interval` allows for that error more tightly.
         samples: The number of samples that they were estimated from; zero if they are exact.
         shift: How far the discretisation error moves `mean`; see `discretization_shift`.
         notes: What could not be checked.
         draws: For chains, a row of readings for each sample, unless the readings are a whole field.
+        slack: The least sure part of `shift`, for which intervals allow on both sides.
     """
 
     mean: Array
@@ -117,6 +122,7 @@ class Prediction(Result):
     shift: Array | float = 0.0
     notes: list[str] = field(default_factory=list)
     draws: Array | None = None
+    slack: Array | float = 0.0
 
     @classmethod
     def of(cls, posterior: Any, readings: Map, mean: Array, deviation: Array, samples: int) -> Self:
@@ -124,18 +130,20 @@ class Prediction(Result):
         own: Shift | None = posterior.shift
         if own is None:
             return cls(mean, deviation, samples, doubts=posterior.doubts)
-        shift, unchecked, doubts = own.of([readings], deviation)
-        std, notes = np.hypot(deviation, MARGIN * shift), own.caveats + unchecked
-        return cls(mean, std, samples, shift, notes, doubts=(*posterior.doubts, *doubts))
+        shift, slack, unchecked, doubts = own.of([readings], deviation)
+        std, notes = np.hypot(deviation, _furthest(shift, slack)), own.caveats + unchecked
+        return cls(
+            mean, std, samples, shift, notes, None, slack, doubts=(*posterior.doubts, *doubts)
+        )
 
     def _ends(self, level: float) -> tuple[Array, Array]:
         """The intervals, before and after they are widened."""
-        variance = np.maximum(self.std**2 - (MARGIN * self.shift) ** 2, 0.0)
+        variance = np.maximum(self.std**2 - _furthest(self.shift, self.slack) ** 2, 0.0)
         plain = self.mean + normal_reach(level) * np.sqrt(variance)
         if self.draws is not None:
             tails = (1 + level * np.array([-1, 1])) / 2
             plain = np.quantile(self.draws, tails, axis=0, method="weibull")
-        return plain, widened(plain, self.shift)
+        return plain, widened(plain, self.shift, self.slack)
 
     def interval(self, level: float = 0.95) -> Array:
         """The lower and the upper ends, with the shift: quantiles of `draws`, or else normal."""

@@ -30,7 +30,7 @@ from fem_inverse.problem.problem import Problem
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Array, Space
 
-from .extrapolation import ReadingError, reading_errors, total, with_blind_spots
+from .extrapolation import ReadingError, reading_errors, total, total_slack, with_blind_spots
 
 TOLERANCE = 1e-3
 """The error that is allowed in the corrected cost. It leaves 0.05 standard deviations, most of
@@ -50,6 +50,8 @@ secant method then leaves a few percent."""
 SLIGHT = 0.5
 """The shift of each scalar must settle too, unless the whole change is under so many standard
 deviations."""
+SLIGHT_SLACK = 0.3
+"""A slack of up to this share of the noise moves no end by a tenth of its interval's width."""
 
 
 class Correction:
@@ -142,13 +144,20 @@ class Correction:
         kept = 1 - space.ones(self.problem.noise_unknowns)
         return float(space.pair(kept * one, self.point.gauss_newton(kept * other)))
 
-    def step(self, errors: Mapping[str, ReadingError]) -> Array:
-        """The shift of the estimates, from the errors at them.
+    def step(self, errors: Mapping[str, ReadingError]) -> tuple[Array, Array]:
+        """The shift of the estimates and its slack, from the errors at them; see `moves`."""
+        whole, unsure = total(errors), total_slack(errors)
+        is_slight = self.size(unsure) <= SLIGHT_SLACK
+        sure = None if is_slight else self._optimum(whole - unsure, self.x)
+        end = self._optimum(whole, self.x)
+        return self._settled(errors, end - self.x), 0 * end if sure is None else end - sure
+
+    def _settled(self, errors: Mapping[str, ReadingError], first: Array) -> Array:
+        """The shift that a first one leads to.
 
         Over a long step the errors change too, and are found again at its end. The results are
         combined by the secant method, since the plain iteration overshoots on very coarse meshes.
         """
-        first = self._optimum(total(errors), self.x) - self.x
         is_short = (
             self.size(total(errors)) <= CONSTANT_WITHIN or self.length(first) <= CONSTANT_WITHIN
         )

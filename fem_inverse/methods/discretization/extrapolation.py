@@ -13,7 +13,7 @@ from typing import Any, NamedTuple, Protocol, Self
 import numpy as np
 from mpi4py import MPI
 
-from fem_inverse.problem.model import BENDS, FACETS, TILT, Model, Rounding
+from fem_inverse.problem.model import BENDS, TILT, Model, Rounding
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Array
 
@@ -24,8 +24,8 @@ SOURCES = {"the mesh": (1, 0), "the time steps": (0, 1)}
 UNSIGNED = TILT, BENDS
 """These sources are not corrected for. They are a doubt unless the widening has room for them."""
 ROOM = (MARGIN - 1) / 2
-"""It has room for this share of the corrected error, as their sizes may be found twice too low."""
-TOO_FEW_FACETS = "it is large enough to matter. Give the curves more facets, or second-order cells"
+"""It has room for this share of the shift, as their sizes may be found twice too low."""
+TOO_FEW_FACETS = "it is large enough to matter. Give the curves second-order cells, or more facets"
 NEGLIGIBLE = 0.1
 """A first change of up to this size, in units of the noise, can move no estimate by more than a
 tenth of its standard deviation. The second and dearer model is then not solved."""
@@ -61,6 +61,8 @@ class ReadingError(NamedTuple):
         unbounded: Why the error may be of any size, whatever was found; or else empty.
         swing: The larger of the two changes, which shows even if the second has undone the first.
         tail: The part of the change that no model has shown, but only their trend.
+        slack: The part of the change that the first richer model has not shown.
+        unsigned: The size of an error that has no known sign, and so is no part of the change.
     """
 
     change: Array
@@ -69,6 +71,8 @@ class ReadingError(NamedTuple):
     unbounded: str = ""
     swing: float = 0.0
     tail: Array | float = 0.0
+    slack: Array | float = 0.0
+    unsigned: float = 0.0
 
 
 class Subject(Protocol):
@@ -86,6 +90,11 @@ class Subject(Protocol):
 def total(errors: Mapping[str, ReadingError]) -> Array:
     """The correction for all sources of error together."""
     return np.sum([error.change for error in errors.values()], axis=0)
+
+
+def total_slack(errors: Mapping[str, ReadingError]) -> Array:
+    """The part of that correction that is least sure."""
+    return np.sum([0 * error.change + error.slack for error in errors.values()], axis=0)
 
 
 def reading_errors(
@@ -141,13 +150,18 @@ def reading_errors(
     for source in sources if one_degree_up else ():
         ways = [way for (own, _), way in roundings.items() if own == source]
         errors[source] = _error_of_shape(source, ways, read, *one_degree_up[0])
-    unsigned = {source: size(errors.pop(source).change) for source in UNSIGNED if source in errors}
-    if unsigned:
-        widened_by = size(errors[FACETS].change + errors["the mesh"].change)
-        if sum(unsigned.values()) > max(HARMLESS, ROOM * widened_by):
-            worst = max(unsigned, key=unsigned.__getitem__)
-            errors[worst] = ReadingError(0 * values, unbounded=TOO_FEW_FACETS)
+    for source in (source for source in UNSIGNED if source in errors):
+        errors[source] = ReadingError(0 * values, unsigned=size(errors[source].change))
     return errors
+
+
+def with_room(errors: Mapping[str, ReadingError], shift: float) -> dict[str, ReadingError]:
+    """The errors without the unsigned ones, unless a shift of this length has no room for those."""
+    signed = {source: error for source, error in errors.items() if source not in UNSIGNED}
+    if sum(error.unsigned for error in errors.values()) > max(HARMLESS, ROOM * shift):
+        worst = max(errors, key=lambda source: errors[source].unsigned)
+        signed[worst] = errors[worst]._replace(unbounded=TOO_FEW_FACETS)
+    return signed
 
 
 def with_blind_spots(
@@ -224,11 +238,11 @@ def _extrapolated(
     """The whole error, from the changes that two enrichments have made in turn."""
     before, after, both = size(first), size(second), size(first + second)
     if both < UNDONE * before or not after:
-        return ReadingError(first + second, swing=max(before, after))
+        return ReadingError(first + second, swing=max(before, after), slack=second)
     ratio = after / before if before else np.inf
     tail, diverges = min(TAIL * ratio, 1.0), after > max(before, 1.0)
     if before > NEGLIGIBLE and both >= STEADY * (before + after):
         tail = max(tail, slow_tail / (1 / min(ratio, STAGNANT) - 1))
         diverges |= ratio > STAGNANT
     rest, swing = tail * second, max(before, after)
-    return ReadingError(first + second + rest, diverges=diverges, swing=swing, tail=rest)
+    return ReadingError(first + second + rest, "", diverges, "", swing, rest, second + rest)

@@ -1,6 +1,6 @@
 """The discretisation error of predictions, which is judged against their standard deviations."""
 
-from collections.abc import Callable, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
 from typing import NamedTuple, Self
@@ -19,7 +19,14 @@ from fem_inverse.problem.problem import Problem
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.spaces import Array
 
-from .extrapolation import doubts_about, reading_errors, total, with_blind_spots
+from .extrapolation import (
+    doubts_about,
+    reading_errors,
+    total,
+    total_slack,
+    with_blind_spots,
+    with_room,
+)
 
 ROUNDING = 1e-8
 """A standard deviation counts as at least this share of the largest prediction."""
@@ -30,9 +37,13 @@ chance."""
 
 
 class PredictedShift(NamedTuple):
-    """The shifts of some predictions, what could not be checked, and why they may be too small."""
+    """The shifts of some predictions, what could not be checked, and why they may be too small.
+
+    `widening.moves` says what the slack of a shift is.
+    """
 
     shifts: Array
+    slacks: Array
     caveats: list[str]
     doubts: tuple[Doubt, ...] = ()
 
@@ -69,22 +80,23 @@ class Predictor:
     def everyone(self) -> MPI.Comm:
         return self.problem.everyone
 
-    def _with_each(self, change: Callable[[Observed, Model], Model]) -> Self:
-        models = {f: change(f, own) for f, own in self.models.items()}
+    def richer(self, degrees: int, halvings: int) -> Self:
+        """As `Model.richer`, but chosen steps are halved too.
+
+        Those suit the size of a prediction, which may be far above its standard deviation.
+        """
+
+        def richer(f: Observed, own: Model) -> Model:
+            if not (halvings and own.chooses_steps):
+                return own.richer(degrees, halvings)
+            own = own.for_accuracy(Accuracy({"readings": f.observation}))
+            for _ in range(halvings):
+                own = own.with_shorter_steps()
+            return own
+
+        models = {f: richer(f, own) for f, own in self.models.items()}
         is_same = all(models[f] is own for f, own in self.models.items())
         return self if is_same else replace(self, models=models)
-
-    def richer(self, degrees: int, halvings: int) -> Self:
-        return self._with_each(lambda _, own: own.richer(degrees, halvings))
-
-    def with_quartered_steps(self) -> Self:
-        """With the steps that its models choose cut into four, or itself if they choose none."""
-
-        def quartered(f: Observed, own: Model) -> Model:
-            chosen = own.for_accuracy(Accuracy({"readings": f.observation}))
-            return chosen.with_shorter_steps().with_shorter_steps() if own.chooses_steps else own
-
-        return self._with_each(quartered)
 
     def values(self, x: Array, readings: Mapping[Observed, Array] | None = None) -> Array:
         """The values of all the Maps. No model is solved if its `readings` are given."""
@@ -116,18 +128,29 @@ def _constant(like: Map, value: Array) -> Map:
 
 
 def predicted_shift(
-    problem: Problem, x: Array, moved: Array, maps: Sequence[Map], deviations: ArrayLike
+    problem: Problem,
+    x: Array,
+    step: Array,
+    slack: Array,
+    maps: Sequence[Map],
+    deviations: ArrayLike,
 ) -> PredictedShift:
-    """How the values of Maps at `x` differ from those at `moved` without any error. Collective.
+    """How the values of Maps change if `x` shifts and their models lose their error. Collective.
 
     Args:
+        step, slack: The shift of `x`, and its least sure part.
         deviations: The standard deviation of each value. One that is not finite counts as the
             largest of the values.
     """
     predictor, everyone = Predictor.of(problem, maps, x), problem.everyone
+    moved = problem.space.clip(x + step)
     before, after = predictor.values(x, predictor.turns), predictor.values(moved)
+    unsure = 0 * after
+    if problem.space.any(slack != 0):
+        with suppress(SolveError):
+            unsure = after - predictor.values(problem.space.clip(moved - slack))
     if not predictor.models:
-        return PredictedShift(after - before, [])
+        return PredictedShift(after - before, unsure, [])
     highest = lambda values: everyone.allreduce(np.abs(values).max(initial=0.0), MPI.MAX)
     largest = highest(before) or 1e-100
     scales = np.where(np.isfinite(deviations), deviations, largest).clip(ROUNDING * largest)
@@ -135,10 +158,8 @@ def predicted_shift(
     errors = reading_errors(predictor, lambda p: p.values(moved), after, size, True, NEGLIGIBLE)
     anywhere, here = predictor.blind_spots(x)
     errors["the mesh"] = with_blind_spots(errors["the mesh"], anywhere, size)
-    # Chosen steps suit the size of a prediction, which may be far above its deviation.
-    if (finer := predictor.with_quartered_steps()) is not predictor:
-        with suppress(SolveError):
-            after = finer.values(moved)
+    shifts = after + total(errors) - before
+    errors = with_room(errors, size(shifts))
     caveats = [error.caveat for error in errors.values() if error.caveat]
     doubts = (*here, *doubts_about(errors, " in a prediction", "its standard deviation"))
-    return PredictedShift(after + total(errors) - before, caveats, doubts)
+    return PredictedShift(shifts, unsure + total_slack(errors), caveats, doubts)

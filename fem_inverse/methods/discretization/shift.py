@@ -18,12 +18,13 @@ from fem_inverse.problem.unknowns import Named, entry_labels
 from fem_inverse.results import plot
 from fem_inverse.results.result import Result, data_frame
 from fem_inverse.results.run import Run
+from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.progress import announced
 from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array, Readings, Vector
 
 from .correction import Correction
-from .extrapolation import doubts_about, total, unknown_error
+from .extrapolation import doubts_about, total, unknown_error, with_room
 from .predictions import PredictedShift, predicted_shift
 from .widening import widened
 
@@ -47,6 +48,7 @@ class Shift(Result):
         exemption: Why there was nothing to check, or else empty.
         caveats: What could not be checked, and why.
         support: For each Scalar, the lowest and the highest values that bounds and priors allow.
+        slack: The least sure part of `step`, for which intervals allow on both sides.
     """
 
     problem: Problem
@@ -58,11 +60,16 @@ class Shift(Result):
     exemption: str = ""
     caveats: list[str] = field(default_factory=list)
     support: dict[str, Array] = field(default_factory=dict)
+    slack: Vector | None = None
 
     @property
     def is_measured(self) -> bool:
         """Whether there was an error to look for, and a richer model for some source of it."""
         return any(self.sources.values()) or len(self.caveats) < len(self.sources)
+
+    @property
+    def _steps(self) -> Array:
+        return np.array([self.step, 0 * self.step if self.slack is None else self.slack])
 
     @property
     def _natural(self) -> Array:
@@ -79,13 +86,16 @@ class Shift(Result):
 
     def widen(self, name: str, ends: Array) -> Array:
         """The intervals of a Scalar's entries with their shifts taken in. It is not collective."""
-        parameter, step = self.problem.parameters[name], self.step[self.problem.space.slices[name]]
+        parameter = self.problem.parameters[name]
+        step, slack = self._steps[:, self.problem.space.slices[name]]
         support = self.support.get(name, parameter.limits)
-        wide = widened(np.reshape(ends, (2, -1)), step, parameter.log, support)
+        wide = widened(np.reshape(ends, (2, -1)), step, slack, parameter.log, support)
         return wide.reshape(np.shape(ends))
 
     @announced("checking the error of the mesh")
-    def of(self, maps: Sequence[Map], deviations: ArrayLike) -> PredictedShift:
+    def of(
+        self, maps: Sequence[Map], deviations: ArrayLike, x: Array | None = None
+    ) -> PredictedShift:
         """The shift of the values of Maps from `x`, such as those of `problem.observe`.
 
         A prediction moves with the estimates, and has a discretisation error of its own. The result
@@ -93,12 +103,15 @@ class Shift(Result):
 
         Args:
             deviations: The standard deviation of each value, against which its error is judged.
+            x: Another point than the estimates, such as the end of an interval.
         """
         if self.exemption:
-            return PredictedShift(np.zeros(sum(f.codomain.size for f in maps)), [])
-        found = predicted_shift(self.problem.exact, self.x, self.x + self.step, maps, deviations)
+            none = np.zeros(sum(f.codomain.size for f in maps))
+            return PredictedShift(none, none, [])
+        here, (step, slack) = self.x if x is None else x, self._steps
+        found = predicted_shift(self.problem.exact, here, step, slack, maps, deviations)
         caveats = [f"For a prediction: {c}" for c in found.caveats if c not in self.caveats]
-        return PredictedShift(found.shifts, caveats, () if self.doubts else found.doubts)
+        return found._replace(caveats=caveats, doubts=() if self.doubts else found.doubts)
 
     def notes(self) -> list[str]:
         """What the print of a result says about the check."""
@@ -174,20 +187,22 @@ def shift_at(problem: Problem, x: Array, ivanov: IvanovFit | None = None) -> Shi
         return Shift(problem, x, 0 * x, exemption=why)
     model = Correction(problem.exact, x, problem.simulated(), ivanov)
     errors = model.errors_at(x, bounds=True)
-    doubts = doubts_about(errors)
-    caveats = [error.caveat for error in errors.values() if error.caveat]
+    doubts: tuple[Doubt, ...] = ()
     try:
-        step = model.step(errors)
+        step, slack = model.step(errors)
     except SolveError as error:
-        step = 0 * x
+        step = slack = 0 * x
         cause = f"a fit without it meets a model that has no solution. {error}".rstrip(".")
         doubts += (unknown_error("the discretisation", cause),)
     if model.unfinished:
         cause = "it moves the estimates so far that a fit without it does not settle. Refine"
         doubts += (unknown_error("the discretisation", cause),)
+    errors = with_room(errors, distance := model.length(step))
+    doubts = doubts_about(errors) + doubts
+    caveats = [error.caveat for error in errors.values() if error.caveat]
     sources = {source: model.size(error.change) for source, error in errors.items()}
-    found = (step, model.length(step), model.readings(total(errors)), sources)
-    return Shift(problem, x, *found, "", caveats, _support(problem), doubts=doubts)
+    found = (step, distance, model.readings(total(errors)), sources)
+    return Shift(problem, x, *found, "", caveats, _support(problem), slack, doubts=doubts)
 
 
 def exemption(problem: Problem) -> str:

@@ -14,18 +14,33 @@ VISIBLE_SHARE = 0.005
 """A smaller share of the width rounds to 0%, and is not printed."""
 
 
+def moves(shift: ArrayLike, slack: ArrayLike) -> Array:
+    """The four moves of an estimate that its interval allows for, along the first axis.
+
+    Args:
+        slack: The part of the shift that only the second richer model and the trend have shown. As
+            much may be left, of either sign. That matters where the shift itself is near zero.
+    """
+    shift = np.asarray(shift, dtype=float)
+    return np.array([np.zeros_like(shift), MARGIN * shift, shift - slack, shift + slack])
+
+
 def widened(
-    ends: ArrayLike, shift: ArrayLike, log: bool = False, bounds: Any = (-np.inf, np.inf)
+    ends: ArrayLike,
+    shift: ArrayLike,
+    slack: ArrayLike,
+    log: bool = False,
+    bounds: Any = (-np.inf, np.inf),
 ) -> Array:
-    """The least interval that holds a given one, both where it is and once it has been shifted.
+    """The least interval that holds a given one after each of its `moves`.
 
     Args:
         ends: The lower and the upper end along the first axis, on the natural scale.
-        shift: The shift of the estimate, or with `log` that of its logarithm.
+        shift, slack: Those of the estimate, or with `log` those of its logarithm.
         bounds: The widening stops at these, on the natural scale.
     """
-    (low, high), reach = np.asarray(ends, dtype=float), MARGIN * np.asarray(shift)
-    down, up = np.minimum(reach, 0), np.maximum(reach, 0)
+    (low, high), reach = np.asarray(ends, dtype=float), moves(shift, slack)
+    down, up = reach.min(axis=0), reach.max(axis=0)
     with np.errstate(over="ignore", invalid="ignore"):
         lower, upper = (low * np.exp(down), high * np.exp(up)) if log else (low + down, high + up)
     lower, upper = np.maximum(lower, bounds[0]), np.minimum(upper, bounds[1])

@@ -67,6 +67,5 @@ class Arms(NamedTuple):
         miss, column = offset - own.covariance @ own.gradient, own.covariance @ normal
         miss -= column * (normal @ miss) / (normal @ column)
         deviations = np.sqrt(self.mode.covariance.diagonal())
-        return (
-            not own.level and abs(miss / deviations).max() < SHRINK * abs(offset / deviations).max()
-        )
+        left, whole = abs(miss / deviations).max(), abs(offset / deviations).max()
+        return bool(not own.level and left < SHRINK * whole)

@@ -7,11 +7,12 @@ from itertools import compress
 from typing import Any
 
 import numpy as np
+import scipy
 
 from fem_inverse.methods.discretization.far_ends import Interval, doubts_about_ends
 from fem_inverse.methods.discretization.shift import Shift, shift_of
 from fem_inverse.methods.discretization.widening import (
-    MARGIN,
+    moves,
     numerical_share,
     share_in_words,
     widened,
@@ -58,6 +59,7 @@ class Ellipsoid(Result):
             estimated. `covariance` is then the unbiased one.
         shifts: How far the discretisation error moves `centre`. Intervals and regions take that in.
         shift: The same for the unknowns; see `discretization_shift`.
+        slacks: The least sure part of `shifts`, for which they allow on both sides.
     """
 
     problem: Problem
@@ -71,6 +73,15 @@ class Ellipsoid(Result):
     pivots: list[Pivot]
     shifts: Array
     shift: Shift | None = None
+    slacks: Array | float = 0.0
+
+    @property
+    def _slacks(self) -> Array:
+        return np.broadcast_to(self.slacks, self.shifts.shape)
+
+    def centres(self, rows: list[int]) -> Array:
+        """The points, as rows, between which the centre of some quantities may really lie."""
+        return self.centre[rows] + moves(self.shifts[rows], self._slacks[rows])
 
     def joint_quantile(self, rows: list[int], level: float | None = None) -> float:
         """The squared radius of the joint region of the quantities with these numbers."""
@@ -96,7 +107,7 @@ class Ellipsoid(Result):
         ends = natural(self.centre[row] + np.array([-half, half]), log)
         if pivot.is_noise_level:
             ends = natural(self.centre[row], log) * pivot.noise_factors(level)
-        return ends, widened(ends, self.shifts[row], log)
+        return ends, widened(ends, self.shifts[row], self._slacks[row], log)
 
     def contains(self, values: Mapping[str, float], level: float | None = None) -> bool:
         """Whether values of some or all quantities lie in their joint confidence region.
@@ -122,14 +133,14 @@ class Ellipsoid(Result):
                 f"One of {list(values)} is constant or fixed by the others, so their joint region "
                 "has no inside. Leave it out."
             )
-        offset = (given - self.centre[rows]) / std
-        # The region is swept along the shift, so the nearest centre on that way counts.
-        way = MARGIN * self.shifts[rows] / std
-        if way.any():
-            dual = np.linalg.solve(correlation, way)
-            offset -= np.clip(dual @ offset / (dual @ way), 0, 1) * way
-        distance = offset @ np.linalg.solve(correlation, offset)
-        return bool(distance <= self.joint_quantile(rows, level))
+        # The region is swept over the hull of the centres, so the nearest point of that counts. For
+        # its weights see Lawson and Hanson, Solving Least Squares Problems (1974), chapter 23.
+        root = np.linalg.cholesky(correlation)
+        offsets = np.linalg.solve(root, ((given - self.centres(rows)) / std).T)
+        system = np.vstack([offsets / max(abs(offsets).max(initial=0.0), 1.0), np.ones(4)])
+        weights = scipy.optimize.nnls(system, np.eye(len(system))[-1])[0]
+        nearest = offsets @ weights / weights.sum()
+        return bool(nearest @ nearest <= self.joint_quantile(rows, level))
 
     def lines(self) -> list[str]:
         lines = [f"{100 * self.level:g}% intervals by the {self.matrix}"]
@@ -215,10 +226,10 @@ def quadratic_region(
     used = "Fisher matrix" if fisher else "full Hessian"
     shift = shift_of(fit)
     deviations = growth * np.sqrt(matrix.diagonal().clip(0.0))
-    moves, unchecked, unsettled = shift.of([quantity.map for quantity in wanted], deviations)
+    shifts, slacks, unchecked, unsettled = shift.of([q.map for q in wanted], deviations)
     notes, doubts = [*caveats(fit), *shift.notes(), *unchecked], doubts + shift.doubts + unsettled
-    rest = (used, notes, distributions, moves, shift)
-    result = Ellipsoid(problem, *region, *rest)
+    rest = (used, notes, distributions, shifts, shift)
+    result = Ellipsoid(problem, *region, *rest, slacks=slacks)
 
     def spread(duals: Array) -> Array:
         return (optimum.inverse_hessian(duals, not fisher) or [0 * duals])[0]

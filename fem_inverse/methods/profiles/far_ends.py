@@ -1,17 +1,20 @@
 """Widening a profile's interval by the discretisation error at ends that are far from its fit."""
 
+from contextlib import suppress
 from dataclasses import replace
 
 import numpy as np
 
+from fem_inverse.errors import SolveError
 from fem_inverse.methods.discretization.extrapolation import NEGLIGIBLE
 from fem_inverse.methods.discretization.far_ends import LEAST_ROOT, TOO_NARROW, is_far, stretch
 from fem_inverse.methods.discretization.shift import Shift
 from fem_inverse.methods.discretization.true_profile import TrueProfile
-from fem_inverse.methods.discretization.widening import MARGIN
+from fem_inverse.methods.discretization.widening import MARGIN, moves
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.progress import announced
 
+from .quantities import Quantity
 from .results import Branch, Profile
 
 MOST_MOVES, CLOSE = 3, 0.98
@@ -19,14 +22,22 @@ MOST_MOVES, CLOSE = 3, 0.98
 level asks for."""
 
 
-def _outward_move(shift: Shift, branch: Branch) -> tuple[float, float]:
-    """How much further than the estimate an end moves outwards, and its standard deviation."""
+def _outward_move(
+    profile: Profile, shift: Shift, quantity: Quantity, sign: int
+) -> tuple[float, float]:
+    """How far an end moves outwards without the error, and its standard deviation."""
+    branch = profile.upper if sign > 0 else profile.lower
     if branch.ending != "threshold" or not branch.slopes[-1]:
         return -np.inf, 0.0
-    rise, std = branch.rises[-1], _std_at_end(branch)
-    if not is_far(shift, branch.x[-1]):
-        return 0.0, std
-    return std * np.sqrt(2 * rise) * stretch(shift, branch.x[-1], rise), std
+    x, rise, std, move = branch.x[-1], branch.rises[-1], _std_at_end(branch), profile.shift
+    (estimate, end), is_distant = branch.values[[0, -1]], is_far(shift, x)
+    # A prediction has an error of its own, which may grow in proportion to it.
+    may_grow = abs(move * (end - estimate)) > NEGLIGIBLE * std * abs(estimate)
+    if quantity.entry is None and shift.problem.everyone.bcast(is_distant or may_grow):
+        with suppress(SolveError):
+            (move,) = shift.of([quantity.map], [std], x).shifts
+    further = np.sqrt(2 * rise) * stretch(shift, x, rise) if is_distant else 0.0
+    return sign * move + std * further, std
 
 
 def without_drift(move: float, shift: Shift, lower: Branch, upper: Branch) -> float:
@@ -42,23 +53,28 @@ def without_drift(move: float, shift: Shift, lower: Branch, upper: Branch) -> fl
     return float(np.clip(move, -most, most))
 
 
+def _outwards(profile: Profile, sign: int) -> float:
+    """How far the widening moves one end."""
+    return float((sign * moves(profile.shift, profile.slack)).max())
+
+
 def _std_at_end(branch: Branch) -> float:
     return float(np.sqrt(2 * branch.rises[-1]) / abs(branch.slopes[-1]))
 
 
 @announced("checking the error of the mesh")
 def with_far_ends(
-    profile: Profile, truth: TrueProfile, entry: int | None
+    profile: Profile, truth: TrueProfile, quantity: Quantity, verify: bool
 ) -> tuple[Profile, list[Doubt]]:
     """The profile with a shift that serves its ends, or the doubt that none does. Collective.
 
     Args:
-        entry: The place of its quantity in `x`, if the ends are to be held to the true profile.
+        verify: Whether the ends of an unknown are to be held to the true profile.
     """
     if not truth.shift.is_measured:
         return profile, []
-    found = _extrapolated(profile, truth.shift)
-    for sign in (-1, 1) if entry is not None and truth.matters(entry) else ():
+    found, entry = _extrapolated(profile, truth.shift, quantity), quantity.entry
+    for sign in (-1, 1) if verify and truth.matters(entry) else ():
         found = found and _verified(found, truth, entry or 0, sign)
     return (found, []) if found else (profile, [Doubt("discretization", TOO_NARROW, profile.name)])
 
@@ -72,7 +88,7 @@ def _verified(profile: Profile, truth: TrueProfile, entry: int, sign: int) -> Pr
     end = profile.end(goal).value
     end = np.log(end) if profile.log else end
     for _ in range(MOST_MOVES):
-        value = end + sign * MARGIN * max(sign * profile.shift, 0.0)
+        value = end + sign * _outwards(profile, sign)
         if (share := truth.root(branch.x[-1], entry, value) / abs(goal)) >= CLOSE:
             return profile
         is_needed_opposite = sign * profile.shift < -NEGLIGIBLE * _std_at_end(branch)
@@ -84,15 +100,14 @@ def _verified(profile: Profile, truth: TrueProfile, entry: int, sign: int) -> Pr
     return None
 
 
-def _extrapolated(profile: Profile, shift: Shift) -> Profile | None:
+def _extrapolated(profile: Profile, shift: Shift, quantity: Quantity) -> Profile | None:
     """The profile with a shift that covers the error at its ends to first order, if any does."""
     needed, is_covered = {}, True
-    for sign, branch in ((-1, profile.lower), (1, profile.upper)):
-        move, std = _outward_move(shift, branch)
-        move += sign * profile.shift
+    for sign in (-1, 1):
+        move, std = _outward_move(profile, shift, quantity, sign)
         if move > NEGLIGIBLE * std:
             needed[sign] = move
-            is_covered &= move <= MARGIN * max(sign * profile.shift, 0.0) + NEGLIGIBLE * std
+            is_covered &= move <= _outwards(profile, sign) + NEGLIGIBLE * std
     if is_covered:
         return profile
     (sign, move), *others = needed.items()

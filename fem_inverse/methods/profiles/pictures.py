@@ -7,7 +7,7 @@ from typing import Any
 
 import numpy as np
 
-from fem_inverse.methods.discretization.widening import MARGIN, VISIBLE_SHARE
+from fem_inverse.methods.discretization.widening import VISIBLE_SHARE
 from fem_inverse.results import plot
 
 from .quantities import natural, scalars
@@ -84,11 +84,10 @@ def _ellipse(axes: Any, result: Any, pair: list[int]) -> None:
         return
     variances, turn = np.linalg.eigh(covariance)
     radii = np.sqrt(result.joint_quantile(pair) * np.maximum(variances, 0))
-    outline = result.centre[pair, None] + turn * radii @ [np.cos(angles), np.sin(angles)]
-    if (way := MARGIN * result.shifts[pair]).any():
-        # The half of the outline that faces the shift is carried along with it.
-        facing = (way @ turn / radii.clip(1e-300)) @ [np.cos(angles), np.sin(angles)] > 0
-        outline = outline + way[:, None] * facing
+    circle, centres = np.array([np.cos(angles), np.sin(angles)]), result.centres(pair)
+    # Each part of the outline is carried to the centre that lies furthest in the way that it faces.
+    facing = ((centres - centres[0]) @ turn / radii.clip(1e-150) @ circle).argmax(axis=0)
+    outline = centres[facing].T + turn * radii @ circle
     x, y = map(natural, outline, logs)
     axes.plot(x, y)
     axes.set_title(f"{100 * result.level:g}% joint region", fontsize="medium")

@@ -134,18 +134,16 @@ def profile(
             return run.finish(profile(refit, of, **same, ensemble=ensemble, checkpoint=folder))
         profiles, shift = {}, shift_of(fit)
         truth = TrueProfile(shift)
-        moves, unchecked, unsettled = shift.of([quantity.map for quantity in wanted], stds[::2])
+        moves, slacks, unchecked, unsettled = shift.of([q.map for q in wanted], stds[::2])
         for i, (q, pivot) in enumerate(zip(wanted, distributions, strict=True)):
             lower, upper = branches[2 * i : 2 * i + 2][:: (-1) ** i]
             std = stds[2 * i] * np.sqrt(pivot.inflation)
             curve = (q.name, q.log, std, level, q.bounds, lower, upper)
-            move = float(moves[i])
+            move, slack = float(moves[i]), float(slacks[i])
             if q.entry is not None and not problem.space.ones(problem.noise_unknowns)[q.entry]:
-                move = without_drift(move, shift, lower, upper)
-            shifted = Profile(*curve, pivot, move)
-            profiles[q.name], too_narrow = with_far_ends(
-                shifted, truth, None if ivanov else q.entry
-            )
+                move, slack = (without_drift(m, shift, lower, upper) for m in (move, slack))
+            shifted = Profile(*curve, pivot, move, slack)
+            profiles[q.name], too_narrow = with_far_ends(shifted, truth, q, verify=not ivanov)
             end_doubts += too_narrow
         counts = Counts(*map(sum, zip(*map(astuple, [setup, *work]), strict=True)))
         starts = groups.everyone.bcast(affordable_starts(problem, counts))

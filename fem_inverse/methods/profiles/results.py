@@ -134,6 +134,7 @@ class Profile:
         shift: How far the discretisation error moves the estimate or its logarithm, or a distant
             end if that moves further out. Intervals take that in, while the branches are those of
             the discrete model.
+        slack: The least sure part of that shift, for which intervals allow on both sides.
     """
 
     name: str
@@ -145,6 +146,7 @@ class Profile:
     upper: Branch
     pivot: Pivot = Pivot()
     shift: float = 0.0
+    slack: float = 0.0
 
     @property
     def estimate(self) -> float:
@@ -175,7 +177,7 @@ class Profile:
             raise ValueError(f"It was followed to {self.level:g}. Profile with level={level:g}.")
         ends = [self.end(root) for root in roots]
         plain = [end.value for end in ends]
-        wide = widened(plain, self.shift, self.log, self.bounds)
+        wide = widened(plain, self.shift, self.slack, self.log, self.bounds)
         lower, upper = map(_moved, ends, wide.tolist())
         return Interval(lower, upper, level, float(numerical_share(plain, wide)))
 

@@ -1,6 +1,7 @@
 """Intervals hold the truth of the PDE, and say how much of their width is numerical."""
 
 from functools import cache
+from itertools import product
 
 import exact_problems as exact
 import numpy as np
@@ -124,14 +125,15 @@ def test_intervals_cover_the_truth_and_are_hardly_wider_on_a_fine_mesh():
 def test_widening_holds_the_interval_and_its_shifted_copy_within_the_bounds():
     rng = np.random.default_rng(0)
     ends, shift = np.sort(rng.uniform(1, 2, (2, 50)), axis=0), rng.normal(0, 0.5, 50)
-    for log in (False, True):
-        low, high = widened(ends, shift, log, (0.9, 2.1))
-        moved = np.clip(ends * np.exp(shift) if log else ends + shift, 0.9, 2.1)
+    slack = rng.normal(0, 0.2, 50)
+    for log, move in product((False, True), (shift, shift - slack, shift + slack)):
+        low, high = widened(ends, shift, slack, log, (0.9, 2.1))
+        moved = np.clip(ends * np.exp(move) if log else ends + move, 0.9, 2.1)
         assert (low >= 0.9).all() and (high <= 2.1).all()
         assert (low <= np.minimum(ends, moved)[0]).all() and (
             high >= np.maximum(ends, moved)[1]
         ).all()
-    assert widened([0.0, np.inf], -1.0, True).tolist() == [0.0, np.inf]
+    assert widened([0.0, np.inf], -1.0, 0.0, True).tolist() == [0.0, np.inf]
 
 
 @pytest.mark.parametrize("source, is_doubted", [(0.45, True), (0.5, False)])
