@@ -142,6 +142,12 @@ class Linear(Map):
         return self.push(points)
 
 
+def entry_of(space: Space, entry: int) -> Map:
+    """The map to one entry that every rank has."""
+    spread = lambda w: w * np.eye(1, space.size, entry)
+    return Linear(space, real_line(space), lambda x: x[:, [entry]], spread)
+
+
 def sparse_map(domain: Space, codomain: Space, matrix: csr_array) -> Map:
     """The map of a sparse matrix, which takes this rank's entries to this rank's entries."""
     transposed = matrix.T

@@ -35,8 +35,9 @@ from .sensors.faceting import FLAT
 
 CORNER = np.radians(65)
 """Facets that meet at a larger angle form a true corner. Gmsh gives a small circle six or seven."""
-RIDGE = 1e-3
-"""This share of the weights keeps a vertex from sliding along a surface that is nearly flat."""
+SHALLOW = 0.09
+"""A vertex moves only in directions that hold this share of the squares of its facets' normals,
+as two facets do that meet at over 33°. At a shallower bend it would slide far along the surface."""
 THINNEST = 0.5
 """A facet moves by at most this share of its distance from the centre of its cell."""
 ZIGZAG, TRIAL = {2: 1.8, 3: 1.05}, 0.3
@@ -300,14 +301,18 @@ def _moves(numbers: Indices, regions: Indices, x: Array, centres: Array) -> Move
     gaps = scales[:, 0] * _mean_gaps(facet, near, inner[..., :-1])
 
     # Each vertex moves so that its facets are as near as can be to their gaps, flat ones included.
-    matrices = np.zeros((len(places), dimension, dimension))
-    squares = normals[:, :, None] * normals[:, None] + RIDGE * np.eye(dimension)
-    np.add.at(matrices, vertices, (sizes[:, None, None] * squares)[:, None])
+    plain, weighted = np.zeros((2, len(places), dimension, dimension))
+    squares = normals[:, :, None] * normals[:, None]
+    np.add.at(plain, vertices, squares[:, None])
+    np.add.at(weighted, vertices, (sizes[:, None, None] * squares)[:, None])
+    shares, axes = np.linalg.eigh(plain)
+    axes *= (shares > SHALLOW * shares[:, -1:])[:, None]
+    inverses = axes @ np.linalg.pinv(axes.mT @ weighted @ axes, hermitian=True) @ axes.mT
 
     def closing(gaps: Array) -> Moves:
         loads = np.zeros((len(places), dimension))
         np.add.at(loads, vertices, ((sizes * gaps)[:, None] * normals)[:, None])
-        steps = np.linalg.solve(matrices, loads[..., None])[..., 0]
+        steps = (inverses @ loads[..., None])[..., 0]
         across = abs(np.einsum("fcd,fd->fc", steps[vertices], normals)).max(axis=1)
         worst = (across / (THINNEST * abs(heights))).max(initial=1.0) if is_solid else 1.0
         moving = steps.any(axis=1)

@@ -30,7 +30,7 @@ from fem_inverse.spaces import Array, Space
 
 from .bayes.laplace import Laplace
 from .bayes.posterior import Posterior
-from .bayes.summaries import shortened
+from .bayes.summaries import Prediction, shortened
 from .discretization.widening import widened
 from .profiles.ellipsoid import ellipsoid
 from .profiles.profile import profile
@@ -272,19 +272,14 @@ def _from_chains(chains: Posterior, question: Question) -> Answer:
     problem, states = chains.problem, chains.states(most)
     readings = problem.exact.observe(where, model)
     rows, notes = in_one_turn(readings.values(states), readings.angles), too_narrow(chains.findings)
-    shift = slack = np.zeros(rows.shape[1])
     if failed := int(np.isnan(rows).any(axis=1).sum()):
         raise SolveError(
             f"The model has no solution at {failed} of {len(rows)} states of the chains. Make it "
             "solvable there, or exclude that region by bounds or a prior."
         )
-    doubts = chains.doubts
-    if chains.shift is not None:
-        shift, slack, unchecked, unsettled = chains.shift.of([readings], rows.std(axis=0))
-        notes += chains.shift.caveats + unchecked
-        doubts += unsettled
+    found = Prediction.of(chains, readings, rows.mean(axis=0), rows.std(axis=0), len(rows))
     tails = [(1 - level) / 2, (1 + level) / 2]
-    interval = lambda draws: widened(np.quantile(draws, tails, 0), shift, slack)
+    interval = lambda draws: widened(np.quantile(draws, tails, 0), found.shift, found.slack)
     reading = None
     if noise is not None:
         count = int(np.clip(MOST_DRAWN // rows.size, 1, NOISE_DRAWS))
@@ -294,7 +289,7 @@ def _from_chains(chains: Posterior, question: Question) -> Answer:
         each = zip(map(problem.entries, states), rows, normals, strict=True)
         reading = interval(np.vstack([noise.fix(own).draw(row, z) for own, row, z in each]))
     used = f"{len(rows)} states of the chains"
-    return Answer(rows.mean(axis=0), interval(rows), reading, used, notes, doubts)
+    return Answer(found.mean, interval(rows), reading, used, notes + found.notes, found.doubts)
 
 
 def _with_noise(

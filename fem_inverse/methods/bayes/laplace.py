@@ -12,6 +12,7 @@ from fem_inverse.diagnostics.findings import Finding, too_narrow
 from fem_inverse.maps import Linearization
 from fem_inverse.methods.discretization.hidden_valleys import doubts_about_hidden_valleys
 from fem_inverse.methods.discretization.shift import Shift, shift_of
+from fem_inverse.methods.discretization.spread import Scatter
 from fem_inverse.methods.regularization.ivanov import IvanovFit
 from fem_inverse.optimize.fit import Fit, minimize
 from fem_inverse.optimize.modes import budget_beside, check_search
@@ -52,6 +53,7 @@ from .summaries import (
     numerical_lines,
     shortened,
     surrogate_doubts,
+    with_reach,
 )
 from .target import TargetDensity
 
@@ -168,6 +170,11 @@ class Laplace(Result):
         what = f"Drawing {count} samples"
         check_memory(space.comm, 48 * count * space.size, what, "Draw fewer at a time.")
         return self.x + self._gaussian.deviations(seed, count)
+
+    @property
+    def scatter(self) -> Scatter:
+        # What the check of a prediction's error needs.
+        return Scatter(self.sample, self.covariance)
 
     def predict(
         self, observation: Observation, experiment: str | Model | None = None
@@ -320,7 +327,7 @@ def laplace(
         else:
             searched, elsewhere = only(fit.x).checked, []
         own, checked = own + elsewhere, f"{checked}; {searched}"
-        shift = shift_of(fit)
+        shift = with_reach(shift_of(fit), result._gaussian_interval, result.scatter)
         doubts = (*fit.doubts, *shift.doubts, *own)
         doubts = doubts or result._doubts_about_scalars()
         doubts = doubts or far_end_doubts(shift, result._gaussian_interval, result.covariance)

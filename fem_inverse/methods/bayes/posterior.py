@@ -8,6 +8,7 @@ import numpy as np
 
 from fem_inverse.diagnostics.findings import Finding, too_narrow
 from fem_inverse.methods.discretization.shift import Shift
+from fem_inverse.methods.discretization.spread import Scatter
 from fem_inverse.problem.angles import in_one_turn
 from fem_inverse.problem.model import Model
 from fem_inverse.problem.observations import Observation
@@ -22,7 +23,7 @@ from fem_inverse.spaces import Array, Vector
 from .chains import ChainRunner, Chains, RunningMoments
 from .diagnostics import diagnose, judge_mixing
 from .jumps import only, weigh
-from .summaries import Prediction, far_end_doubts, numerical_lines
+from .summaries import Prediction, far_end_doubts, numerical_lines, with_reach
 
 PRINTED_ROWS = 12
 EVENTS = {
@@ -162,9 +163,17 @@ class Posterior(Result):
 
     def _with_shift(self, shift: Shift) -> Self:
         """The posterior with its intervals widened, and with a doubt if that is too little."""
-        doubts = (*shift.doubts, *self.doubts)
+        shift, doubts = (
+            with_reach(shift, self._quantiles, self.scatter),
+            (*shift.doubts, *self.doubts),
+        )
         doubts = doubts or far_end_doubts(shift, self._quantiles, self._covariance, True)
         return replace(self, shift=shift, doubts=doubts)
+
+    @property
+    def scatter(self) -> Scatter:
+        # What the check of a prediction's error needs.
+        return Scatter(self.states)
 
     def states(self, most: int) -> Array:
         """Up to so many evenly spaced states, as flat vectors. With a field they are `samples`."""

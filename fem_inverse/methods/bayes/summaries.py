@@ -12,12 +12,14 @@ from scipy.special import ndtri
 from fem_inverse.maps import Map
 from fem_inverse.methods.discretization.far_ends import Interval, doubts_about_ends
 from fem_inverse.methods.discretization.shift import Shift
+from fem_inverse.methods.discretization.spread import Scatter
 from fem_inverse.methods.discretization.widening import (
     moves,
     numerical_share,
     share_in_words,
     widened,
 )
+from fem_inverse.optimize.parabola import model_entries
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import entry_labels
 from fem_inverse.results import plot
@@ -63,6 +65,14 @@ def numerical_lines(
     return shortened(lines) + shift.notes()
 
 
+def with_reach(shift: Shift, interval: Callable[[str, float], Array], scatter: Scatter) -> Shift:
+    """The shift with what the error adds to the intervals of Scalars beside a field. Collective."""
+    found, width = _intervals(shift, interval), np.ptp(normal_reach(0.95))
+    places = model_entries(shift.problem, {each.name: each.entry or 0 for each in found})
+    deviations = {places[i.name]: np.ptp(i.reach) / width for i in found if i.name in places}
+    return shift.with_reach(deviations, scatter)
+
+
 def far_end_doubts(
     shift: Shift, interval: Callable[[str, float], Array], covariance: Action, sampled: bool = False
 ) -> tuple[Doubt, ...]:
@@ -73,6 +83,12 @@ def far_end_doubts(
         covariance: Applies the posterior's covariance to rows of dual vectors.
         sampled: Whether the intervals are those of chains.
     """
+    intervals, size = _intervals(shift, interval), shift.problem.space.size
+    gradient = lambda number: np.eye(1, size, intervals[number].entry or 0)[0]
+    return doubts_about_ends(shift, intervals, gradient, covariance, sampled)
+
+
+def _intervals(shift: Shift, interval: Callable[[str, float], Array]) -> list[Interval]:
     problem, space = shift.problem, shift.problem.space
     intervals = []
     for name in space.scalars if not shift.exemption else ():
@@ -84,8 +100,7 @@ def far_end_doubts(
             estimate, move = shift.x[place], shift.step[place]
             reach = ends[:, i] - estimate
             intervals.append(Interval(label, parameter.log, estimate, reach, move, place))
-    gradient = lambda number: np.eye(1, space.size, intervals[number].entry or 0)[0]
-    return doubts_about_ends(shift, intervals, gradient, covariance, sampled)
+    return intervals
 
 
 def surrogate_doubts(problem: Problem, samples: Array) -> tuple[Doubt, ...]:
@@ -113,7 +128,8 @@ class Prediction(Result):
         shift: How far the discretisation error moves `mean`; see `discretization_shift`.
         notes: What could not be checked.
         draws: For chains, a row of readings for each sample, unless the readings are a whole field.
-        slack: The least sure part of `shift`, for which intervals allow on both sides.
+        slack: The least sure part of `shift`, and what the error of the slopes adds.
+            Intervals allow for it on both sides.
     """
 
     mean: Array
@@ -130,11 +146,10 @@ class Prediction(Result):
         own: Shift | None = posterior.shift
         if own is None:
             return cls(mean, deviation, samples, doubts=posterior.doubts)
-        shift, slack, unchecked, doubts = own.of([readings], deviation)
+        shift, slack, unchecked, doubts = own.of([readings], deviation, posterior.scatter)
         std, notes = np.hypot(deviation, _furthest(shift, slack)), own.caveats + unchecked
-        return cls(
-            mean, std, samples, shift, notes, None, slack, doubts=(*posterior.doubts, *doubts)
-        )
+        doubts = (*posterior.doubts, *doubts)
+        return cls(mean, std, samples, shift, notes, None, slack, doubts=doubts)
 
     def _ends(self, level: float) -> tuple[Array, Array]:
         """The intervals, before and after they are widened."""

@@ -124,6 +124,18 @@ class Correction:
         """Changes of the readings, by the name of their block, in units of their noise."""
         return self.space.join({n: self.whitening[n].at(part).value for n, part in parts.items()})
 
+    def weighted(self, rows: Array) -> Array:
+        """Rows of changes of the readings, over the covariance of their noise."""
+        parts = self.space.split(self.real * rows)
+        weighted = {name: f.pull(f.push(parts[name])) for name, f in self.whitening.items()}
+        return self.space.join(weighted, len(rows))
+
+    def covariance(self, rows: Array) -> Array:
+        """The inverse of the Gauss-Newton Hessian on rows, or zero where that has no bound."""
+        if (found := self.start.inverse_hessian(rows, False)) is None:
+            raise SolveError("The Hessian at the estimates could not be inverted.")
+        return found[0] * ~found[1][:, None]
+
     def size(self, change: Array) -> float:
         """The norm of a change in units of the noise.
 

@@ -7,12 +7,11 @@ from typing import NamedTuple, Self
 
 import numpy as np
 from mpi4py import MPI
-from numpy.typing import ArrayLike
 
 from fem_inverse.errors import SolveError
-from fem_inverse.maps import Explicit, FunctionMap, Map
+from fem_inverse.maps import Explicit, FunctionMap, Linearization, Map
 from fem_inverse.problem.accuracy import Accuracy
-from fem_inverse.problem.angles import nearest_turn
+from fem_inverse.problem.angles import nearest_turn, turned_towards
 from fem_inverse.problem.assembly import Observed
 from fem_inverse.problem.model import Model
 from fem_inverse.problem.problem import Problem
@@ -106,8 +105,21 @@ class Predictor:
             return nearest_turn(found, self.turns[f], f.angles)
 
         known = {f: _constant(f, readings[f] if readings else read(f)) for f in self.models}
+        return np.concatenate([each.value for each in self._given(known, x)])
+
+    def slopes(self, x: Array) -> list[Linearization]:
+        """The linearisation of each Map, with one solve for all that share a model's readings."""
+
+        def solved(f: Observed) -> Map:
+            turned = turned_towards(f.codomain, self.turns[f], f.angles)
+            found = (turned @ self.problem.observe(f.observation, self.models[f])).at(x)
+            return FunctionMap(f.domain, f.codomain, lambda x: found)
+
+        return self._given({f: solved(f) for f in self.models}, x)
+
+    def _given(self, known: Mapping[Observed, Map], x: Array) -> list[Linearization]:
         solved = lambda part: known[part] if isinstance(part, Observed) else part
-        return np.concatenate([whole.substitute(solved).at(x).value for whole in self.maps])
+        return [whole.substitute(solved).at(x) for whole in self.maps]
 
     def blind_spots(self, x: Array) -> tuple[list[Doubt], list[Doubt]]:
         """Why richer models may miss some error: anywhere, and just where these Maps read."""
@@ -128,22 +140,17 @@ def _constant(like: Map, value: Array) -> Map:
 
 
 def predicted_shift(
-    problem: Problem,
-    x: Array,
-    step: Array,
-    slack: Array,
-    maps: Sequence[Map],
-    deviations: ArrayLike,
+    predictor: Predictor, x: Array, steps: Array, deviations: Array
 ) -> PredictedShift:
-    """How the values of Maps change if `x` shifts and their models lose their error. Collective.
+    """How predictions change if `x` shifts and their models lose their error. Collective.
 
     Args:
-        step, slack: The shift of `x`, and its least sure part.
+        steps: The shift of `x`, and its least sure part.
         deviations: The standard deviation of each value. One that is not finite counts as the
             largest of the values.
     """
-    predictor, everyone = Predictor.of(problem, maps, x), problem.everyone
-    moved = problem.space.clip(x + step)
+    problem, everyone = predictor.problem, predictor.everyone
+    moved, slack = problem.space.clip(x + steps[0]), steps[1]
     before, after = predictor.values(x, predictor.turns), predictor.values(moved)
     unsure = 0 * after
     if problem.space.any(slack != 0):

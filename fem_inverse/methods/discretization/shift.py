@@ -1,18 +1,19 @@
 """How far the estimates would move if the model had no discretisation error."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import field, replace
 from functools import cached_property
-from typing import Any
+from typing import Any, Self
 from weakref import WeakKeyDictionary
 
 import numpy as np
 from numpy.typing import ArrayLike
 
 from fem_inverse.errors import SolveError
-from fem_inverse.maps import Map
+from fem_inverse.maps import Map, entry_of
 from fem_inverse.methods.regularization.ivanov import IvanovFit
 from fem_inverse.optimize.fit import Fit
+from fem_inverse.problem.objective import is_few
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import Named, entry_labels
 from fem_inverse.results import plot
@@ -25,7 +26,8 @@ from fem_inverse.spaces import Array, Readings, Vector
 
 from .correction import Correction
 from .extrapolation import doubts_about, total, unknown_error, with_room
-from .predictions import PredictedShift, predicted_shift
+from .predictions import PredictedShift, Predictor, predicted_shift
+from .spread import Scatter, added_reach
 from .widening import widened
 
 _known: "WeakKeyDictionary[Fit, Shift]" = WeakKeyDictionary()
@@ -49,6 +51,7 @@ class Shift(Result):
         caveats: What could not be checked, and why.
         support: For each Scalar, the lowest and the highest values that bounds and priors allow.
         slack: The least sure part of `step`, for which intervals allow on both sides.
+        reach: What a posterior adds to that for Scalars beside a field; see `added_reach`.
     """
 
     problem: Problem
@@ -61,6 +64,7 @@ class Shift(Result):
     caveats: list[str] = field(default_factory=list)
     support: dict[str, Array] = field(default_factory=dict)
     slack: Vector | None = None
+    reach: Vector | None = None
 
     @property
     def is_measured(self) -> bool:
@@ -86,32 +90,53 @@ class Shift(Result):
 
     def widen(self, name: str, ends: Array) -> Array:
         """The intervals of a Scalar's entries with their shifts taken in. It is not collective."""
-        parameter = self.problem.parameters[name]
-        step, slack = self._steps[:, self.problem.space.slices[name]]
+        parameter, part = self.problem.parameters[name], self.problem.space.slices[name]
+        step, slack = self._steps[:, part]
+        slack = abs(slack) + (0.0 if self.reach is None else self.reach[part])
         support = self.support.get(name, parameter.limits)
         wide = widened(np.reshape(ends, (2, -1)), step, slack, parameter.log, support)
         return wide.reshape(np.shape(ends))
 
     @announced("checking the error of the mesh")
     def of(
-        self, maps: Sequence[Map], deviations: ArrayLike, x: Array | None = None
+        self, maps: Sequence[Map], deviations: ArrayLike, scatter: Scatter | None = None
     ) -> PredictedShift:
-        """The shift of the values of Maps from `x`, such as those of `problem.observe`.
+        """The shift of the values of one Map from `x`, or of several Maps to a number each.
 
         A prediction moves with the estimates, and has a discretisation error of its own. The result
         has only those caveats and doubts that this shift lacks.
 
         Args:
             deviations: The standard deviation of each value, against which its error is judged.
-            x: Another point than the estimates, such as the end of an interval.
         """
         if self.exemption:
             none = np.zeros(sum(f.codomain.size for f in maps))
             return PredictedShift(none, none, [])
-        here, (step, slack) = self.x if x is None else x, self._steps
-        found = predicted_shift(self.problem.exact, here, step, slack, maps, deviations)
-        caveats = [f"For a prediction: {c}" for c in found.caveats if c not in self.caveats]
-        return found._replace(caveats=caveats, doubts=() if self.doubts else found.doubts)
+        predictor, scales = Predictor.of(self.problem.exact, maps, self.x), np.asarray(deviations)
+        shifts, slacks, caveats, doubts = predicted_shift(predictor, self.x, self._steps, scales)
+        slacks = slacks + np.copysign(self._added_reach(predictor, scales, scatter), slacks)
+        caveats = [f"For a prediction: {c}" for c in caveats if c not in self.caveats]
+        return PredictedShift(shifts, slacks, caveats, () if self.doubts else doubts)
+
+    def at_an_end(self, quantity: Map, x: Array, deviation: float) -> float:
+        """The shift of one number at another point than the estimates."""
+        predictor = Predictor.of(self.problem.exact, [quantity], x)
+        return float(predicted_shift(predictor, x, self._steps, np.array([deviation])).shifts[0])
+
+    def with_reach(self, deviations: Mapping[int, float], scatter: Scatter) -> Self:
+        """The shift with the `reach` of some entries of `x`, given their standard deviations."""
+        maps = [entry_of(self.problem.space, place) for place in deviations]
+        predictor, reach = Predictor.of(self.problem.exact, maps, self.x), 0 * self.x
+        scales = np.array([*deviations.values()])
+        reach[[*deviations]] = self._added_reach(predictor, scales, scatter)
+        return replace(self, reach=reach)
+
+    def _added_reach(self, predictor: Predictor, scales: Array, scatter: Scatter | None) -> Array:
+        # With a few scalars alone, the checks of their ends show any error in their slopes.
+        is_needed = self.is_measured and (predictor.models or not is_few(self.problem.space))
+        if not (is_needed and self.problem.everyone.allreduce(any(scales < np.inf))):
+            return np.zeros(len(scales))
+        return added_reach(predictor, (self.x, self.step, self.corrections), scales, scatter)
 
     def notes(self) -> list[str]:
         """What the print of a result says about the check."""

@@ -35,7 +35,7 @@ def _outward_move(
     may_grow = abs(move * (end - estimate)) > NEGLIGIBLE * std * abs(estimate)
     if quantity.entry is None and shift.problem.everyone.bcast(is_distant or may_grow):
         with suppress(SolveError):
-            (move,) = shift.of([quantity.map], [std], x).shifts
+            move = shift.at_an_end(quantity.map, x, std)
     further = np.sqrt(2 * rise) * stretch(shift, x, rise) if is_distant else 0.0
     return sign * move + std * further, std
 

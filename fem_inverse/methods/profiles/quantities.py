@@ -5,13 +5,13 @@ from typing import Any, NamedTuple
 
 import numpy as np
 
-from fem_inverse.maps import Linear, Map, real_line
+from fem_inverse.maps import Map, entry_of
 from fem_inverse.problem.assembly import continued_from
 from fem_inverse.problem.objective import small_blocks
 from fem_inverse.problem.observations import Observation
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import check_names
-from fem_inverse.spaces import Array, Space
+from fem_inverse.spaces import Array
 
 One = str | Observation | Map
 Wanted = One | Sequence[One] | Mapping[str, One] | None
@@ -37,11 +37,6 @@ def natural(value: Array | float, log: bool) -> Array:
     """The value itself, given the variable that methods work on."""
     with np.errstate(over="ignore"):
         return np.exp(value) if log else np.asarray(value)
-
-
-def _pick(space: Space, entry: int) -> Map:
-    spread = lambda w: w * np.eye(1, space.size, entry)
-    return Linear(space, real_line(space), lambda x: x[:, [entry]], spread)
 
 
 def _labels(name: str, size: int) -> list[str]:
@@ -74,7 +69,7 @@ def _expand(
         for index in range(block.size) if one == name else [own.index(one)]:
             title = label if label and one != name else shown[index]
             low, high = (float(limit[index]) for limit in problem.parameters[name].limits)
-            yield Quantity(title, _pick(space, start + index), start + index, log, (low, high))
+            yield Quantity(title, entry_of(space, start + index), start + index, log, (low, high))
         return
     if not isinstance(one, Observation | Map):
         raise TypeError(f"{one!r} is no quantity. Give an unknown's name, an observation or a Map.")
@@ -85,7 +80,7 @@ def _expand(
         raise ValueError("A whole field has no interval. Choose Points, Patches or a Functional.")
     readings = readings if around is None else continued_from(readings, around)
     for entry, name in enumerate(_labels(label or "quantity", readings.codomain.size)):
-        yield Quantity(name, _pick(readings.codomain, entry) @ readings)
+        yield Quantity(name, entry_of(readings.codomain, entry) @ readings)
 
 
 def quantities(problem: Problem, wanted: Wanted, around: Array | None = None) -> list[Quantity]:
