@@ -15,14 +15,15 @@ import numpy as np
 from fem_inverse.errors import SolveError
 from fem_inverse.maps import Linearization
 from fem_inverse.problem.objective import Point
-from fem_inverse.problem.problem import Problem
 from fem_inverse.spaces import Action, Array, Readings
 
 from .correction import Correction, corrected
 from .predictions import ROUNDING, Predictor
+from .widening import MARGIN
 
-REACH = 2.0
-"""The ends of a 95% interval move by about this multiple of what a standard deviation grows by."""
+REACH = 2 * MARGIN
+"""An end moves by this multiple of what a standard deviation grows by: twice for a 95% interval,
+with the margin for what the next richer model does not show."""
 DRAWS = 16
 """So many samples give the size of a prediction's error over the posterior to about a fifth."""
 SLIGHT, MOST_COMPARED = 0.05, 32
@@ -103,15 +104,11 @@ class Comparison:
         before = np.sqrt(space.pair_rows(rows, self.covariance(rows)).clip(0.0))
         directions = richer.covariance(better_rows)
         after = np.sqrt(space.pair_rows(better_rows, directions).clip(0.0))
-        readings = self.problem.forward.at(space.clip(self.x + self.step)).value
-        goal = self.model.space.split(readings)
-
-        def gradient(problem: Problem, model: Correction) -> Array:
-            """That of the cost, with the readings of the corrected fit."""
-            offsets = {n: goal[n] + c - model.predicted[n] for n, c in self.corrections.items()}
-            return Point(corrected(problem.cost, offsets), self.x).gradient
-
-        left = gradient(self.richer, richer) - gradient(self.problem, self.model)
+        # The richer model lacks only part of the corrections, and has its own slopes.
+        seen = {name: richer.predicted[name] - y for name, y in self.model.predicted.items()}
+        cost = corrected(self.richer.cost, {n: c - seen[n] for n, c in self.corrections.items()})
+        moved = space.clip(self.x + self.step)
+        left = Point(cost, moved).gradient * (space.lower < moved) * (moved < space.upper)
         further = REACH * (after - before) + abs(space.pair(left, directions))
         with np.errstate(all="ignore"):  # Bounds may keep a deviation far below Gauss-Newton's.
             return further * np.fmin(deviations / before, 1.0)
