@@ -18,6 +18,8 @@ from .origins import Origins
 
 CHANCE = 0.006
 """The chance that one of the five checks fails on clean data. Together they stay within 3%."""
+VISIBLE_ERROR = 3.0
+"""An error of the readings with this norm, in units of their noise, can show in the residuals."""
 NOTICEABLE = 1.1
 """Intervals that are too narrow by less than this factor still cover the truth 92% of the time.
 With very many readings such a flaw can be proved, but is not worth a report."""
@@ -52,14 +54,23 @@ class Finding:
         return [f"{self.kind.capitalize()}: {self.message}", *(f"  {line}" for line in details)]
 
 
-def too_narrow(findings: Sequence[Finding]) -> list[str]:
-    """The note that every method prints under its intervals, if the findings call for one."""
+def too_narrow(findings: Sequence[Finding], shift: Any = None) -> list[str]:
+    """The note that every method prints under its intervals, if the findings call for one.
+
+    Args:
+        shift: The check of the discretisation, if there was one.
+    """
     factors = {finding.kind: finding.factor for finding in findings}
     # Bias and correlation are two views of errors that persist, so only the larger one counts.
     persistence = max(factors.get("bias", 1.0), factors.get("correlation", 1.0))
     variance = factors.get("overdispersion", 1.0) ** 2 + factors.get("outliers", 1.0) ** 2 - 1
     factor = persistence * np.sqrt(variance)
     seen = f"the residuals show {' and '.join(', '.join(factors).rsplit(', ', 1))}"
+    if findings and shift and sum(shift.sources.values()) > VISIBLE_ERROR:
+        cause = "The discretisation error is large enough to cause that"
+        return [
+            f"{seen.capitalize()}. {cause}. If it stays on a finer mesh, the intervals are off."
+        ]
     if factor >= NOTICEABLE:
         # The factor for errors that persist is that of a mean, which they harm the most.
         about = "up to about" if persistence > 1 else "about"
@@ -271,7 +282,12 @@ def _overdispersion(
             remedy = "estimate the noise level, as with sigma=Scalar(0.1, log=True)"
             if any(isinstance(each, CountNoise) for each in concerned):
                 remedy = "take noise.NegativeBinomial(size=Scalar(10, log=True))"
-            yield Finding("overdispersion", message, f"If the model is right, {remedy}.", factor)
+            yield Finding(
+                "overdispersion",
+                message,
+                f"If the model is right and its mesh fine enough, {remedy}.",
+                factor,
+            )
             return
 
 

@@ -262,7 +262,7 @@ def _from_laplace(gaussian: Laplace, question: Question) -> Answer:
     found, entries = gaussian.predict(where, model), gaussian.problem.entries(gaussian.x)
     ends = found.interval(level)
     reading = _with_noise(found.mean, ends, noise, entries, ndtri((1 + level) / 2))
-    notes = [*too_narrow(gaussian.findings), *found.notes]
+    notes = [*too_narrow(gaussian.findings, gaussian.shift), *found.notes]
     return Answer(found.mean, ends, reading, "the Laplace approximation", notes, found.doubts)
 
 
@@ -271,7 +271,7 @@ def _from_chains(chains: Posterior, question: Question) -> Answer:
     where, model, noise, level, _, most = question
     problem, states = chains.problem, chains.states(most)
     readings = problem.exact.observe(where, model)
-    rows, notes = in_one_turn(readings.values(states), readings.angles), too_narrow(chains.findings)
+    rows = in_one_turn(readings.values(states), readings.angles)
     if failed := int(np.isnan(rows).any(axis=1).sum()):
         raise SolveError(
             f"The model has no solution at {failed} of {len(rows)} states of the chains. Make it "
@@ -289,7 +289,8 @@ def _from_chains(chains: Posterior, question: Question) -> Answer:
         each = zip(map(problem.entries, states), rows, normals, strict=True)
         reading = interval(np.vstack([noise.fix(own).draw(row, z) for own, row, z in each]))
     used = f"{len(rows)} states of the chains"
-    return Answer(found.mean, interval(rows), reading, used, notes + found.notes, found.doubts)
+    notes = [*too_narrow(chains.findings, chains.shift), *found.notes]
+    return Answer(found.mean, interval(rows), reading, used, notes, found.doubts)
 
 
 def _with_noise(

@@ -13,6 +13,7 @@ from support import COMM, from_arrays, integrate, unit
 import fem_inverse as fi
 from fem_inverse.fem.geometry import folded_cells
 from fem_inverse.fem.outline import _kinks, moves_of, moves_of_inner, rounded
+from fem_inverse.fem.plates import doubts_about_plates
 from fem_inverse.fem.refinement import refined
 from fem_inverse.problem.model import FACETS
 
@@ -193,3 +194,23 @@ def test_a_round_river_inside_one_region_is_a_curve_too():
 def test_refinement_says_that_it_cannot_remove_that_error():
     with pytest.warns(fi.ConvergenceWarning, match="more facets in the mesher"):
         fi.adapt(heated_disc, rings([0.5, 1], sides=12), tolerance=2.0)
+
+
+def test_vertices_do_not_slide_along_a_circle_whose_facets_differ_in_length():
+    disc = rings([0.5, 1], sides=30, unevenness=0.45)
+    moves = moves_of(disc)
+    outwards = (moves.steps * moves.places).sum(axis=1)
+    assert (outwards > 0.95 * np.linalg.norm(moves.steps, axis=1)).all()
+
+
+@pytest.mark.parametrize("is_round", [True, False])
+def test_a_plate_on_straight_facets_that_stand_for_a_curve_is_a_doubt(is_round):
+    domain = rings([0.5, 1], sides=12, ghosts=True) if is_round else unit(2, 3)
+    V, n = fem.functionspace(domain, ("P", 2)), ufl.FacetNormal(domain)
+    bent, kink = lambda w: ufl.grad(ufl.grad(w)), lambda w: ufl.jump(ufl.grad(w), n)
+
+    def form(u, v, p):
+        return (ufl.inner(bent(u), bent(v)) - p.q * v) * ufl.dx + 99 * kink(u) * kink(v) * ufl.dS
+
+    plate = fi.Steady(form, V, {"q": fi.Scalar(1.0)}, bcs=[fi.dirichlet(V, 0.0)])
+    assert ["second-order" in d.message for d in doubts_about_plates(plate)] == [True] * is_round

@@ -230,7 +230,7 @@ class Laplace(Result):
             lines.append(f"eigenvalues from {first:.4g} to {last:.4g}, {above} of them above 1")
         rows = self.to_frame().itertuples()
         lines += shortened([f"{label}  {mean:.6g} ± {std:.3g}" for label, mean, std in rows])
-        lines += too_narrow(self.findings)
+        lines += too_narrow(self.findings, self.shift)
         return lines + numerical_lines(self.shift, self.scalars, self._gaussian_interval)
 
     def to_frame(self) -> Any:

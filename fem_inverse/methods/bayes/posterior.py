@@ -218,7 +218,7 @@ class Posterior(Result):
                 "The modes, which a mean and one interval do not describe:",
                 *modes.splitlines(),
             ]
-        lines += too_narrow(self.findings)
+        lines += too_narrow(self.findings, self.shift)
         return lines + numerical_lines(self.shift, self.draws, self._quantiles)
 
     def to_frame(self) -> Any:

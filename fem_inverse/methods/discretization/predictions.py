@@ -80,13 +80,13 @@ class Predictor:
         return self.problem.everyone
 
     def richer(self, degrees: int, halvings: int) -> Self:
-        """As `Model.richer`, but chosen steps are halved too.
+        """As `Model.richer`, but halvings alone apply to chosen steps too.
 
         Those suit the size of a prediction, which may be far above its standard deviation.
         """
 
         def richer(f: Observed, own: Model) -> Model:
-            if not (halvings and own.chooses_steps):
+            if degrees or not (halvings and own.chooses_steps):
                 return own.richer(degrees, halvings)
             own = own.for_accuracy(Accuracy({"readings": f.observation}))
             for _ in range(halvings):

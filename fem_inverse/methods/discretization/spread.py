@@ -1,4 +1,4 @@
-"""How far the ends of an interval move since the mesh misstates the slopes of the model.
+"""How far the ends of an interval move since the discretisation misstates the slopes of the model.
 
 The shift rests on the error at the estimates. But a fitted field is far smoother than the others
 that the data allow, and a coarse mesh may miss much of the response to those. So the slopes are
@@ -80,8 +80,8 @@ class Comparison:
         self.step, self.corrections = step, corrections
         self.model = Correction(self.problem, x, self.problem.simulated(), None)
         self.covariance = covariance or self.model.covariance
-        self.richer = self.problem.richer(1, 0)
-        self.plain, self.better = predictor.slopes(x), predictor.richer(1, 0).slopes(x)
+        self.richer = self.problem.richer(1, 1)
+        self.plain, self.better = predictor.slopes(x), predictor.richer(1, 1).slopes(x)
 
     def errors(self, states: Array) -> Array:
         """The root mean square, over some states, of the change in each prediction's error.

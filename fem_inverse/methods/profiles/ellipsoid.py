@@ -227,7 +227,7 @@ def quadratic_region(
     shift = shift_of(fit)
     deviations = growth * np.sqrt(matrix.diagonal().clip(0.0))
     shifts, slacks, unchecked, unsettled = shift.of([q.map for q in wanted], deviations)
-    notes, doubts = [*caveats(fit), *shift.notes(), *unchecked], doubts + shift.doubts + unsettled
+    notes, doubts = [*caveats(fit, shift), *unchecked], doubts + shift.doubts + unsettled
     rest = (used, notes, distributions, shifts, shift)
     result = Ellipsoid(problem, *region, *rest, slacks=slacks)
 

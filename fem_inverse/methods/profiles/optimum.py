@@ -4,6 +4,7 @@ from collections.abc import Iterable
 
 from fem_inverse.diagnostics.findings import too_narrow
 from fem_inverse.errors import SolveError
+from fem_inverse.methods.discretization.shift import Shift
 from fem_inverse.methods.regularization.ivanov import IvanovFit
 from fem_inverse.optimize.constrained.program import Node, Program
 from fem_inverse.optimize.fit import Fit, minimize
@@ -70,9 +71,9 @@ def refit_for_ends(
     return None, [Doubt("time_steps", message, "profile")]
 
 
-def caveats(fit: Fit) -> list[str]:
+def caveats(fit: Fit, shift: Shift) -> list[str]:
     """The assumptions that a reader must know of before trusting any interval of this fit."""
-    problem, notes = fit.problem, too_narrow(fit.findings)
+    problem, notes = fit.problem, too_narrow(fit.findings, shift)
     if problem.experiments.keys() - problem.data.keys():
         notes.append("The level holds only if the terms in cost= are negative log-likelihoods.")
     if not isinstance(fit, IvanovFit):
@@ -87,4 +88,4 @@ def caveats(fit: Fit) -> list[str]:
         notes.append(
             "The Ivanov constraint binds the fit. The intervals assume that the truth meets it."
         )
-    return notes
+    return notes + shift.notes()

@@ -174,7 +174,7 @@ def profile(
         doubts += doubts_about_forks(branches, plain, profiles, least_root**2 / 2)
         if problem.exact is not problem:  # A surrogate must hold out to the ends too.
             doubts += [doubt for branch in branches for doubt in problem.doubts_at(branch.x[-1])]
-        notes = [*caveats(fit), *shift.notes(), *unchecked]
+        notes = [*caveats(fit, shift), *unchecked]
         unique = tuple({(d.kind, d.source): d for d in doubts}.values())
         found = (
             profiles,

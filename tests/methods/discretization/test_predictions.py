@@ -1,0 +1,115 @@
+"""Predictions whose error is not what the error at the fit suggests, against closed forms."""
+
+from functools import cache
+
+import exact_problems as exact
+import numpy as np
+import pytest
+import ufl
+from scipy.special import erfcx
+from support import space
+from ufl import ds, dx
+
+import fem_inverse as fi
+
+pytestmark = pytest.mark.filterwarnings("ignore::fem_inverse.ConvergenceWarning")
+CELLS, SIGMA, WEIGHT = 6, 2e-4, 6.0
+NODES = np.linspace(0, 1, CELLS + 1)
+
+
+def miss(interval, reference):
+    """How far the ends fall short of those of a reference, as a share of the width."""
+    (low, high), (lowest, highest) = interval, reference
+    return np.max(np.maximum(low - lowest, highest - high) / (high - low))
+
+
+@cache
+def rough_source(sensors, offset):
+    """The fit of -u'' = f to readings of u + c, and the exact intervals of any rows in (f, c)."""
+    s = (np.arange(6000) + 0.5) / 6000
+    hats = np.array([np.interp(s, NODES, unit) for unit in np.eye(CELLS + 1)]).T
+
+    def green(x, c=0.0):
+        weights = np.minimum.outer(x, s) * (1 - np.maximum.outer(x, s))
+        return np.column_stack([weights @ hats / len(s), np.full(len(x), c)])
+
+    forward, prior = green(np.array(sensors), offset), np.eye(CELLS + 2)
+    prior[:-1, :-1] = WEIGHT * hats.T @ hats / len(s)
+    y = green(np.array(sensors)) @ np.append(np.sin(3 * NODES), 0.0)
+    covariance = np.linalg.inv(forward.T @ forward / SIGMA**2 + prior)
+
+    def intervals(rows):
+        std = np.sqrt((rows @ covariance * rows).sum(axis=1))
+        return rows @ covariance @ forward.T @ y / SIGMA**2 + 1.96 * np.array([-std, std])
+
+    V = space(1, CELLS)
+    form = lambda u, v, p: (u.dx(0) * v.dx(0) - p.f * v) * dx
+    model = fi.Steady(form, V, {"f": fi.Field(V), "c": fi.Scalar(0.0)}, bcs=[fi.dirichlet(V, 0.0)])
+    data = fi.Measurements(fi.Points(sensors, of=lambda u, p: u + offset * p.c), y, SIGMA)
+    priors = {"f": fi.L2(V, WEIGHT), "c": fi.Normal(0.0, 1.0)}
+    return fi.minimize(fi.Problem(model, data, prior=priors)), green, intervals
+
+
+@pytest.mark.parametrize("method", ["laplace", "ellipsoid", "profile", "sample"])
+def test_a_prediction_between_nodes_has_the_spread_that_linear_elements_miss(method):
+    fit, green, intervals = rough_source(tuple(NODES[1:-1]), 0.0)
+    where, reference = fi.Points([0.08]), intervals(green(np.array([0.08])))[:, 0]
+    if method in ("laplace", "sample"):
+        posterior = fi.laplace(fit) if method == "laplace" else fi.sample(fit, ess=100)
+        found = posterior.predict(where).interval()[:, 0]
+    else:
+        found = getattr(fi, method)(fit, where).intervals()["quantity"]
+    plain = fi.ellipsoid(fi.minimize(fit.problem.replace(discrete_truth=True)), where)
+    assert miss(plain.intervals()["quantity"], reference) > 0.5
+    assert miss(found, reference) < 0.02 and np.ptp(list(found)) < 2 * np.ptp(reference)
+
+
+def test_more_predictions_than_are_compared_in_full_have_that_spread_too():
+    fit, green, intervals = rough_source(tuple(NODES[1:-1]), 0.0)
+    x = np.linspace(0.01, 0.99, 80)
+    assert miss(fi.laplace(fit).predict(fi.Points(x)).interval(), intervals(green(x))) < 0.05
+
+
+@pytest.mark.parametrize("method", ["laplace", "ellipsoid"])
+def test_a_scalar_beside_a_field_has_the_spread_that_linear_elements_miss(method, folder):
+    """Linear elements are straight up to the wall, so two sensors there seem to fix the offset."""
+    fit, _, intervals = rough_source((0.05, 0.12, 0.5, 0.8), 1.0)
+    reference = intervals(np.eye(1, CELLS + 2, CELLS + 1))[:, 0]
+    result = fi.load(fi.save(getattr(fi, method)(fit), folder / "result.h5"), fit.problem)
+    found = result.interval("c") if method == "laplace" else result.intervals()["c"]
+    assert miss(found, reference) < 0.02
+
+
+def test_slopes_at_many_points_are_right_even_where_their_errors_cancel():
+    """The readings are exact, so the true interval is centred on the true slope."""
+    x, y = np.random.default_rng(0).random((2, 300))
+    where, truth = fi.Points(np.c_[x, y], of=lambda u, p: u.dx(1)), np.pi * np.sin(np.pi * x)
+
+    def predicted(**options):
+        return fi.laplace(fi.minimize(exact.poisson(6).problem(0.002, **options))).predict(where)
+
+    reach = 1.96 * predicted(discrete_truth=True).std
+    reference = truth * np.cos(np.pi * y) + np.array([-reach, reach])
+    assert miss(predicted().interval(), reference) < 0.05
+
+
+def test_an_early_prediction_in_a_layer_that_no_degree_resolves_is_a_doubt():
+    """The surface of a half-space that cools by Newton's law is at erfcx(h √t)."""
+    V, times = space(1, 4), [0.01, 0.02, 0.04]
+    form = lambda u, u_t, v, p, t: (u_t * v + u.dx(0) * v.dx(0)) * dx + p.h * u * v * ds
+    model = fi.Transient(form, V, {"h": fi.Scalar(4.0, log=True)}, times=[0, 0.04], initial=1.0)
+    data = fi.Measurements(fi.Points([0.0], times=times), erfcx(5 * np.sqrt(times)), 0.02)
+    laplace = fi.laplace(fi.minimize(fi.Problem(model, data)))
+    early = laplace.predict(fi.Points([0.0], times=[1e-6]))
+    assert laplace.converged and "the error of the mesh in a prediction" in early.reason
+
+
+def test_the_profile_of_a_long_decay_takes_in_the_error_at_its_upper_end():
+    V, times = space(1, 2), np.array([0.5, 1.0, 1.5])
+    form = lambda u, u_t, v, p, t: (u_t + p.k * u) * v * dx
+    model = fi.Transient(form, V, {"k": fi.Scalar(1.2)}, times=[0, 50], initial=1.0)
+    logs = fi.Points([0.5], times=times, of=lambda u, p: ufl.ln(u))
+    fit = fi.minimize(fi.Problem(model, fi.Measurements(logs, -times, 0.04)))
+    found = fi.profile(fit, fi.Points([0.5], times=[50.0]), search=0).intervals()["quantity"]
+    reach = 1.96 * 0.04 / np.linalg.norm(times)
+    assert miss(found, np.exp(-50 * (1 + np.array([reach, -reach])))) < 0.02
