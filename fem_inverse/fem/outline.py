@@ -55,6 +55,7 @@ class Moves(NamedTuple):
         share: The part of those steps that the thinnest cell allows.
         signs: For each, 1 or -1, and unlike most of its neighbours. None if these are not known.
         unsure: Other moves, by as much as a curve may be off where it bends too sharply to tell.
+        first: Those of the mesh that this one was refined from, whose facets it still has.
     """
 
     places: Array
@@ -62,6 +63,7 @@ class Moves(NamedTuple):
     share: float
     signs: Array | None = None
     unsure: "Moves | None" = None
+    first: "Moves | None" = None
 
     def of(self, mesh: Mesh) -> Array:
         """The step of each node of a mesh, or of a submesh, which has copies of the nodes."""
@@ -93,7 +95,8 @@ def inherit(fine: Mesh, moves: Moves, places: Array, steps: Array) -> None:
     Args:
         places, steps: For each of this rank's new cells, its vertices and their interpolated steps.
     """
-    _inherited[fine] = geometry_version(fine), _shared(fine, places, steps, moves.share)
+    own = _shared(fine, places, steps, moves.share)
+    _inherited[fine] = geometry_version(fine), own._replace(first=moves.first or moves)
 
 
 def moves_of(mesh: Mesh, tags: Sequence[MeshTags] = ()) -> Moves:
@@ -203,14 +206,13 @@ def zigzagged(meshes: Sequence[Mesh], moves: Moves, way: int) -> Iterator[float]
         yield 2 * (TRIAL * share) ** 2
 
 
-def roundings_of(workspace: Workspace, integrals: Sequence[Any]) -> Roundings:
-    """The changes of a model's meshes that show the errors of their curves. Collective.
+def curves_of(workspace: Workspace, integrals: Sequence[Any]) -> tuple[Moves, Moves]:
+    """The moves of a model's mesh: around its regions, and on its inner lines. Collective.
 
     Args:
         integrals: Those of the model's forms, whose tags mark its interfaces and inner lines.
     """
     mesh = workspace.mesh
-    meshes = list(dict.fromkeys([mesh, *(V.mesh for V in spaces_of(workspace.V))]))
     tagged = [i for i in integrals if isinstance(i.subdomain_data(), MeshTags)]
     own = [i for i in tagged if i.ufl_domain() == mesh.ufl_domain()]
     tags = tuple(dict.fromkeys(i.subdomain_data() for i in own if i.integral_type() == "cell"))
@@ -221,10 +223,16 @@ def roundings_of(workspace: Workspace, integrals: Sequence[Any]) -> Roundings:
     def both() -> tuple[Moves, Moves]:
         return (moves := moves_of(mesh, tags)), moves_of_inner(mesh, lines, moves)
 
-    kept = workspace.keep(("outline", tags, lines), lambda: PerGeometry(mesh, both))
+    return workspace.keep(("outline", tags, lines), lambda: PerGeometry(mesh, both))()
+
+
+def roundings_of(V: Any, curves: Sequence[Moves]) -> Roundings:
+    """The changes of the meshes of a space that show the errors of their curves."""
+    mesh = V.mesh
+    meshes = list(dict.fromkeys([mesh, *(part.mesh for part in spaces_of(V))]))
     return {
         (source, (mesh, part, way)): rounding
-        for part, moves in enumerate(kept())
+        for part, moves in enumerate(curves)
         for (source, way), rounding in _trials(meshes, moves).items()
     }
 

@@ -46,8 +46,8 @@ from .forms.workspace import Workspace
 from .interfaces import blind_spots
 from .kinks import doubts_about_kinks, kinks_of, on_kink
 from .near_sources import doubts_near_sources
-from .outline import roundings_of
-from .plates import doubts_about_plates
+from .outline import Moves, curves_of, roundings_of
+from .polygons import doubts_about_polygons
 from .sensors.own_mesh import as_it_is
 from .sensors.probes import build_probe, field_read
 from .solution import Solution
@@ -302,8 +302,12 @@ class PDEModel(Model):
         return self
 
     def roundings(self) -> Roundings:
+        return roundings_of(self.V, self.curves())
+
+    def curves(self) -> tuple[Moves, Moves]:
+        # The moves that take the mesh's straight facets to the curves that they stand for.
         forms = [getattr(phase.equation.residual, "functional", None) for phase in self.phases]
-        return roundings_of(self.workspace, [i for form in forms if form for i in form.integrals()])
+        return curves_of(self.workspace, [i for form in forms if form for i in form.integrals()])
 
     def discretization(self) -> Any:
         """The element, the mesh, and the scheme and the times of each stage."""
@@ -417,7 +421,8 @@ class RicherModel(PDEModel):
         phases, sensors = self.original.phases, problem.observations_of(experiment).values()
         residuals, values = [p.equation.residual for p in phases], problem.entries(x) | self.fixed
         near = doubts_near_sources(residuals, values, sensors)
-        return (*doubts_about_plates(self.original), *blind_spots(phases), *near)
+        polygons = doubts_about_polygons(self.original, problem, experiment, x)
+        return (*polygons, *blind_spots(phases), *near)
 
     def steps_for(self, observations: Mapping[str, Observation]) -> Callable[[], Timeline]:
         if not self.original.chooses_steps:

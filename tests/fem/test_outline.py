@@ -13,7 +13,6 @@ from support import COMM, from_arrays, integrate, unit
 import fem_inverse as fi
 from fem_inverse.fem.geometry import folded_cells
 from fem_inverse.fem.outline import _kinks, moves_of, moves_of_inner, rounded
-from fem_inverse.fem.plates import doubts_about_plates
 from fem_inverse.fem.refinement import refined
 from fem_inverse.problem.model import FACETS
 
@@ -213,4 +212,39 @@ def test_a_plate_on_straight_facets_that_stand_for_a_curve_is_a_doubt(is_round):
         return (ufl.inner(bent(u), bent(v)) - p.q * v) * ufl.dx + 99 * kink(u) * kink(v) * ufl.dS
 
     plate = fi.Steady(form, V, {"q": fi.Scalar(1.0)}, bcs=[fi.dirichlet(V, 0.0)])
-    assert ["second-order" in d.message for d in doubts_about_plates(plate)] == [True] * is_round
+    fit = fi.minimize(fi.Problem(plate, fi.Measurements([[0.3, 0.4]], [0.01], 1.0)))
+    with pytest.warns(fi.ConvergenceWarning, match="plate") if is_round else nullcontext():
+        assert fi.discretization_shift(fit).converged != is_round
+
+
+def poiseuille(domain, where, values, sigma):
+    """The fit of the drive of a flow in a pipe, whose true velocity is 1 - r²."""
+    V = fem.functionspace(domain, ("P", 2))
+    form = lambda u, v, p: (ufl.inner(ufl.grad(u), ufl.grad(v)) - p.q * v) * ufl.dx
+    model = fi.Steady(form, V, {"q": fi.Scalar(1.0)}, bcs=[fi.dirichlet(V, 0.0)])
+    return fi.minimize(fi.Problem(model, fi.Measurements(where, values, sigma)))
+
+
+def shear(radius):
+    """The squared shear rate over the middle of a facet, which is 4 r²."""
+    z = radius * np.exp(1j * np.pi / 24)
+    return fi.Points([[z.real, z.imag]], of=lambda u, p: ufl.inner(ufl.grad(u), ufl.grad(u)))
+
+
+@pytest.mark.parametrize("is_refined", [False, True])
+def test_a_predicted_gradient_beside_straight_facets_is_a_doubt(is_refined):
+    disc = rings([0.3, 0.6, 0.8, 1], unevenness=0.0)
+    disc = everywhere_finer(disc) if is_refined else disc
+    laplace = fi.laplace(poiseuille(disc, [[0.0, 0.0]], [1.0], 0.003))
+    with pytest.warns(fi.ConvergenceWarning, match="corners disturb"):
+        laplace.predict(shear(0.93))
+    (low,), (high,) = (inner := laplace.predict(shear(0.5))).interval()
+    assert inner.converged and low < 1 < high
+    assert laplace.predict(fi.Points([[0.82, 0.0]])).converged
+
+
+@pytest.mark.parametrize(("sigma", "is_doubted"), [(0.01, True), (2.0, False)])
+def test_a_gauge_beside_straight_facets_is_a_doubt_if_it_is_precise(sigma, is_doubted):
+    fit = poiseuille(rings([0.3, 0.6, 0.8, 1], unevenness=0.0), shear(0.97), [4 * 0.97**2], sigma)
+    with pytest.warns(fi.ConvergenceWarning, match="corners") if is_doubted else nullcontext():
+        assert fi.discretization_shift(fit).converged != is_doubted

@@ -62,8 +62,9 @@ class OpenTail:
     def message(self) -> str:
         way, bound = ("grows", "an upper") if self.sign > 0 else ("falls", "a lower")
         return (
-            f"there is no posterior: as {self.name!r} {way} without limit, the cost rises by only "
-            f"{round(self.rise, 2):.3g}, so the data set no end. Give it a prior, or {bound} bound"
+            f"there is no posterior: as {self.name!r} {way} without limit, the cost levels off "
+            f"{round(self.rise, 2):.3g} above its least, which leaves infinite mass there. Give "
+            f"it a prior, or {bound} bound"
         )
 
 
