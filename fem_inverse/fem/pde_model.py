@@ -47,7 +47,7 @@ from .interfaces import blind_spots
 from .kinks import doubts_about_kinks, kinks_of, on_kink
 from .near_sources import doubts_near_sources
 from .outline import Moves, curves_of, roundings_of
-from .polygons import doubts_about_polygons
+from .polygons import doubts_about_polygons, ripple_of
 from .sensors.own_mesh import as_it_is
 from .sensors.probes import build_probe, field_read
 from .solution import Solution
@@ -343,7 +343,7 @@ class PDEModel(Model):
         )
 
     write = staticmethod(write_paraview)
-    kinks, on_kink = kinks_of, on_kink
+    kinks, on_kink, ripple = kinks_of, on_kink, ripple_of
 
     @exclusive
     def identity(self, observations: Mapping[str, Observation]) -> Any:

@@ -9,28 +9,40 @@ size is about the angle between the facets. Like any harmonic wave of the length
 `exp(-2π d / h)` with the distance d from the wall.
 """
 
+import copy
 from collections.abc import Iterator
 from typing import Any
 
+import basix
 import numpy as np
 from scipy.spatial import KDTree
 from ufl import H1, L2, classes
 from ufl.algorithms import expand_derivatives, extract_coefficients, extract_type
 
-from fem_inverse.problem.observations import Points
+from fem_inverse.problem.model import Ripple
+from fem_inverse.problem.observations import Observation, Points
 from fem_inverse.runtime.doubts import Doubt
-from fem_inverse.spaces import Array
+from fem_inverse.spaces import Array, allsum
 
 from .forms.blocks import spaces_of
 from .forms.elements import coordinate_element, leaves
 from .forms.operators import FormOperator
 from .forms.symbolic import whole_of
 from .outline import Moves
+from .sensors.cell_maps import nodes_of, push_forward
+from .sensors.points import locate_some
 
 MOMENT_FAMILIES = ("HHJ",)
 """The elements for the bending moments of a mixed form."""
 NEIGHBOURS = 2
 """The facets at a vertex are taken to be as long as the way to its neighbour of this rank."""
+KINKS = {True: 12, False: 32}
+"""The angle between two facets, over the ratio of the move that they need to their length: for
+straight ones, and for the parabolas of second-order cells."""
+PEAK = 2.0
+"""The ripple peaks at the corners, at about this multiple of what the move or the angle suggest."""
+NO_RIPPLE = 1e-6
+"""A sensor that feels a smaller angle than this is far from the curve."""
 SLIGHT_RIPPLE, HARMLESS = 2e-4, 0.3
 """A ripple does not count below the first share of a reading, or below the second of its noise."""
 PLATE = (
@@ -45,32 +57,70 @@ RIPPLE = (
 
 def doubts_about_polygons(model: Any, problem: Any, experiment: str, x: Array) -> Iterator[Doubt]:
     """The doubts if a model, or what a problem reads of it, needs curved cells. Collective."""
-    curves = [moves.first or moves for moves in model.curves() if len(moves.places)]
-    if not curves or coordinate_element(model.V.mesh).degree > 1:
+    if not (_is_straight(model) and _curves(model)):
         return
     if _is_of_fourth_order(model):
         yield Doubt("unchecked", PLATE, "model")
     for name, read in problem.observations_of(experiment).items():
         if not (isinstance(read, Points) and _reads_a_gradient(model, read)):
             continue
-        ripples = sum(_ripples(moves, read.x) for moves in curves)
-        if np.max(ripples) > SLIGHT_RIPPLE:
-            relative = np.sqrt(np.mean(np.square(ripples)))
+        if (angles := _faded(model, read)[1]).max() > SLIGHT_RIPPLE:
+            relative = np.sqrt(np.mean(np.square(angles)))
             if name not in problem.data or relative * _over_noise(problem, name, x) > HARMLESS:
                 yield Doubt("unchecked", RIPPLE, "model")
 
 
-def _ripples(moves: Moves, x: Array) -> Array:
-    """The ripple at some points, relative to the gradient."""
-    tree, gaps = KDTree(moves.places), np.linalg.norm(moves.steps, axis=1)
-    x = x[:, : tree.m]
-    distances, nearest = tree.query(x)
-    lengths = tree.query(moves.places[nearest], min(NEIGHBOURS + 1, tree.n))[0]
-    lengths = np.reshape(lengths, (len(x), -1))[:, -1].clip(gaps[nearest])
-    depths = abs(((x - moves.places[nearest]) * moves.steps[nearest]).sum(axis=1)) / gaps[nearest]
-    # A facet of the length h that turns by the angle φ lies h φ / 12 inside its curve on average.
-    angles = 12 * gaps[nearest] / lengths
-    return angles * np.exp(-2 * np.pi * np.maximum(depths, distances - lengths) / lengths)
+def ripple_of(model: Any, observation: Observation) -> Ripple | None:
+    """The ripple in the readings of points, unless they are far from all curves. Collective."""
+    if not (isinstance(observation, Points) and _curves(model)):
+        return None
+    gaps, angles = _faded(model, observation)
+    if angles.max() < NO_RIPPLE:
+        return None
+    moved = []
+    for x in _nearby(model.V.mesh, observation.x, PEAK * gaps):
+        moved.append(copy.copy(observation))
+        moved[-1].x = x
+    return Ripple(PEAK * angles * _reads_a_gradient(model, observation), moved)
+
+
+def _is_straight(model: Any) -> bool:
+    return coordinate_element(model.V.mesh).degree == 1
+
+
+def _curves(model: Any) -> list[Moves]:
+    return [moves.first or moves for moves in model.curves() if len(moves.places)]
+
+
+def _faded(model: Any, points: Points) -> Array:
+    """Two rows: the wall's distance from its curve and its kinks, as the points feel them."""
+
+    def of(moves: Moves) -> Array:
+        tree, x = KDTree(moves.places), points.x
+        distances, nearest = tree.query(x)
+        places, steps = moves.places[nearest], moves.steps[nearest]
+        gaps = np.linalg.norm(steps, axis=1)
+        spacings = tree.query(places, [min(NEIGHBOURS + 1, tree.n)])[0][:, 0].clip(gaps)
+        depths = np.maximum(abs(((x - places) * steps).sum(axis=1)) / gaps, distances - spacings)
+        angles = KINKS[_is_straight(model)] * gaps / spacings
+        return np.array([gaps, angles]) * np.exp(-2 * np.pi * depths / spacings)
+
+    return np.sum([of(moves) for moves in _curves(model)], axis=0)
+
+
+def _nearby(mesh: Any, x: Array, distances: Array) -> Iterator[Array]:
+    """The points moved within their cells by these distances, towards each corner in turn."""
+    located, found = locate_some(mesh, x)
+    nodes, start = nodes_of(mesh, mesh.geometry.dofmaps[0][located.cells]), located.reference.T
+    image = lambda reference: push_forward(coordinate_element(mesh), nodes, reference)[0]
+    corners = basix.geometry(mesh.basix_cell())
+    for goal in (corners + corners.mean(axis=0)) / 2:
+        way = goal[:, None] - start
+        lengths = np.linalg.norm(image(start + way) - image(start), axis=0)
+        shares = distances[located.rows] / np.maximum(lengths, distances[located.rows] + 1e-300)
+        moved = np.zeros_like(x)
+        moved[located.rows] = image(start + shares * way).T
+        yield np.where(found[:, None], allsum(mesh.comm, moved), x)
 
 
 def _over_noise(problem: Any, name: str, x: Array) -> float:

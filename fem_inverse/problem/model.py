@@ -5,7 +5,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Hashable, Mapping, Sequence
 from contextlib import AbstractContextManager
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self, TypeAlias
+from typing import TYPE_CHECKING, Any, NamedTuple, Self, TypeAlias
 
 import numpy as np
 from mpi4py import MPI
@@ -38,6 +38,18 @@ TILT, BENDS = "the facets' tilt", "the sharpest bends"
 PROBE_DISTANCES = (0.01, -0.01, 0.5, -0.5, 3.0)
 """Where the default identity evaluates a model, in units of each unknown's scale from its start.
 Two nonlinearities may agree near the start, so some points are far; but none changes a sign."""
+
+
+class Ripple(NamedTuple):
+    """How far readings beside a curved wall may be off, as the wall's facets ripple around it.
+
+    Attributes:
+        relative: For each sensor, the share of its reading.
+        moved: The observation with its sensors moved by as much as the wall is off, in some ways.
+    """
+
+    relative: Array
+    moved: Sequence[Observation]
 
 
 class Model(ABC):
@@ -221,6 +233,10 @@ class Model(ABC):
     def roundings(self) -> Roundings:
         """Hook: for each mesh that lacks the true shape, as on curves, a way to make up for it."""
         return {}
+
+    def ripple(self, observation: Observation) -> Ripple | None:
+        """Hook: what is left of that error in the readings of sensors beside a curve, if any."""
+        return None
 
     def discretization(self) -> Any:
         """Hook: plain data that is equal for models with the same discretisation error.

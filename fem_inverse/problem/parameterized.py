@@ -16,7 +16,7 @@ from fem_inverse.spaces import Array, Mask, Space, allsum
 
 from .accuracy import Accuracy
 from .identity import digest
-from .model import Experiment, Model, Roundings
+from .model import Experiment, Model, Ripple, Roundings
 from .observations import Observation
 from .unknowns import Scalar
 
@@ -144,6 +144,9 @@ class Parameterized(Model):
 
     def roundings(self) -> Roundings:
         return self.model.roundings()
+
+    def ripple(self, observation: Observation) -> Ripple | None:
+        return self.model.ripple(observation)
 
     def discretization(self) -> Any:
         return self.model.discretization()

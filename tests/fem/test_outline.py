@@ -243,6 +243,14 @@ def test_a_predicted_gradient_beside_straight_facets_is_a_doubt(is_refined):
     assert laplace.predict(fi.Points([[0.82, 0.0]])).converged
 
 
+def test_a_value_between_a_facet_and_its_circle_is_not_zero():
+    laplace = fi.laplace(poiseuille(rings([0.3, 0.6, 0.8, 1], unevenness=0.0), [[0, 0]], [1], 0.01))
+    z = np.outer([0.999, 0.995, 0.99], np.exp(1j * np.pi / 24 * np.linspace(0, 1, 5))).ravel()
+    with warnings.catch_warnings(action="ignore", category=fi.ConvergenceWarning):
+        low, high = laplace.predict(fi.Points(np.c_[z.real, z.imag])).interval()
+    assert ((low < 1 - abs(z) ** 2) & (1 - abs(z) ** 2 < high) & (high - low < 0.1)).all()
+
+
 @pytest.mark.parametrize(("sigma", "is_doubted"), [(0.01, True), (2.0, False)])
 def test_a_gauge_beside_straight_facets_is_a_doubt_if_it_is_precise(sigma, is_doubted):
     fit = poiseuille(rings([0.3, 0.6, 0.8, 1], unevenness=0.0), shear(0.97), [4 * 0.97**2], sigma)

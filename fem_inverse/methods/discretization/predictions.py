@@ -121,6 +121,22 @@ class Predictor:
         solved = lambda part: known[part] if isinstance(part, Observed) else part
         return [whole.substitute(solved).at(x) for whole in self.maps]
 
+    def ripples(self, x: Array) -> Array:
+        """How far the values may be off beside a curved wall; `x` is that of `turns`."""
+
+        def rippled(f: Observed, own: Model) -> Array:
+            here = self.turns[f]
+            if (ripple := own.ripple(f.observation)) is None:
+                return here
+            nearby = (self.problem.observe(moved, own).at(x).value for moved in ripple.moved)
+            changes = [abs(nearest_turn(y, here, f.angles) - here) for y in nearby]
+            return (
+                here + np.max(changes, axis=0) + np.resize(ripple.relative, len(here)) * abs(here)
+            )
+
+        readings = {f: rippled(f, own) for f, own in self.models.items()}
+        return abs(self.values(x, readings) - self.values(x, self.turns))
+
     def blind_spots(self, x: Array) -> tuple[list[Doubt], list[Doubt]]:
         """Why richer models may miss some error: anywhere, and just where these Maps read."""
         anywhere, here = list[Doubt](), list[Doubt]()
@@ -169,4 +185,6 @@ def predicted_shift(
     errors = with_room(errors, size(shifts))
     caveats = [error.caveat for error in errors.values() if error.caveat]
     doubts = (*here, *doubts_about(errors, " in a prediction", "its standard deviation"))
-    return PredictedShift(shifts, unsure + total_slack(errors), caveats, doubts)
+    unsure = unsure + total_slack(errors)
+    unsure += np.copysign(predictor.ripples(x), unsure)
+    return PredictedShift(shifts, unsure, caveats, doubts)
