@@ -23,6 +23,7 @@ from .extrapolation import (
     reading_errors,
     total,
     total_slack,
+    unknown_error,
     with_blind_spots,
     with_room,
 )
@@ -33,6 +34,8 @@ NEGLIGIBLE = 1e-3
 """The second richer model is left out if the first changes no prediction by more than this many
 standard deviations. The limit is low, as the first change of a single number may be small by
 chance."""
+
+NO_SOLUTION = "its model has no solution at the shifted estimates. Refine"
 
 
 class PredictedShift(NamedTuple):
@@ -167,7 +170,12 @@ def predicted_shift(
     """
     problem, everyone = predictor.problem, predictor.everyone
     moved, slack = problem.space.clip(x + steps[0]), steps[1]
-    before, after = predictor.values(x, predictor.turns), predictor.values(moved)
+    before = predictor.values(x, predictor.turns)
+    try:
+        after = predictor.values(moved)
+    except SolveError:
+        doubt = unknown_error("the discretisation in a prediction", NO_SOLUTION)
+        return PredictedShift(0 * before, 0 * before, [], (doubt,))
     unsure = 0 * after
     if problem.space.any(slack != 0):
         with suppress(SolveError):

@@ -113,3 +113,12 @@ def test_the_profile_of_a_long_decay_takes_in_the_error_at_its_upper_end():
     found = fi.profile(fit, fi.Points([0.5], times=[50.0]), search=0).intervals()["quantity"]
     reach = 1.96 * 0.04 / np.linalg.norm(times)
     assert miss(found, np.exp(-50 * (1 + np.array([reach, -reach])))) < 0.02
+
+
+def test_a_model_without_a_solution_at_the_shifted_estimates_is_a_doubt():
+    """The mesh leaves k below 0.99, and the other model has a root of 0.99 - k."""
+    case = exact.poisson(6, 1)
+    laplace = fi.laplace(fi.minimize(case.problem(0.002)))
+    form = lambda u, v, p: (u - ufl.sqrt(0.99 - p.k)) * v * dx
+    other = fi.Steady(form, case.model.V, case.model.parameters)
+    assert "no solution at the shifted" in laplace.predict(fi.Points([0.5]), other).reason
