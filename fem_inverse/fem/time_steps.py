@@ -30,6 +30,7 @@ from fem_inverse.stepping.timeline import Phase, Timeline
 from .forms.operators import FormOperator
 from .forms.series import ConstantSeries
 from .forms.symbolic import Expr
+from .pulses import brief_pulses
 
 if TYPE_CHECKING:
     from .pde_model import PDEModel
@@ -63,11 +64,9 @@ def _holds_time(operator: FormOperator) -> bool:
     return form is not None and operator.symbols.t in form.constants()
 
 
-def _zeros(
-    operator: FormOperator, expressions: Iterable[Expr], times: Array, values: Mapping[str, Array]
-) -> Iterator[list[float]]:
-    """For each of these expressions that holds only `t` and numbers, where its sign changes."""
-    t, parameters = operator.symbols.t, operator.symbols.p
+def _numbers(operator: FormOperator, values: Mapping[str, Array]) -> dict[Expr, Any]:
+    """The values of the Constants in a form that do not change in time, unknown or not."""
+    parameters = operator.symbols.p
     known: dict[Expr, Any] = {
         data: data.value[()]
         for symbol, data in operator.known.items()
@@ -78,6 +77,14 @@ def _zeros(
         for n, v in values.items()
         if isinstance(parameters[n], fem.Constant)
     }
+    return known
+
+
+def _zeros(
+    operator: FormOperator, expressions: Iterable[Expr], times: Array, values: Mapping[str, Array]
+) -> Iterator[list[float]]:
+    """For each of these expressions that holds only `t` and numbers, where its sign changes."""
+    t, known = operator.symbols.t, _numbers(operator, values)
     samples = np.union1d(np.linspace(times[0], times[-1], SWITCH_SAMPLES), times)
     for expression in expressions:
         terminals = extract_type(expression, ufl.classes.Terminal)
@@ -194,6 +201,11 @@ def _with_stops(phase: Phase, values: Mapping[str, Array], readings: Array) -> P
     in_form, *in_boundary = map(_holds_time, _operators(phase.equation))
     stops = merged(merged(found, phase.times) if in_form or any(in_boundary) else found, readings)
     grid = merged(stops, _centres(phase.equation, phase.times, values))
+    for operator in filter(_holds_time, _operators(phase.equation)):
+        for term in operator.functional.integrals():
+            grid = brief_pulses(
+                term.integrand(), operator.symbols.t, _numbers(operator, values), grid
+            )
     grid = _graded_into_pulses(phase.equation, grid, values)
     return replace(phase, barriers=found, stops=stops, grid=grid, holds_time=in_form)
 

@@ -255,3 +255,19 @@ def test_steps_are_cut_until_a_log_normal_noise_can_judge_a_decay():
     noise = fi.noise.LogNormal(0.01)
     data = fi.Measurements(fi.Points([0.5], times), np.exp(-4 * times), noise=noise)
     assert fi.minimize(fi.Problem(model, data))["k"] == pytest.approx(4, abs=1e-3)
+
+
+PULSES = {
+    "a pair": lambda m, t: m.exp(-(((abs(t - 0.58) - 0.11) / 4e-4) ** 2)),
+    "log-normal": lambda m, t: m.exp(-(((np.log if m is np else m.ln)(2 * t + 0.1) / 1e-3) ** 2)),
+    "periodic": lambda m, t: m.exp(2e6 * (m.cos(17 * t + 1) - 1)),
+    "a power on a ramp": lambda m, t: t / 1000 + m.sin(7 * t) ** 200_000,
+}
+
+
+@pytest.mark.serial
+@pytest.mark.parametrize("name", PULSES)
+def test_a_brief_pulse_delivers_its_energy_however_it_is_written(name):
+    t = np.linspace(0, 1, 200_001)
+    found = rate(lambda u, t: PULSES[name](ufl, t), initial=0.0).predict(MIDDLE)
+    assert found == pytest.approx(np.trapezoid(PULSES[name](np, t), t), rel=2e-3)

@@ -21,6 +21,11 @@ from .widening import MARGIN
 
 SOURCES = {"the mesh": (1, 0), "the time steps": (0, 1)}
 """The sources of error, each with the degrees and the halvings that one enrichment adds."""
+REMEDIES = {
+    "the mesh": "Refine, also in any thin layer, keep the sensors clear of singularities, and give "
+    "a curved boundary curved cells",
+    "the time steps": "Give more times=, and one within each brief pulse",
+}
 UNSIGNED = TILT, BENDS
 """These sources are not corrected for. They are a doubt unless the widening has room for them."""
 ROOM = (MARGIN - 1) / 2
@@ -192,8 +197,7 @@ def doubts_about(
             return unknown_error(source + where, error.unbounded)
         message = (
             f"richer models do not settle, so the error of {source}{where} may well exceed "
-            f"{measure}. Refine, also in any thin layer, keep the sensors clear of singularities, "
-            "and give a curved boundary curved cells"
+            f"{measure}. {REMEDIES[source]}"
         )
         return Doubt("discretization", message, "model")
 

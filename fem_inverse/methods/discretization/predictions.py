@@ -70,7 +70,9 @@ class Predictor:
 
         def note(part: Map) -> Map:
             if isinstance(part, Observed):
-                models[part] = problem.model(part.experiment).exact
+                # Any time steps are then chosen once, for this model and all richer ones.
+                accuracy = Accuracy({"readings": part.observation})
+                models[part] = problem.model(part.experiment).exact.for_accuracy(accuracy)
             return part
 
         for whole in maps:
@@ -88,15 +90,14 @@ class Predictor:
         Those suit the size of a prediction, which may be far above its standard deviation.
         """
 
-        def richer(f: Observed, own: Model) -> Model:
+        def richer(own: Model) -> Model:
             if degrees or not (halvings and own.chooses_steps):
                 return own.richer(degrees, halvings)
-            own = own.for_accuracy(Accuracy({"readings": f.observation}))
             for _ in range(halvings):
                 own = own.with_shorter_steps()
             return own
 
-        models = {f: richer(f, own) for f, own in self.models.items()}
+        models = {f: richer(own) for f, own in self.models.items()}
         is_same = all(models[f] is own for f, own in self.models.items())
         return self if is_same else replace(self, models=models)
 
@@ -131,7 +132,7 @@ class Predictor:
             here = self.turns[f]
             if (ripple := own.ripple(f.observation)) is None:
                 return here
-            nearby = (self.problem.observe(moved, own).at(x).value for moved in ripple.moved)
+            nearby = (self.problem.observe(y, f.experiment).at(x).value for y in ripple.moved)
             changes = [abs(nearest_turn(y, here, f.angles) - here) for y in nearby]
             return (
                 here + np.max(changes, axis=0) + np.resize(ripple.relative, len(here)) * abs(here)
