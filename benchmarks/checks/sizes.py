@@ -10,194 +10,57 @@ import gc
 import re
 import signal
 import sys
-import tempfile
 import time
 from functools import partial
+from importlib.util import find_spec
 from pathlib import Path
 
-import basix.ufl
-import meshio
 import numpy as np
-import ufl
-from dolfinx import fem, mesh
 from mpi4py import MPI
+from plume import (
+    OUT,
+    TRUTH,
+    candidates,
+    cloud,
+    control,
+    creep,
+    derivatives,
+    drum,
+    evolving,
+    field,
+    fitted,
+    ground,
+    history,
+    measured,
+    mesh_file,
+    noisy,
+    places,
+    profile_file,
+    rivals,
+    round_trip,
+    scalars,
+    scan,
+    source,
+    steady,
+    survey,
+    table_file,
+    tank,
+    through_emcee,
+    through_jax,
+    through_scipy,
+    through_torch,
+    to_refine,
+    unfitted,
+    with_multiplier,
+    with_places,
+)
 from scipy import stats
-from ufl import dot, grad
 
 import fem_inverse as fi
-from fem_inverse.models.allen_cahn import semilinear, tracking
 from fem_inverse.models.thin_plate import thin_plate_on_box
 
-FOLDER = tempfile.TemporaryDirectory()
-OUT, dx = Path(FOLDER.name), ufl.dx(degree=2)
-TRUTH = {"m": lambda x: np.sin(3 * x[0]) * np.cos(4 * x[1]) / 2}
 CONDITIONS = {"wind": stats.uniform(0.7, 0.6)}
 quiet = partial(partial, progress=False)
-
-
-def space(cells):
-    n, shape = round((cells / 2) ** 0.5), mesh.CellType.quadrilateral
-    domain = mesh.create_rectangle(MPI.COMM_SELF, [[0, 0], [2, 1]], [2 * n, n], shape)
-    return fem.functionspace(domain, ("Q", 1))
-
-
-def plume(u, v, k, wind, source):
-    return (k * dot(grad(u), grad(v)) + (wind * u.dx(0) + u - source) * v) * dx
-
-
-def observed(V, form, unknowns, truth, prior, sensors=60, times=None):
-    walls, where = [fi.dirichlet(V, 0.0)], fi.random_points(V.mesh, sensors, seed=0)
-    if times is None:
-        model = fi.Steady(form, V, unknowns, bcs=walls)
-    else:
-        evolving = lambda u, u_t, v, p, t: u_t * v * dx + form(u, v, p)
-        model = fi.Transient(evolving, V, unknowns, times=times, bcs=walls, scheme="backward_euler")
-        where = fi.Points(where, times=times[1:])
-    return fi.Problem(model, fi.simulate(model, where, truth, sigma=0.005, seed=1), prior=prior)
-
-
-def field(cells, prior=lambda V: fi.Matern(V, 0.5, 0.7), bounds=(None, None), **options):
-    """The log diffusivity is an unknown field."""
-    V, form = space(cells), lambda u, v, p: plume(u, v, ufl.exp(p.m) / 5, 1, 1)
-    return observed(V, form, {"m": fi.Field(V, bounds=bounds)}, TRUTH, {"m": prior(V)}, **options)
-
-
-def source(cells, bounds=(None, None), sensors=300):
-    """The source is an unknown field, so the problem is linear."""
-    V, form = space(cells), lambda u, v, p: plume(u, v, 0.2, 1, p.m)
-    return observed(
-        V, form, {"m": fi.Field(V, bounds=bounds)}, TRUTH, {"m": fi.L2(V, 1.0)}, sensors
-    )
-
-
-def scalars(cells):
-    """The diffusivity, the wind and the source are three unknown numbers."""
-    ranges = {"k": (0.15, 0.3), "wind": (0.6, 1.4), "f": (0.6, 1.4)}
-    unknowns = {name: fi.Scalar(np.mean(ends), bounds=ends) for name, ends in ranges.items()}
-    form = lambda u, v, p: plume(u, v, p.k, p.wind, p.f)
-    return observed(space(cells), form, unknowns, {"k": 0.2, "f": 0.9}, {})
-
-
-def control(cells, f=ufl.sinh, bounds=(-5, 15)):
-    V = space(cells)
-    x, y = ufl.SpatialCoordinate(V.mesh)
-    model = semilinear(V, fi.Field(V, bounds=bounds), f, dx=dx, bcs=[fi.dirichlet(V, 0.0)])
-    return fi.Problem(model, cost=tracking(x * y - 0.5, dx=dx), prior={"u": fi.L2(V, 1e-3)})
-
-
-def with_multiplier(cells):
-    """A block state: the source is as strong as it takes to give the plume a mean of 0.1."""
-    V = space(cells)
-    R = fem.functionspace(V.mesh, basix.ufl.real_element(V.mesh.basix_cell(), ()))
-    form = lambda u, v, p: plume(u[0], v[0], ufl.exp(p.m) / 5, 1, u[1]) + (u[0] - 0.1) * v[1] * dx
-    W, walls = ufl.MixedFunctionSpace(V, R), [fi.dirichlet(V, 0.0)]
-    return read(fi.Steady(form, W, {"m": fi.Field(V)}, bcs=walls), V, component=0)
-
-
-def read(model, M, **where):
-    """The problem of finding the field m of a model from 60 sensors."""
-    sensors = fi.Points(fi.random_points(M.mesh, 60, seed=0), **where)
-    data = fi.simulate(model, sensors, TRUTH, sigma=0.005, seed=1)
-    return fi.Problem(model, data, prior={"m": fi.Matern(M, 0.5, 0.7)})
-
-
-def steady(cells, coarser=1, periodic=False, absorption=0):
-    """The plume, with its field on a coarser mesh, periodic in x, or oscillating in time."""
-    V = space(cells)
-    M = V if coarser == 1 else space(cells / coarser)
-    form = lambda u, v, p: plume(u, v, ufl.exp(p.m) / 5, 1, 1 - absorption * u)
-    bcs = [fi.dirichlet(V, 0.0, (lambda x: abs(x[1] - 0.5) > 0.4999) if periodic else None)]
-    bcs += [fi.periodic(V, lambda x: np.isclose(x[0], 2), [-2, 0])] if periodic else []
-    return read(fi.Steady(form, V, {"m": fi.Field(M)}, bcs=bcs), M)
-
-
-def drum(cells):
-    V, times = space(cells), np.linspace(0, 1, 41)
-    form = lambda u, u_t, u_tt, v, p, t: u_tt * v * dx + plume(u, v, ufl.exp(p.m) / 5, 0, 1)
-    options = {"times": times, "scheme": "midpoint"}
-    model = fi.Transient(form, V, {"m": fi.Field(V)}, bcs=[fi.dirichlet(V, 0.0)], **options)
-    return read(model, V, times=times[10::10])
-
-
-def creep(cells):
-    """An internal variable at the quadrature points relaxes towards the state."""
-    V, times = space(cells), np.linspace(0, 1, 11)
-    Q = fem.functionspace(V.mesh, basix.ufl.quadrature_element(V.mesh.basix_cell(), degree=2))
-
-    def form(w, w_old, tests, p, t):
-        (u, q), (v, r) = w, tests
-        return plume(u, v, ufl.exp(p.m) / 5, 1, t + q) + (q - w_old[1] - ufl.tanh(u - q)) * r * dx
-
-    W, walls = ufl.MixedFunctionSpace(V, Q), [fi.dirichlet(V, 0.0)]
-    model = fi.Incremental(form, W, {"m": fi.Field(V)}, times=times, bcs=walls)
-    return read(model, V, times=times[5::5], component=0)
-
-
-def survey(sources):
-    """Each experiment has a point source at another place."""
-    V = space(2000)
-    at = lambda p: fi.point_measure(V.mesh, p.at)
-    form = lambda u, v, p: plume(u, v, ufl.exp(p.m) / 5, 1, 0) - v * at(p)
-    unknowns = {"m": fi.Field(V), "at": fi.Scalar([1, 0.5])}
-    model = fi.Steady(form, V, unknowns, bcs=[fi.dirichlet(V, 0.0)])
-    sensors, places = (fi.random_points(V.mesh, n, seed=i) for i, n in enumerate((20, sources)))
-    models = {str(i): model.fix(at=place) for i, place in enumerate(places)}
-    data = {n: fi.simulate(m, sensors, TRUTH, sigma=0.05, seed=int(n)) for n, m in models.items()}
-    return fi.Problem(models, data, prior={"m": fi.Matern(V, 0.5, 0.7)})
-
-
-def candidates(cells, count):
-    fit = fitted(field(cells))
-    return fit, fi.random_points(fit["m"].function_space.mesh, count, seed=2)
-
-
-def through_scipy(problem):
-    f = fi.for_scipy(problem)
-    return f.hessian_product(f.start, f.gradient(f.start))
-
-
-def fitted(problem):
-    return fi.minimize(problem, progress=False)
-
-
-def cloud(n):
-    x = np.random.default_rng(0).random((n, 2))
-    return x, np.random.default_rng(1).normal(np.exp(-8 * (x[:, 0] - x[:, 1] ** 2) ** 2), 0.05)
-
-
-def table_file(rows):
-    np.savetxt(OUT / "t.csv", np.column_stack(cloud(rows)), "%.6g", ";", header="x;y;value")
-    return OUT / "t.csv"
-
-
-def mesh_file(cells):
-    domain = space(cells).mesh
-    quads = domain.geometry.dofmaps[0][:, [0, 1, 3, 2]]
-    tags = {f"gmsh:{kind}": [1 + np.arange(len(quads)) % 3] for kind in ("physical", "geometrical")}
-    grid = meshio.Mesh(domain.geometry.x, [("quad", quads)], cell_data=tags)
-    grid.write(OUT / "m.msh", "gmsh22", binary=False)
-    return OUT / "m.msh"
-
-
-def derivatives(problem):
-    point = problem.at()
-    return point.hessian(point.gradient)
-
-
-def unfitted(cells):
-    """A Fit that costs little to make."""
-    return fi.minimize(field(cells, sensors=1), tolerance=0.1, progress=False)
-
-
-def round_trip(fit):
-    fi.save(fit, OUT / "fit.h5")
-    return fi.load(OUT / "fit.h5", fit.problem)
-
-
-def scan(pixels):
-    return fi.Scan.simulate(fi.phantom(round(pixels**0.5)), share=0.4, sigma=0.01, seed=3)
-
-
 RELU = fi.Network([[[1], [1]], [[10, -6]]], [[0.1, -0.2], [0]], "relu")
 LARGE, MEDIUM, SMALL = (200, 10_000, 100_000), (200, 2000, 20_000), (50, 500, 5000)
 h1, variation = lambda V: fi.H1(V, 1.0), lambda V: fi.TotalVariation(V, 5.0)
@@ -207,6 +70,7 @@ h1, variation = lambda V: fi.H1(V, 1.0), lambda V: fi.TotalVariation(V, 5.0)
 ROWS = [
     ("read_measurements", "rows", (100, 50_000, 500_000), table_file,
      partial(fi.read_measurements, sigma=0.05)),
+    ("read_resistivity", "electrodes", (20, 200, 2000), profile_file, fi.read_resistivity),
     ("read_mesh", "cells", LARGE, mesh_file, lambda path: fi.read_mesh(path, MPI.COMM_SELF)),
     ("model, data and prior", "cells", LARGE, int, field),
     ("model, data and prior", "sensors", LARGE, int, lambda n: field(2000, sensors=n)),
@@ -215,6 +79,9 @@ ROWS = [
     ("gradient and Hessian action", "steps", (10, 100, 1000),
      lambda n: field(2000, times=np.linspace(0, 1, n + 1)), derivatives),
     ("gradient and Hessian action, for_scipy", "cells", LARGE, field, through_scipy),
+    ("gradient, for_torch", "cells", LARGE, field, through_torch),
+    ("gradient, for_jax under jit", "cells", LARGE, field, through_jax),
+    ("88 densities, emcee", "cells", SMALL, scalars, through_emcee),
     ("minimize", "cells", MEDIUM, field, fitted),
     ("minimize", "sensors", (20, 2000, 20_000), lambda n: field(2000, sensors=n), fitted),
     ("minimize, bounds", "cells", MEDIUM, partial(field, bounds=(-0.25, 0.25)), fitted),
@@ -230,12 +97,35 @@ ROWS = [
     ("minimize, wave", "cells", SMALL, drum, fitted),
     ("minimize, internal variable", "cells", SMALL, creep, fitted),
     ("minimize, survey", "point sources", (3, 30, 300), survey, fitted),
+    ("minimize, chosen steps", "cells", SMALL, evolving, fitted),
+    ("minimize, history in time", "knots", (11, 51, 501), history, fitted),
+    ("minimize, AR1 noise", "readings", MEDIUM, partial(noisy, noise=fi.noise.AR1(0.005, 0.7)),
+     fitted),
+    ("minimize, Student noise", "readings", MEDIUM,
+     partial(noisy, noise=fi.noise.StudentT(0.005, 4)), fitted),
+    ("minimize, resistivity", "electrodes", (8, 20, 200), ground, fitted),
+    ("minimize, complete electrodes", "cells across", (12, 32, 101), tank, fitted),
     ("multistart", "cells", SMALL, scalars, quiet(fi.multistart)),
     ("save and load", "cells", LARGE, unfitted, round_trip),
     ("Fit.plot", "cells", LARGE, unfitted, lambda fit: fit.plot(OUT / "fit.png")),
     ("Fit.write", "cells", LARGE, unfitted, lambda fit: fit.write(OUT / "fit.vtu")),
     ("profile", "cells", SMALL, lambda n: fitted(scalars(n)), quiet(fi.profile)),
     ("ellipsoid", "cells", MEDIUM, lambda n: fitted(scalars(n)), fi.ellipsoid),
+    ("residual_table", "sensors", (20, 2000, 20_000), lambda n: fitted(field(2000, sensors=n)),
+     lambda fit: fit.residual_table()),
+    ("compare_models", "cells", MEDIUM, rivals, fi.compare_models),
+    ("discretization_shift", "cells", MEDIUM, lambda n: fitted(measured(field(n))),
+     fi.discretization_shift),
+    ("profile, with the mesh's error", "cells", SMALL, lambda n: fitted(measured(scalars(n))),
+     quiet(fi.profile)),
+    ("forecast of 3, with that error", "cells", SMALL, partial(with_places, count=3),
+     lambda given: fi.forecast(*given)),
+    ("Laplace.predict of 10, with that error", "cells", MEDIUM,
+     partial(with_places, method=fi.laplace), lambda given: given[0].predict(given[1])),
+    ("Laplace.predict, with that error", "points", (10, 200, 2000),
+     partial(with_places, 2000, method=fi.laplace), lambda given: given[0].predict(given[1])),
+    ("adapt", "times the precision", (1, 10, 100), to_refine,
+     lambda given: fi.adapt(*given, progress=False)),
     ("ivanov", "cells", SMALL, partial(field, prior=h1), quiet(fi.ivanov)),
     ("choose_weight, linear", "cells", MEDIUM, source, quiet(fi.choose_weight)),
     ("choose_weight, nonlinear", "cells", SMALL, partial(field, prior=h1),
@@ -255,6 +145,8 @@ ROWS = [
      lambda given: fi.design(*given, 10, progress=False)),
     ("design of 10", "candidates", (20, 200, 2000), partial(candidates, 2000),
      lambda given: fi.design(*given, 10, progress=False)),
+    ("data_worth", "candidates", (20, 200, 2000), partial(candidates, 2000),
+     lambda given: fi.data_worth(given[0], places(given[0], 1), given[1])),
     ("polynomial_chaos", "cells", SMALL, scalars, quiet(fi.polynomial_chaos)),
     ("stochastic_galerkin", "cells", SMALL, scalars, quiet(fi.stochastic_galerkin)),
     ("calibrate", "scenarios", (4, 32, 320), lambda n: (scalars(500), n),
@@ -271,6 +163,7 @@ ROWS = [
      lambda data: fi.sqp(fi.MRI(MPI.COMM_SELF, data), tolerance=1e-4, progress=False)),
 ]
 # fmt: on
+EXTRAS = {through_torch: "torch", through_jax: "jax", through_emcee: "emcee"}
 
 
 class Overtime(BaseException):
@@ -314,6 +207,9 @@ def main():
     signal.signal(signal.SIGALRM, interrupt)
     print("| method | sizes | small | usual | ten times |\n|---|---|---|---|---|")
     for name, unit, sizes, build, call in rows:
+        if call in EXTRAS and not find_spec(EXTRAS[call]):
+            print(f"| {name} | it needs ./run --extras |")
+            continue
         measure(call, build(sizes[0]), 300)
         entries = " | ".join(measure(call, build(size), options.cap) for size in sizes)
         print(f"| {name} | {' / '.join(f'{n:,}' for n in sizes)} {unit} | {entries} |", flush=True)

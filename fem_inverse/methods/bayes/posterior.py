@@ -163,10 +163,8 @@ class Posterior(Result):
 
     def _with_shift(self, shift: Shift) -> Self:
         """The posterior with its intervals widened, and with a doubt if that is too little."""
-        shift, doubts = (
-            with_reach(shift, self._quantiles, self.scatter),
-            (*shift.doubts, *self.doubts),
-        )
+        shift = with_reach(shift, self._quantiles, self.scatter)
+        doubts = (*shift.doubts, *self.doubts)
         doubts = doubts or far_end_doubts(shift, self._quantiles, self._covariance, True)
         return replace(self, shift=shift, doubts=doubts)
 

@@ -34,7 +34,6 @@ NEGLIGIBLE = 1e-3
 """The second richer model is left out if the first changes no prediction by more than this many
 standard deviations. The limit is low, as the first change of a single number may be small by
 chance."""
-
 NO_SOLUTION = "its model has no solution at the shifted estimates. Refine"
 
 
@@ -134,9 +133,8 @@ class Predictor:
                 return here
             nearby = (self.problem.observe(y, f.experiment).at(x).value for y in ripple.moved)
             changes = [abs(nearest_turn(y, here, f.angles) - here) for y in nearby]
-            return (
-                here + np.max(changes, axis=0) + np.resize(ripple.relative, len(here)) * abs(here)
-            )
+            shares = np.resize(ripple.relative, len(here))  # The sensors repeat for each time.
+            return here + np.max(changes, axis=0) + shares * abs(here)
 
         readings = {f: rippled(f, own) for f, own in self.models.items()}
         return abs(self.values(x, readings) - self.values(x, self.turns))
