@@ -124,7 +124,7 @@ ROWS = [
      partial(with_places, method=fi.laplace), lambda given: given[0].predict(given[1])),
     ("Laplace.predict, with that error", "points", (10, 200, 2000),
      partial(with_places, 2000, method=fi.laplace), lambda given: given[0].predict(given[1])),
-    ("adapt", "times the precision", (1, 10, 100), to_refine,
+    ("adapt", "times the precision", (0.1, 1, 10), to_refine,
      lambda given: fi.adapt(*given, progress=False)),
     ("ivanov", "cells", SMALL, partial(field, prior=h1), quiet(fi.ivanov)),
     ("choose_weight, linear", "cells", MEDIUM, source, quiet(fi.choose_weight)),

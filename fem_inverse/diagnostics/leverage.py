@@ -1,6 +1,7 @@
 """The leverage of a reading: the share of its own noise that the fit has absorbed."""
 
 from collections.abc import Callable
+from typing import Any
 
 import numpy as np
 from scipy import special
@@ -15,6 +16,8 @@ PROBES = 64
 estimated from this many probes, which leaves an error of about 1% in the width of an interval."""
 NEGLIGIBLE = 1e-3
 """Eigenvalues of the hat matrix below this are left out. No leverage changes by more."""
+BLOCK = 32
+"""They are sought in blocks of this size, as solves for many rows together are far quicker."""
 
 
 class SingularFisherMatrix(ValueError):
@@ -76,7 +79,9 @@ class HatMatrix:
             probes = self._probes()
             return (probes * self.apply(probes)).sum(axis=0)
         most = min(self.readings.dimension, self.problem.space.dimension)
-        found = eigenpairs(self.apply, np.array, self.readings, above=NEGLIGIBLE, max_rank=most)
+        # With this tolerance, no residual exceeds an eigenvalue that is left out.
+        limits: Any = {"above": NEGLIGIBLE, "tolerance": NEGLIGIBLE**0.5, "max_rank": most}
+        found = eigenpairs(self.apply, np.array, self.readings, block=BLOCK, **limits)
         return found.values @ np.square(found.vectors)
 
     def _probes(self) -> Array:

@@ -21,7 +21,7 @@ from fem_inverse.problem.noise.noise import Noise
 from fem_inverse.problem.observations import Observation
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results import plot
-from fem_inverse.results.result import Result, data_frame
+from fem_inverse.results.result import Result, data_frame, digits, ends_in_words
 from fem_inverse.results.run import Run
 from fem_inverse.runtime.arguments import check_between, check_choice, check_positive
 from fem_inverse.runtime.doubts import Doubt
@@ -68,10 +68,11 @@ class Forecast(Result):
     _curves: plot.Curves | None
 
     def lines(self) -> list[str]:
-        ends = lambda pair, i: f"[{pair[0, i]:.6g}, {pair[1, i]:.6g}]"
+        ends = lambda pair, i: ends_in_words(*pair[:, i])
         rows = []
         for i, estimate in enumerate(self.estimate):
-            rows.append(f"{estimate:<11.6g}  true value {ends(self.true_value, i)}")
+            count = digits(estimate, np.ptp(self.true_value[:, i]))
+            rows.append(f"{estimate:<11.{count}g}  true value {ends(self.true_value, i)}")
             if self.new_reading is not None:
                 rows[-1] += f"  new reading {ends(self.new_reading, i)}"
         return [f"{100 * self.level:g}% forecast by {self.method}", *shortened(rows), *self.notes]

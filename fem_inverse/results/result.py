@@ -8,6 +8,7 @@ from functools import cached_property
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 from mpi4py import MPI
 
 from fem_inverse.problem.problem import Problem
@@ -20,6 +21,19 @@ from .plot import Panel, field_panels, figure
 
 ROWS_IN_NOTEBOOK = 20
 """A notebook shows the ends of a longer table, so that it fits on a screen."""
+
+
+def digits(value: float, scale: float) -> int:
+    """How many digits show a number to a hundredth of a scale, such as its interval's width."""
+    with np.errstate(all="ignore"):
+        needed = np.log10(abs(np.float64(value) / scale)) + 3
+    return int(np.clip(needed, 6, 15)) if np.isfinite(needed) else 6
+
+
+def ends_in_words(low: float, high: float) -> str:
+    """An interval, with enough digits to tell its ends apart."""
+    count = digits(max(abs(low), abs(high)), high - low)
+    return f"[{low:.{count}g}, {high:.{count}g}]"
 
 
 def data_frame(*arguments: Any, **options: Any) -> Any:

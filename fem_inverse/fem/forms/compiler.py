@@ -38,6 +38,9 @@ They are read at each compilation, so a test of many small forms can replace the
 """
 AVX2 = ["-mavx2", "-mfma"]
 """Unlike -march=native these are part of the cache's key, so different processors can share it."""
+WIDE = 200
+"""A derivative in more scalars than this is optimised less. The compiler's time would grow faster
+than their square, to half a minute for 500."""
 _SIMD = np.show_config(mode="dicts")["SIMD Extensions"]
 HAS_AVX2 = not {"AVX2", "X86_V3"}.isdisjoint([*_SIMD.get("baseline", ()), *_SIMD.get("found", ())])
 
@@ -46,7 +49,9 @@ def compile_form(form: Form, comm: MPI.Comm) -> fem.Form:
     """Compile a form, or load it from the cache. Collective."""
     form = multiply_out_powers(without_lone_points(with_cell_means(form)))
     points = [integral.metadata().get("quadrature_points", ()) for integral in form.integrals()]
-    return fem.form(form, jit_options=_build(form, points, comm), entity_maps=entity_maps(form))
+    sizes = [argument.ufl_element().reference_value_size for argument in form.arguments()]
+    options = _build(form, points, comm, max(sizes, default=0) > WIDE)
+    return fem.form(form, jit_options=options, entity_maps=entity_maps(form))
 
 
 def compile_expression(expression: Expr, points: Array, comm: MPI.Comm) -> fem.Expression:
@@ -55,9 +60,11 @@ def compile_expression(expression: Expr, points: Array, comm: MPI.Comm) -> fem.E
     return fem.Expression(expression, points, comm, jit_options=options, dtype=default_scalar_type)
 
 
-def _build(source: Any, points: list[Array], comm: MPI.Comm) -> dict[str, Any]:
+def _build(
+    source: Any, points: list[Array], comm: MPI.Comm, is_wide: bool = False
+) -> dict[str, Any]:
     """See that the cache holds the module, and give the options with which DOLFINx loads it."""
-    flags = FLAGS + AVX2 * comm.allreduce(HAS_AVX2, MPI.LAND)
+    flags = FLAGS + AVX2 * comm.allreduce(HAS_AVX2, MPI.LAND) + ["-O1"] * is_wide
     options = jit.get_options({"cffi_extra_compile_args": flags})
     # The folder's name covers all that FFCx names a module by, so that loading never compiles. It
     # also covers every digit of the points, which FFCx knows only as NumPy prints them.

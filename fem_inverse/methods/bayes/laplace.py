@@ -30,7 +30,7 @@ from fem_inverse.problem.priors.gaussian import CHUNK
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import Named, check_names, entry_labels, entry_places
 from fem_inverse.results import plot
-from fem_inverse.results.result import Result, data_frame
+from fem_inverse.results.result import Result, data_frame, digits
 from fem_inverse.results.run import Folder, Run
 from fem_inverse.runtime.arguments import check_between, check_choice, check_positive
 from fem_inverse.runtime.doubts import Doubt
@@ -229,7 +229,9 @@ class Laplace(Result):
             (first, last), above = self.eigenvalues[[0, -1]], np.sum(self.eigenvalues > 1)
             lines.append(f"eigenvalues from {first:.4g} to {last:.4g}, {above} of them above 1")
         rows = self.to_frame().itertuples()
-        lines += shortened([f"{label}  {mean:.6g} ± {std:.3g}" for label, mean, std in rows])
+        lines += shortened(
+            [f"{n}  {mean:.{digits(mean, std)}g} ± {std:.3g}" for n, mean, std in rows]
+        )
         lines += too_narrow(self.findings, self.shift)
         return lines + numerical_lines(self.shift, self.scalars, self._gaussian_interval)
 

@@ -15,7 +15,7 @@ from fem_inverse.problem.observations import Observation
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import Named, entry_labels
 from fem_inverse.results import plot
-from fem_inverse.results.result import Result, data_frame
+from fem_inverse.results.result import Result, data_frame, digits
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.records import record
 from fem_inverse.spaces import Array, Vector
@@ -207,7 +207,12 @@ class Posterior(Result):
         chains, steps, _ = self.traces.shape
         delayed = " with delayed acceptance" if "coarse proposed" in self.tally else ""
         counts = ", ".join(f"{n} {kind}" for kind, n in (self.tally | self.work).items())
-        table = self.table[:-1].to_string(float_format="{:.4g}".format, max_rows=PRINTED_ROWS)
+        rows = self.table[:-1]
+        precise = f"{{:.{max(map(digits, rows['mean'], rows['std']), default=6)}g}}".format
+        places = dict.fromkeys(["mean", "2.5%", "median", "97.5%"], precise)
+        table = rows.to_string(
+            formatters=places, float_format="{:.4g}".format, max_rows=PRINTED_ROWS
+        )
         headline = f"{chains} {self.title}, {steps} steps each, {self.method}{delayed}"
         lines = [headline, f"{self.acceptance:.0%} accepted: {counts}", *table.splitlines()]
         if self.modes is not None:

@@ -23,7 +23,7 @@ from fem_inverse.optimize.parabola import model_entries
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import entry_labels
 from fem_inverse.results import plot
-from fem_inverse.results.result import Result, data_frame
+from fem_inverse.results.result import Result, data_frame, digits, ends_in_words
 from fem_inverse.runtime.arguments import check_between
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.records import record
@@ -61,7 +61,7 @@ def numerical_lines(
         shares = numerical_share(plain, wide)
         for label, low, high, share in zip(labels, *wide, shares, strict=True):
             if words := share_in_words(share):
-                lines.append(f"95% interval of {label}  [{low:.6g}, {high:.6g}]{words}")
+                lines.append(f"95% interval of {label}  {ends_in_words(low, high)}{words}")
     return shortened(lines) + shift.notes()
 
 
@@ -165,8 +165,14 @@ class Prediction(Result):
         return self._ends(level)[1]
 
     def lines(self) -> list[str]:
-        columns = zip(self.mean, self.std, numerical_share(*self._ends(0.95)), strict=True)
-        rows = [f"{mean:.6g} ± {std:.3g}{share_in_words(share)}" for mean, std, share in columns]
+        (plain, wide), rows = self._ends(0.95), []
+        columns = self.mean, self.std, wide.T, numerical_share(plain, wide)
+        for mean, std, ends, share in zip(*columns, strict=True):
+            # A widened interval lies to one side, which the deviation does not show.
+            widening = (
+                share_in_words(share) and f"  95%: {ends_in_words(*ends)}{share_in_words(share)}"
+            )
+            rows.append(f"{mean:.{digits(mean, std)}g} ± {std:.3g}{widening}")
         source = f" from {self.samples} samples" if self.samples else ""
         return [f"prediction{source}", *shortened(rows), *self.notes]
 

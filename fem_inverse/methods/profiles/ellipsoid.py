@@ -25,7 +25,7 @@ from fem_inverse.problem.objective import Point
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import check_names
 from fem_inverse.results.plot import Panel
-from fem_inverse.results.result import Result, data_frame
+from fem_inverse.results.result import Result, data_frame, digits, ends_in_words
 from fem_inverse.results.run import Run
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.memory import check_memory
@@ -148,7 +148,8 @@ class Ellipsoid(Result):
         for row, (name, value, low, high) in enumerate(self.to_frame().itertuples()):
             share = float(numerical_share(*self._ends(row, self.level)))
             note = share_in_words(share) if np.isfinite(high) else "  not determined"
-            lines.append(f"{name:{width}}  {value:<11.6g}  [{low:.6g}, {high:.6g}]{note}")
+            estimate = f"{value:<11.{digits(value, high - low)}g}"
+            lines.append(f"{name:{width}}  {estimate}  {ends_in_words(low, high)}{note}")
         return lines + self.notes
 
     def to_frame(self) -> Any:

@@ -11,7 +11,7 @@ from fem_inverse.methods.discretization.shift import Shift
 from fem_inverse.methods.discretization.widening import numerical_share, share_in_words, widened
 from fem_inverse.problem.problem import Problem
 from fem_inverse.results.plot import Panel
-from fem_inverse.results.result import Result, data_frame
+from fem_inverse.results.result import Result, data_frame, digits, ends_in_words
 from fem_inverse.runtime.counters import Counts
 from fem_inverse.runtime.doubts import Doubt
 from fem_inverse.runtime.records import Fields, record, stored
@@ -116,7 +116,7 @@ class Interval:
         ends = f"below: {self.lower}; above: {self.upper}"
         same = str(self.lower) == str(self.upper)
         closed = f"{self.lower if same else ends}{share_in_words(self.numerical)}"
-        return f"[{self.low:.6g}, {self.high:.6g}]  {closed}"
+        return f"{ends_in_words(self.low, self.high)}  {closed}"
 
 
 @record("Profile")
@@ -203,7 +203,13 @@ class Profile:
         return data_frame(columns | {"value": natural(columns["value"], self.log)})
 
     def __repr__(self) -> str:
-        return f"{self.name}  {self.estimate:.6g}  {self.interval()}"
+        return self.line(len(self.name))
+
+    def line(self, width: int) -> str:
+        # Its row in a print, with so many columns for the name.
+        low, high = interval = self.interval()
+        estimate = f"{self.estimate:<11.{digits(self.estimate, high - low)}g}"
+        return f"{self.name:{width}}  {estimate}  {interval}"
 
 
 def _moved(end: End, value: float) -> End:
@@ -276,7 +282,7 @@ class Profiles(Result):
     def lines(self) -> list[str]:
         level, width = self[next(iter(self))].level, max(map(len, self))
         work = f"{self.method}, {self.counts.linearizations} linearisations"
-        rows = [f"{n:{width}}  {self[n].estimate:<11.6g}  {self[n].interval()}" for n in self]
+        rows = [self[name].line(width) for name in self]
         return [f"{100 * level:g}% profile-likelihood intervals ({work})", *rows, *self.notes]
 
     def to_frame(self) -> Any:

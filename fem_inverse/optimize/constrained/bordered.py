@@ -11,7 +11,7 @@ eigenvectors of large real-symmetric matrices, J. Comput. Phys. 17, 1975.
 
 from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 from scipy import linalg
@@ -168,6 +168,30 @@ class Bordered:
             low, high = (low & ~pulled) | below, (high & ~pulled) | above
         return replace(move, step=np.clip(move.step, lower, upper), solved=False)
 
+    def inverse(self, duals: Array) -> tuple[Array, float] | None:
+        """The Hessian's inverse on each row, without any constraint, and with all rows together.
+
+        The damping that `solve` would add is returned too. The result is None if the Hessian is not
+        positive, or if the iterations do not converge.
+        """
+        space, subspace = self.space, self.subspace(np.ones(self.space.size, bool))
+        while True:
+            if (found := _damped_cholesky(_finite(subspace.projected[0]))) is None:
+                return None
+            factor, damping = found
+            y = linalg.cho_solve(factor, _finite(space.pair(duals, subspace.rows[0])).T).T
+            steps, images = y @ subspace.rows[:2]
+            if is_few(space):
+                return steps, damping
+            slopes = duals - images - damping * self.metric * steps
+            directions = np.array([subspace.precondition(slope) for slope in slopes])
+            errors = space.pair_rows(slopes, directions) / self.convexity
+            unsolved = errors > RELATIVE_ACCURACY * space.pair_rows(duals, steps)
+            if not (unsolved.any() and subspace.extend(directions[unsolved])):
+                # If the basis has room and still cannot grow, the residual is only rounding error.
+                is_solved = not unsolved.any() or subspace.count < subspace.room
+                return (steps, damping) if is_solved else None
+
     def _by_descent(
         self, gradient: Array, row: Array | None, shift: float, damping: float
     ) -> Move | None:
@@ -246,6 +270,34 @@ class Bordered:
         return Move(step, small.multiplier, weight, ~free * slope, change, gap, damping, *verdict)
 
 
+def _finite(derivatives: Array) -> Array:
+    if not np.isfinite(derivatives).all():
+        raise SolveError("The derivatives of the cost are not finite here.")
+    return derivatives
+
+
+def _is_definite(values: Array) -> bool:
+    """A curvature of -1e-3 in the metric changes a likelihood by nothing within a trust region."""
+    return bool(values.min(initial=0) > -1e-3 - 1e-10 * values.max(initial=0))
+
+
+def _enough_damping(values: Array, damping: float) -> float:
+    """The damping must outweigh both the rounding of the eigenvalues and any negative one."""
+    return max(damping, 1e-14 * values.max(initial=0), -2 * values.min(initial=0))
+
+
+def _damped_cholesky(matrix: Array) -> tuple[Any, float] | None:
+    """The factor of a matrix with enough damping, and that damping; None if it is indefinite."""
+    identity, damping = np.eye(len(matrix)), _enough_damping(matrix.diagonal().clip(0.0), FAINT)
+    try:  # With half the damping it shows, far sooner than the eigenvalues, that none needs more.
+        linalg.cho_factor(matrix + damping / 2 * identity)
+    except linalg.LinAlgError:
+        if not _is_definite(values := np.linalg.eigvalsh(matrix)):
+            return None
+        damping = _enough_damping(values, FAINT)
+    return linalg.cho_factor(matrix + damping * identity), damping
+
+
 class _Projected:
     """The problem in an orthonormal basis, solved in the null space of its equation.
 
@@ -256,9 +308,8 @@ class _Projected:
     """
 
     def __init__(self, matrices: Array, vectors: Array, faint: float) -> None:
-        if not (np.isfinite(matrices).all() and np.isfinite(vectors).all()):
-            raise SolveError("The derivatives of the cost are not finite here.")
-        self.matrices, self.vectors = (matrices + matrices.swapaxes(1, 2)) / 2, vectors
+        self.matrices = _finite(matrices + matrices.swapaxes(1, 2)) / 2
+        self.vectors = _finite(vectors)
         self.stuck, self.faint = np.linalg.norm(vectors[1]) <= faint, faint
         self.multiplier = self.weight = self.damping = 0.0
         self.feasible = self.definite = True
@@ -273,11 +324,8 @@ class _Projected:
             null, base = linalg.qr(row[:, None])[0][:, 1:], shift * row / (row @ row)
         guess = ball.guess if ball else 0.0
         values, axes = np.linalg.eigh(null.T @ (H + guess * self.matrices[-1]) @ null)
-        axes, least = null @ axes, values.min(initial=0)
-        # A curvature of -1e-3 in the metric changes a likelihood by nothing within a trust region.
-        self.definite = least > -1e-3 - 1e-10 * values.max(initial=0)
-        # The damping must outweigh both the rounding of the eigenvalues and any negative one.
-        damping = max(damping, 1e-14 * values.max(initial=0), -2 * least)
+        axes, self.definite = null @ axes, _is_definite(values)
+        damping = _enough_damping(values, damping)
         gradient = self.vectors[0] + H @ base
         for _ in range(30):
             scaled = axes / np.sqrt(values + damping)

@@ -32,6 +32,8 @@ STIFFEST = 1e5
 all directions by the rounding error of the greatest one, which is then no more than `FAINT`."""
 STIFFEST_STEP = 1e10
 """The same for the trust region, whose steps must stay long. The damping is then 1e-4."""
+BLOCK = 64
+"""So many rows are solved for together. Each round adds a direction for each to the basis."""
 BENDING = 100.0
 """Beside a level ridge that is curved, the full Hessian along the ridge is the slope of the cost
 over the ridge's radius. That radius is taken to be at least a typical change divided by this."""
@@ -273,22 +275,21 @@ class Node:
         system = (
             self.system(exact, inverted=True) if self.penalty is None else self._penalised(exact)
         )
-        pair, solutions, unbounded, doubtful = self.space.pair, [], [], []
-        slope = np.sqrt(pair(self.gradient / system.metric, self.gradient)) if exact else 0.0
-        for row in rows:
-            # For so large a gradient it is the solver's relative accuracy that counts.
-            size = 1e9 / (np.sqrt(pair(row / system.metric, row)) or 1.0)
-            move = system.solve(-size * row)
-            if not (move.definite and move.solved):
+        pair, solutions, loose, doubtful = self.space.pair_rows, [], [], []
+        slope = (
+            np.sqrt(self.space.pair(self.gradient / system.metric, self.gradient)) if exact else 0
+        )
+        for block in np.split(rows, range(BLOCK, len(rows), BLOCK)):
+            if (found := system.inverse(block)) is None:
                 return None
-            solutions.append(step := move.step / size)
-            square, variance = system.norm(step) ** 2, pair(row, step)
-            unbounded.append(move.damping * square > 0.1 * variance)
-            doubtful.append(exact and not unbounded[-1] and BENDING * slope * square > variance)
-        loose = np.array(unbounded)
+            solutions += [*(steps := found[0])]
+            squares, variances = pair(system.metric * steps, steps), pair(block, steps)
+            loose += [*(unbounded := found[1] * squares > 0.1 * variances)]
+            doubtful += [*(~unbounded & (BENDING * slope * squares > variances) & exact)]
+        unbounded = np.array(loose, bool)
         if any(doubtful) and (fisher := self.inverse_hessian(rows[doubtful], False)):
-            loose[doubtful] = fisher[1]
-        return np.array(solutions), loose
+            unbounded[doubtful] = fisher[1]
+        return np.array(solutions), unbounded
 
     def _penalised(self, exact: bool) -> Bordered:
         """The system in which the ball is a term of the cost."""

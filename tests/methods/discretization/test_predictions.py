@@ -1,5 +1,6 @@
 """Predictions whose error is not what the error at the fit suggests, against closed forms."""
 
+import re
 from functools import cache
 
 import exact_problems as exact
@@ -122,3 +123,17 @@ def test_a_model_without_a_solution_at_the_shifted_estimates_is_a_doubt():
     form = lambda u, v, p: (u - ufl.sqrt(0.99 - p.k)) * v * dx
     other = fi.Steady(form, case.model.V, case.model.parameters)
     assert "no solution at the shifted" in laplace.predict(fi.Points([0.5]), other).reason
+
+
+def test_prints_tell_the_ends_of_an_interval_apart_on_a_large_offset():
+    fit = fi.minimize(exact.poisson(6, 1).problem(0.002))
+    where = fi.Points([0.5], of=lambda u, p: u + 1e6)
+    laplace = fi.laplace(fit).predict(where)
+    for result in (
+        laplace,
+        fi.profile(fit, where),
+        fi.ellipsoid(fit, where),
+        fi.forecast(fit, where),
+    ):
+        ends = re.search(r"\[(1000\S+), (1000\S+)\]", str(result)).groups()
+        assert np.array(ends, float) == pytest.approx(laplace.interval()[:, 0], abs=2e-4, rel=0)
