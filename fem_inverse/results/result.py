@@ -26,7 +26,7 @@ ROWS_IN_NOTEBOOK = 20
 def digits(value: float, scale: float) -> int:
     """How many digits show a number to a hundredth of a scale, such as its interval's width."""
     with np.errstate(all="ignore"):
-        needed = np.log10(abs(np.float64(value) / scale)) + 3
+        needed = np.ceil(np.log10(abs(np.float64(value) / scale))) + 3
     return int(np.clip(needed, 6, 15)) if np.isfinite(needed) else 6
 
 

@@ -288,6 +288,7 @@ def _enough_damping(values: Array, damping: float) -> float:
 
 def _damped_cholesky(matrix: Array) -> tuple[Any, float] | None:
     """The factor of a matrix with enough damping, and that damping; None if it is indefinite."""
+    matrix = (matrix + matrix.T) / 2
     identity, damping = np.eye(len(matrix)), _enough_damping(matrix.diagonal().clip(0.0), FAINT)
     try:  # With half the damping it shows, far sooner than the eigenvalues, that none needs more.
         linalg.cho_factor(matrix + damping / 2 * identity)

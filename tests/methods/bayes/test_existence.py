@@ -26,7 +26,7 @@ def saturating(case, rise, bounds=(None, None), **prior):
 
 @pytest.mark.parametrize("case", SATURATING)
 def test_a_plateau_is_found_with_its_height_and_its_unknown(case):
-    message = f"no posterior: as 'c' {SATURATING[case][3]} .* only"
+    message = f"no posterior: as 'c' {SATURATING[case][3]} .* levels off"
     with pytest.raises(ValueError, match=rf"{message} (10|9\.9\d),"):
         fi.sample(saturating(case, 10))
     with pytest.warns(fi.ConvergenceWarning, match=f"{message} 35,"):
@@ -60,7 +60,7 @@ def test_an_estimated_noise_level_lowers_the_plateau():
     unknowns = {"c": fi.Scalar(1.0, log=True)}
     model = Curve(lambda c: [1 / c] * 6, lambda c: [[-1 / c**2]] * 6, unknowns, readings=6)
     assert fi.laplace(problem_of(model, values, 0.05)).converged
-    with pytest.warns(fi.ConvergenceWarning, match=f"only {3 * np.log(401):.3g},"):
+    with pytest.warns(fi.ConvergenceWarning, match=f"levels off {3 * np.log(401):.3g} above"):
         fi.laplace(problem_of(model, values, fi.Scalar(0.1, log=True)))
 
 
