@@ -27,9 +27,9 @@ def saturating(case, rise, bounds=(None, None), **prior):
 @pytest.mark.parametrize("case", SATURATING)
 def test_a_plateau_is_found_with_its_height_and_its_unknown(case):
     message = f"no posterior: as 'c' {SATURATING[case][3]} .* levels off"
-    with pytest.raises(ValueError, match=rf"{message} (10|9\.9\d),"):
+    with pytest.raises(ValueError, match=rf"{message} (10|9\.9\d) above"):
         fi.sample(saturating(case, 10))
-    with pytest.warns(fi.ConvergenceWarning, match=f"{message} 35,"):
+    with pytest.warns(fi.ConvergenceWarning, match=f"{message} 35 above"):
         results = [fi.laplace(saturating(case, 35)), fi.sample(saturating(case, 35), 40, warmup=32)]
     assert all("improper" in [doubt.kind for doubt in result.doubts] for result in results)
 
