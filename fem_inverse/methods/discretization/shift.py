@@ -134,7 +134,7 @@ class Shift(Result):
     def _added_reach(self, predictor: Predictor, scales: Array, scatter: Scatter | None) -> Array:
         # With a few scalars alone, the checks of their ends show any error in their slopes.
         is_needed = self.is_measured and (predictor.models or not is_few(self.problem.space))
-        if not (is_needed and self.problem.everyone.allreduce(any(scales < np.inf))):
+        if self.doubts or not (is_needed and self.problem.everyone.allreduce(any(scales < np.inf))):
             return np.zeros(len(scales))
         return added_reach(predictor, (self.x, self.step, self.corrections), scales, scatter)
 

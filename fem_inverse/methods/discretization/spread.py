@@ -81,6 +81,7 @@ class Comparison:
         self.model = Correction(self.problem, x, self.problem.simulated(), None)
         self.covariance = covariance or self.model.covariance
         self.richer = self.problem.richer(1, 1)
+        self.fitted, self.better_fitted = self.problem.forward.at(x), self.richer.forward.at(x)
         self.plain, self.better = predictor.slopes(x), predictor.richer(1, 1).slopes(x)
 
     def errors(self, states: Array) -> Array:
@@ -88,9 +89,9 @@ class Comparison:
 
         It includes the shift of the estimates that the error of the fitted readings causes.
         """
-        fitted, dx = self.problem.forward.at(self.x), states - self.x
-        misses = self.richer.forward.at(self.x).tangent(dx) - fitted.tangent(dx)
-        moved = self.covariance(fitted.adjoint(self.model.weighted(misses)))
+        dx = states - self.x
+        misses = self.better_fitted.tangent(dx) - self.fitted.tangent(dx)
+        moved = self.covariance(self.fitted.adjoint(self.model.weighted(misses)))
         errors = _tangents(self.better, dx) - _tangents(self.plain, dx + moved)
         return np.sqrt(np.square(errors).mean(axis=0))
 
@@ -99,15 +100,14 @@ class Comparison:
 
         The deviation may be larger there, and the corrected fit may be no optimum.
         """
-        space, richer = self.problem.space, Correction(self.richer, self.x, (), None)
+        moved = (space := self.problem.space).clip(self.x + self.step)
         rows, better_rows = (_adjoints(parts, units) for parts in (self.plain, self.better))
         before = np.sqrt(space.pair_rows(rows, self.covariance(rows)).clip(0.0))
-        directions = richer.covariance(better_rows)
+        directions = Correction(self.richer, moved, (), None).covariance(better_rows)
         after = np.sqrt(space.pair_rows(better_rows, directions).clip(0.0))
         # The richer model lacks only part of the corrections, and has its own slopes.
-        seen = {name: richer.predicted[name] - y for name, y in self.model.predicted.items()}
+        seen = self.model.space.split(self.better_fitted.value - self.fitted.value)
         cost = corrected(self.richer.cost, {n: c - seen[n] for n, c in self.corrections.items()})
-        moved = space.clip(self.x + self.step)
         left = Point(cost, moved).gradient * (space.lower < moved) * (moved < space.upper)
         further = REACH * (after - before) + abs(space.pair(left, directions))
         with np.errstate(all="ignore"):  # Bounds may keep a deviation far below Gauss-Newton's.

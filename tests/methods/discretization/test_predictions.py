@@ -137,3 +137,11 @@ def test_prints_tell_the_ends_of_an_interval_apart_on_a_large_offset():
     ):
         ends = re.search(r"\[(1000\S+), (1000\S+)\]", str(result)).groups()
         assert np.array(ends, float) == pytest.approx(laplace.interval()[:, 0], abs=2e-4, rel=0)
+
+
+def test_a_whole_field_is_as_wide_as_its_nodes_one_by_one():
+    fit = rough_source((0.05, 0.12, 0.5, 0.8), 1.0)[0]
+    laplace, V = fi.laplace(fit), fit.problem.model().V
+    own = V.tabulate_dof_coordinates()[: V.dofmap.index_map.size_local, 0]
+    each = laplace.predict(fi.Points(NODES)).interval()[:, np.rint(own * CELLS).astype(int)]
+    assert laplace.predict(fi.WholeField()).interval() == pytest.approx(each, abs=1e-3)
