@@ -63,6 +63,11 @@ would not do, since steps that are far too long for a wave gain nothing from bei
 DRIFT = 10 * ROUNDING
 """Rounding can move a stiff state at rest by this share of its size, so that gets no warning."""
 
+SHORTER_STEPS_FAILED = (
+    "Here shorter steps were tried, and did not help. If a coefficient peaks within a narrow range "
+    "of the state, as a latent heat does, widen that range or integrate with dx(degree=12)."
+)
+
 
 class Goal(Protocol):
     """How accurate a solution must be. `space` is the layout of the readings. Collective."""
@@ -182,7 +187,10 @@ class Refinement:
         """The timeline with the step that failed cut in four. Raises if that cannot help."""
         self.failures += 1
         place = None if error.step is None else timeline.locate(error.step)
-        if place is None or self.failures > MOST_FAILURES or timeline.size > MOST_STEPS:
+        if place is None:
+            raise error
+        if self.failures > MOST_FAILURES or timeline.size > MOST_STEPS:
+            error.args = (f"{error} {SHORTER_STEPS_FAILED}",)
             raise error
         number, position = place
         grid = timeline.grid(number)

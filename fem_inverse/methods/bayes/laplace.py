@@ -1,12 +1,13 @@
 """The Laplace approximation: the Gaussian with the cost's Hessian at a fit."""
 
 from collections.abc import Iterator
-from dataclasses import replace
+from dataclasses import field, replace
 from functools import cached_property, partial
 from pathlib import Path
 from typing import Any
 
 import numpy as np
+from scipy import special
 
 from fem_inverse.diagnostics.findings import Finding, too_narrow
 from fem_inverse.maps import Linearization
@@ -67,9 +68,9 @@ MAX_SHARE_OUTSIDE = 0.16
 """The Gaussian may put this much mass beyond the bounds: what lies past one standard deviation."""
 MAX_NOISE_BIAS = 0.1
 """A fitted noise level may lie this far, relatively, below the peak of its marginal."""
-STUDENT, MAX_SHORTFALL = 2.4, 0.2
-"""An uncertain noise level lengthens a 95% interval by this multiple of its relative variance. With
-its bias, that may add this share to the Gaussian's interval, which then still holds about 90%."""
+MAX_SHORTFALL = 1.18
+"""An uncertain noise level turns the marginals into Student's, whose 95% intervals may be this many
+times as long as the Gaussian's. Those then still hold 90%."""
 PROBE = 0.01
 """At this part of a standard deviation, the cost of even a sharply curved ridge is a parabola."""
 MAX_CURVATURE_RATIO = 10.0
@@ -89,6 +90,7 @@ class Laplace(Result):
         shift: How far the discretisation error moves the fit. `interval` and `predict` take that
             in, while `std`, `covariance` and `sample` are those of the discrete model.
         findings: What the residuals of the fit say against the model and its noise.
+        spent: For each unknown noise level, how many readings the fit has spent on matching noise.
     """
 
     problem: Problem
@@ -98,6 +100,7 @@ class Laplace(Result):
     _curvatures: dict[str, Array]
     shift: Shift | None = None
     findings: tuple[Finding, ...] = ()
+    spent: dict[str, float] = field(default_factory=dict)
 
     @property
     def eigenvalues(self) -> Array:
@@ -162,7 +165,22 @@ class Laplace(Result):
         parameter, (value, std) = self.problem.parameters[name], self.scalars[name]
         reach = normal_reach(level) * std
         ends = value * np.exp(reach / value) if parameter.log else value + reach
+        if name in self.spent:  # A noise level is skew, and its marginal is known.
+            count, freedom = self._freedom(name)
+            ends = value * np.sqrt(
+                count / special.chdtri(freedom, special.ndtr(normal_reach(level)))
+            )
+            ends = ends.clip(*parameter.limits)
         return np.array([parameter.wrap(end, name) for end in ends])
+
+    def _freedom(self, level: str) -> tuple[float, float]:
+        """The n and ν for which `n (fitted level / level)²` is χ² with ν degrees of freedom.
+
+        The level's curvature gives n, which is the number of readings unless it has a prior.
+        """
+        value, std = self.scalars[level]
+        count = float(value[0] / std[0]) ** 2 / 2
+        return count, max(count - self.spent[level] - 1, 1.0)
 
     def sample(self, count: int, seed: Seed = 0) -> Array:
         """Independent samples as rows of flat vectors, which `problem.unpack` names."""
@@ -308,6 +326,7 @@ def laplace(
             fit = minimize(fit, checkpoint=checkpoint and Path(checkpoint) / "fit")
             problem = fit.problem
         result = _unjudged(fit, run, hessian == "full", **options)
+        result = replace(result, spent=_spent_by_level(result))
         checked = f"the limited rank puts standard deviations at most {result.error:.2%} off"
         own = [Doubt(kind, text, "laplace") for kind, text in _doubts(result, checked)]
         if hessian != "full" and (ratio := _curvature_ratio(result)) > MAX_CURVATURE_RATIO:
@@ -377,6 +396,12 @@ def ranges_around(fit: Fit, deviations: float = 8.0) -> dict[str, tuple[Any, Any
     return {name: (lower[name], upper[name]) for name in problem.parameters}
 
 
+def _spent_by_level(result: Laplace) -> dict[str, float]:
+    noise, levels = result.problem.noise, unknown_levels(result.problem)
+    spent = spent_readings(result.problem, result.x, result._gaussian) if levels else {}
+    return {s: sum(spent[name] for name in noise if noise[name].level == s) for s in levels}
+
+
 def _doubts(result: Laplace, rank_error: str) -> Iterator[tuple[str, str]]:
     """The kind and the message of each reason why the Gaussian may not be the posterior."""
     problem, x, spectrum = result.problem, result.x, result.spectrum
@@ -388,17 +413,15 @@ def _doubts(result: Laplace, rank_error: str) -> Iterator[tuple[str, str]]:
         yield "rounding", "the data outweigh the prior so far that rounding swamps it. Narrow it"
     if cut := _cut_by_bounds(result):
         yield "bounds", f"{cut}, which a Gaussian ignores. Use sample"
-    levels = unknown_levels(problem)
-    spent = spent_readings(problem, x, result._gaussian) if levels else {}
-    for level in levels:
-        value, std = result.scalars[level]
-        used = sum(spent[name] for name, noise in problem.noise.items() if noise.level == level)
+    for level, used in result.spent.items():
+        count, freedom = result._freedom(level)
+        longer = special.stdtrit(freedom, 0.975) / special.ndtri(0.975) * np.sqrt(count / freedom)
         # The marginal's potential has the extra slope -used in log σ, which moves its peak.
-        if used * (std[0] / value[0]) ** 2 > MAX_NOISE_BIAS:
+        if used / (2 * count) > MAX_NOISE_BIAS:
             cause = f"the fit spends {used:.0f} readings on matching their noise"
             effect = f"{level!r} and all standard deviations are too low"
             yield "noise_level", f"{cause}, so {effect}. Use sample, or fix {level!r}"
-        elif (used + STUDENT) * (std[0] / value[0]) ** 2 > MAX_SHORTFALL:
+        elif longer > MAX_SHORTFALL:
             cause = f"{level!r} rests on so few readings that the posterior has long tails"
             yield "noise_level", f"{cause}, and the intervals are too short. Use sample, or profile"
 

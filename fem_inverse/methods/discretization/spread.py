@@ -66,7 +66,12 @@ def added_reach(
 
 
 class Comparison:
-    """The slopes of predictions and readings in a model and in the next richer one. Collective."""
+    """The slopes of predictions and readings in a model and in the next richer one. Collective.
+
+    Attributes:
+        gradient: That of the richer cost at the shifted estimates, `moved`. The shift was found
+            with the model's own slopes, and so is no optimum of that cost.
+    """
 
     def __init__(
         self,
@@ -77,39 +82,41 @@ class Comparison:
         covariance: Action | None,
     ) -> None:
         self.predictor, self.problem, self.x = predictor, predictor.problem, x
-        self.step, self.corrections = step, corrections
+        self.moved = moved = (space := self.problem.space).clip(x + step)
         self.model = Correction(self.problem, x, self.problem.simulated(), None)
         self.covariance = covariance or self.model.covariance
         self.richer = self.problem.richer(1, 1)
         self.fitted, self.better_fitted = self.problem.forward.at(x), self.richer.forward.at(x)
         self.plain, self.better = predictor.slopes(x), predictor.richer(1, 1).slopes(x)
+        # The richer model lacks only part of the corrections.
+        seen = self.model.space.split(self.better_fitted.value - self.fitted.value)
+        cost = corrected(self.richer.cost, {n: c - seen[n] for n, c in corrections.items()})
+        self.gradient = Point(cost, moved).gradient * (space.lower < moved) * (moved < space.upper)
 
     def errors(self, states: Array) -> Array:
         """The root mean square, over some states, of the change in each prediction's error.
 
-        It includes the shift of the estimates that the error of the fitted readings causes.
+        It includes the shift of the estimates that the error of the fitted readings causes, and
+        the move towards the richer optimum.
         """
         dx = states - self.x
         misses = self.better_fitted.tangent(dx) - self.fitted.tangent(dx)
         moved = self.covariance(self.fitted.adjoint(self.model.weighted(misses)))
         errors = _tangents(self.better, dx) - _tangents(self.plain, dx + moved)
-        return np.sqrt(np.square(errors).mean(axis=0))
+        pull = _tangents(self.plain, self.covariance(self.gradient[None]))[0]
+        return np.sqrt(np.square(errors).mean(axis=0) + (pull / 2) ** 2)
 
     def reach(self, units: Array, deviations: Array) -> Array:
         """How much further an end lies in the richer model, for the predictions that rows pick.
 
         The deviation may be larger there, and the corrected fit may be no optimum.
         """
-        moved = (space := self.problem.space).clip(self.x + self.step)
+        space = self.problem.space
         rows, better_rows = (_adjoints(parts, units) for parts in (self.plain, self.better))
         before = np.sqrt(space.pair_rows(rows, self.covariance(rows)).clip(0.0))
-        directions = Correction(self.richer, moved, (), None).covariance(better_rows)
+        directions = Correction(self.richer, self.moved, (), None).covariance(better_rows)
         after = np.sqrt(space.pair_rows(better_rows, directions).clip(0.0))
-        # The richer model lacks only part of the corrections, and has its own slopes.
-        seen = self.model.space.split(self.better_fitted.value - self.fitted.value)
-        cost = corrected(self.richer.cost, {n: c - seen[n] for n, c in self.corrections.items()})
-        left = Point(cost, moved).gradient * (space.lower < moved) * (moved < space.upper)
-        further = REACH * (after - before) + abs(space.pair(left, directions))
+        further = REACH * (after - before) + abs(space.pair(self.gradient, directions))
         with np.errstate(all="ignore"):  # Bounds may keep a deviation far below Gauss-Newton's.
             return further * np.fmin(deviations / before, 1.0)
 

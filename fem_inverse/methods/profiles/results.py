@@ -178,7 +178,7 @@ class Profile:
         ends = [self.end(root) for root in roots]
         plain = [end.value for end in ends]
         wide = widened(plain, self.shift, self.slack, self.log, self.bounds)
-        lower, upper = map(_moved, ends, wide.tolist())
+        lower, upper = map(_moved, ends, wide.tolist(), self.bounds)
         return Interval(lower, upper, level, float(numerical_share(plain, wide)))
 
     def curve(self, count: int = 20) -> tuple[Array, Array]:
@@ -212,8 +212,10 @@ class Profile:
         return f"{self.name:{width}}  {estimate}  {interval}"
 
 
-def _moved(end: End, value: float) -> End:
+def _moved(end: End, value: float, bound: float) -> End:
     """An end that has been widened to this value. One that is not known stays as it is."""
+    if value == bound != end.value and end.closed_by == "threshold":
+        return End(value, "bound", "the discretisation error reaches it", value)
     return end._replace(value=value, reached=value) if end.value == end.reached else end
 
 

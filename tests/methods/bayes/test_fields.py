@@ -228,8 +228,6 @@ def test_laplace_takes_a_field_beside_a_scalar_without_a_gaussian_prior():
     exact = np.linalg.inv(dense(fit.problem.at(fit.x).gauss_newton, vectors)).diagonal()
     assert np.allclose(GatheredVectors(vectors).gather(result.variance()), exact, rtol=0.01)
     assert result.std["sigma"] == pytest.approx(fit["sigma"] * np.sqrt(exact[-1]), rel=1e-3)
-    ends = fit["sigma"] * np.exp(stats.norm(0, np.sqrt(exact[-1])).interval(0.9))
-    assert result.interval("sigma", 0.9) == pytest.approx(ends, rel=1e-3)
 
 
 def test_laplace_doubts_bounds_that_cut_the_gaussian_of_a_field():

@@ -73,7 +73,20 @@ def test_a_plateau_beside_a_field_is_a_doubt(highest, has_mass):
         assert ("modes" in [doubt.kind for doubt in result.doubts]) == has_mass
 
 
-@pytest.mark.parametrize("readings, is_doubted", [(5, True), (30, False)])
+@pytest.mark.parametrize("has_prior", [True, False])
+@pytest.mark.parametrize("log", [True, False])
+def test_laplace_gives_a_noise_level_its_exact_marginal(has_prior, log):
+    """For a mean, the squares over σ² have n - 1 degrees of freedom, or n - 2 if σ is flat."""
+    model = Linear(np.ones((24, 1)), {"a": fi.Scalar(0.1)})
+    values = np.random.default_rng(0).normal(size=24)
+    level = fi.Scalar(1.0, log=log, bounds=(1e-3, 1e3))
+    prior = {"sigma": fi.Distribution(stats.loguniform(1e-5, 1e5))} if has_prior else {}
+    exact = np.sqrt(24 * values.var() / stats.chi2(22 + has_prior).isf([0.05, 0.95]))
+    found = fi.laplace(problem_of(model, values, level, **prior)).interval("sigma", 0.9)
+    assert found == pytest.approx(exact, rel=0.01)
+
+
+@pytest.mark.parametrize("readings, is_doubted", [(5, True), (12, True), (30, False)])
 def test_students_tails_are_no_plateau_but_a_doubt_of_the_gaussian(readings, is_doubted):
     model = Linear(np.ones((readings, 1)), {"a": fi.Scalar(0.1, bounds=(-1e3, 1e3))})
     values, level = np.random.default_rng(0).normal(size=readings), fi.Scalar(1.0, log=True)

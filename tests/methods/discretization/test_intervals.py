@@ -1,5 +1,6 @@
 """Intervals hold the truth of the PDE, and say how much of their width is numerical."""
 
+from dataclasses import replace
 from functools import cache
 from itertools import product
 
@@ -187,3 +188,9 @@ def test_a_valley_that_only_the_error_of_the_mesh_has_lifted_is_a_doubt(method):
     fit = fi.minimize(fi.Problem(model, fi.Measurements(x, np.sin(2 * x) / np.sin(2), 2e-4)))
     with pytest.warns(fi.ConvergenceWarning, match="another valley may fit as well, at k = 10.5"):
         method(fit, search=16)
+
+
+def test_an_end_that_is_widened_to_a_bound_is_said_to_be_closed_by_it():
+    profile = replace(result("profile")["k"], bounds=(0.0, 1.0))
+    assert profile.interval().upper[:2] == (1.0, "bound")
+    assert profile.interval().lower.closed_by == "threshold"
