@@ -149,17 +149,20 @@ def test_a_whole_field_is_as_wide_as_its_nodes_one_by_one():
 
 
 def test_an_error_of_the_slopes_that_meets_the_residuals_moves_an_interval():
-    """The reference has the same field and readings, on elements of degree 6."""
-    x, M = np.linspace(0.03, 0.97, 25), space(1, 12)
-    y = np.exp(-4 * x) * np.sin(5 * x) / 90 + np.random.default_rng(13).normal(0, 3e-5, 25)
+    """The readings and the reference come from elements of degree 6."""
+    x, M = np.linspace(0.027, 0.967, 25), space(1, 12)
+
+    def model(degree):
+        V = fem.functionspace(M.mesh, ("P", degree))
+        form = lambda u, v, p: (u.dx(0) * v.dx(0) + (90 * u + p.f) * v) * dx
+        top = fi.dirichlet(V, 0.0, lambda x: x[0] < 0.01)
+        return fi.Steady(form, V, {"f": fi.Field(M)}, bcs=[top])
+
+    f = lambda x: np.exp(-3.75 * x[0]) + 0.6 * np.exp(-56 * (x[0] - 0.6) ** 2)
+    y = model(6).predict(x, f=f) + np.random.default_rng(13).normal(0, 4.4e-5, 25)
 
     def interval(degree):
-        V = fem.functionspace(M.mesh, ("P", degree))
-        form = lambda u, v, p: (u.dx(0) * v.dx(0) + (90 * u - p.f) * v) * dx
-        model = fi.Steady(
-            form, V, {"f": fi.Field(M)}, bcs=[fi.dirichlet(V, 0.0, lambda x: x[0] < 0.01)]
-        )
-        problem = fi.Problem(model, fi.Measurements(x, y, 3e-5), prior={"f": fi.H1(M, 0.2)})
+        problem = fi.Problem(model(degree), fi.Measurements(x, y, 4.4e-5), prior={"f": fi.H1(M, 2)})
         return fi.laplace(problem).predict(fi.Functional(lambda u, p: p.f * dx)).interval()
 
     assert miss(interval(2), interval(6)) < 0.02
