@@ -1,8 +1,11 @@
 """A design must not promise what only the error of its mesh can tell."""
 
+from contextlib import nullcontext
+
 import numpy as np
 import pytest
 import ufl
+from dolfinx import fem
 from support import space
 
 import fem_inverse as fi
@@ -27,9 +30,22 @@ def decaying(**unknowns):
 
 
 def test_sensors_that_tell_two_unknowns_apart_by_the_mesh_alone_are_a_doubt():
-    with pytest.warns(fi.ConvergenceWarning, match="owe part of what they tell"):
+    with pytest.warns(fi.ConvergenceWarning, match="owes part of what it promises"):
         assert not fi.design(decaying(), SENSORS, 3, samples=0).converged
 
 
 def test_one_of_those_unknowns_alone_is_told_by_the_equation():
     assert fi.design(decaying(w=0.3), SENSORS, 3, samples=0).converged
+
+
+@pytest.mark.parametrize(("degree", "is_doubted"), [(1, True), (3, False)])
+def test_a_forecast_whose_spread_the_mesh_hides_is_a_doubt(degree, is_doubted):
+    """With sensors at the nodes, linear elements leave nothing open between them."""
+    M = space(1, 6)
+    V, nodes = fem.functionspace(M.mesh, ("P", degree)), np.arange(1, 6) / 6
+    form = lambda u, v, p: (u.dx(0) * v.dx(0) - p.f * v) * ufl.dx
+    model = fi.Steady(form, V, {"f": fi.Field(M)}, bcs=[fi.dirichlet(V, 0.0)])
+    data = fi.Measurements(nodes[1:], 0 * nodes[1:], 1e-4)
+    fit = fi.minimize(fi.Problem(model, data, prior={"f": fi.L2(M, 6.0)}))
+    with pytest.warns(fi.ConvergenceWarning, match="promises") if is_doubted else nullcontext():
+        assert fi.design(fit, nodes, 1, of=fi.Points([0.08])).converged != is_doubted
