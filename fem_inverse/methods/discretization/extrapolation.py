@@ -24,7 +24,8 @@ SOURCES = {"the mesh": (1, 0), "the time steps": (0, 1)}
 REMEDIES = {
     "the mesh": "Refine, also in any thin layer, keep the sensors clear of singularities, and give "
     "a curved boundary curved cells",
-    "the time steps": "Give more times=, and one within each brief pulse",
+    "the time steps": "Put one of the times= within each brief pulse, read the logarithm of a long "
+    "decay, and give a named scheme more steps",
 }
 UNSIGNED = TILT, BENDS
 """These sources are not corrected for. They are a doubt unless the widening has room for them."""

@@ -34,6 +34,9 @@ NEGLIGIBLE = 1e-3
 """The second richer model is left out if the first changes no prediction by more than this many
 standard deviations. The limit is low, as the first change of a single number may be small by
 chance."""
+UNRESOLVED = 15.0
+"""If even the first richer model is off by so many standard deviations, the quantity is too far
+from resolved for the changes to show a trend, as at a front within one cell."""
 NO_SOLUTION = "its model has no solution at the shifted estimates. Refine"
 
 
@@ -188,6 +191,9 @@ def predicted_shift(
     errors = reading_errors(predictor, lambda p: p.values(moved), after, size, True, NEGLIGIBLE)
     anywhere, here = predictor.blind_spots(x)
     errors["the mesh"] = with_blind_spots(errors["the mesh"], anywhere, size)
+    for source, error in errors.items():
+        if size(error.slack + 0 * after) > UNRESOLVED:
+            errors[source] = error._replace(diverges=True)
     shifts = after + total(errors) - before
     errors = with_room(errors, size(shifts))
     caveats = [error.caveat for error in errors.values() if error.caveat]

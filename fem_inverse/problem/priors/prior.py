@@ -8,7 +8,7 @@ from abc import ABC, abstractmethod
 from collections.abc import Callable, Mapping
 from contextlib import suppress
 from functools import partial
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, NoReturn
 
 import numpy as np
 from numpy.typing import ArrayLike
@@ -152,6 +152,12 @@ class Prior(ABC):
         return (ScaledQuadratic if self.quadratic else Scaled)(self, factor)
 
     __rmul__ = __mul__
+
+    def __add__(self, other: object) -> NoReturn:
+        raise TypeError(
+            "An unknown has one prior, and priors cannot be added. H1 with length= is the sum of a "
+            "penalty on the gradient and one on the size. Put any other term in cost=."
+        )
 
 
 class Quadratic(Prior):

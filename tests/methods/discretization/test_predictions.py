@@ -166,3 +166,15 @@ def test_an_error_of_the_slopes_that_meets_the_residuals_moves_an_interval():
         return fi.laplace(problem).predict(fi.Functional(lambda u, p: p.f * dx)).interval()
 
     assert miss(interval(2), interval(6)) < 0.02
+
+
+def test_the_gradient_at_a_front_within_one_cell_is_a_doubt():
+    """The state is exp(-60 x) + k x, and no degree near 1 can follow that in a cell of 0.25."""
+    V, x = space(1, 4), np.array([0.5, 0.75])
+    at = ufl.SpatialCoordinate(V.mesh)[0]
+    form = lambda u, v, p: (u.dx(0) * v.dx(0) + 3600 * ufl.exp(-60 * at) * v) * dx(degree=40)
+    ends = fi.dirichlet(V, lambda p: ufl.exp(-60 * at) + p.k * at)
+    model = fi.Steady(form, V, {"k": fi.Scalar(0.5)}, bcs=[ends])
+    laplace = fi.laplace(fi.Problem(model, fi.Measurements(x, x, 0.01)))
+    slopes = [laplace.predict(fi.Points([x], of=lambda u, p: u.dx(0))) for x in (0.01, 0.6)]
+    assert "in a prediction" in slopes[0].reason and slopes[1].converged
