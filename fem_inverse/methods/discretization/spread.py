@@ -31,7 +31,7 @@ DRAWS = 16
 SLIGHT, MOST_COMPARED = 0.05, 512
 """A prediction is compared in full if that error exceeds this share of its deviation. That is done
 for so many of the worst, and the others are judged by them."""
-UNSETTLED = 0.5
+UNSETTLED = 0.25
 """If the first richer model moves an end by more than so many deviations, the second is asked."""
 UNAVAILABLE = NotImplementedError, MemoryError, SolveError
 
@@ -134,7 +134,7 @@ class Comparison:
         before = np.sqrt(space.pair_rows(rows, self.covariance(rows)).clip(0.0))
         directions = Correction(self.richer, self.moved, (), None).covariance(better_rows)
         after = np.sqrt(space.pair_rows(better_rows, directions).clip(0.0))
-        further = REACH * (after - before) + abs(space.pair(self.gradient, directions))
+        further = REACH * (after - before).clip(0.0) + abs(space.pair(self.gradient, directions))
         with np.errstate(all="ignore"):  # Bounds may keep a deviation far below Gauss-Newton's.
             return further * np.fmin(deviations / before, 1.0)
 
