@@ -41,6 +41,7 @@ other unknowns take up to so many steps, while this multiple of a step's gain wo
 NO_PARABOLA = "the cost is no parabola: {}. Use profile, or sample"
 TOO_SHORT = "the data allow values of {} far {} its interval, which is therefore too short"
 TOO_LONG = "the data rule out much of the interval of {} {} the fit"
+NO_VALUE = "the data allow values at which prediction {} has no solution, {} its estimate"
 
 
 def model_entries(problem: Problem, entries: Mapping[str, int]) -> dict[str, int]:
@@ -112,7 +113,7 @@ def doubts_about_predictions(
     for row, upwards in lines.items():
 
         def offset(x: Array, row: int = row) -> float:
-            values = nearest_turn(readings.at(x).value, centre, readings.angles)
+            values = nearest_turn(readings.values(x[None])[0], centre, readings.angles)
             return float(values[row] - centre[row]) / deviations[row]
 
         # Where a prediction grows faster than its slope says, a nearer point can be the proof.
@@ -120,7 +121,10 @@ def doubts_about_predictions(
             line, fault = sign * upwards, None
             with np.errstate(all="ignore"), suppress(SolveError):
                 far = problem.space.clip(x + share * np.sqrt(2 * RISE) * line)
-                if agreed(_is_far_beyond(first := offset(far), 0.0)):
+                if agreed(np.isnan(first := offset(far))):
+                    if problem.at(far).value - least < HIGHEST:
+                        fault = NO_VALUE.format(row, _side(sign))
+                elif agreed(_is_far_beyond(first, 0.0)):
                     point, goal = problem.at(far), least + min(first**2 / 2 / BEYOND**2, HIGHEST)
                     lower = _a_few_steps_down(problem, point, goal, line, covariance)
                     found = first if lower is point else offset(lower.x)

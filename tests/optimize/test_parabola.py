@@ -113,3 +113,14 @@ def test_a_prediction_that_grows_fast_is_doubted_though_the_cost_is_nearly_a_par
     posterior = fi.laplace(problem)
     with pytest.warns(fi.ConvergenceWarning, match="prediction 0 far above"):
         posterior.predict(fi.Points([0.5], of=lambda u, p: ufl.exp(2 * p.a)))
+
+
+@pytest.mark.parametrize(("fold", "is_doubted"), [(2.2, True), (30.0, False)])
+def test_a_prediction_is_doubted_if_its_model_has_no_solution_near_an_end(fold, is_doubted):
+    V, unknown = space(1, 2), {"a": fi.Scalar(0.1)}
+    model = fi.Steady(lambda u, v, p: (u - p.a) * v * ufl.dx, V, unknown)
+    posterior = fi.laplace(fi.Problem(model, fi.Measurements([0.5], [0.0], 1.0)))
+    form = lambda u, v, p: (u - p.a - 1e-3 * ufl.sqrt(fold - p.a)) * v * ufl.dx
+    with pytest.warns(fi.ConvergenceWarning, match="no solution") if is_doubted else nullcontext():
+        found = posterior.predict(fi.Points([0.5]), fi.Steady(form, V, unknown))
+    assert found.converged != is_doubted

@@ -14,6 +14,7 @@ from fem_inverse.errors import SolveError, collectively
 from fem_inverse.methods.discretization.hidden_valleys import doubts_about_hidden_valleys
 from fem_inverse.methods.discretization.shift import shift_at, shift_of
 from fem_inverse.optimize.fit import Fit, minimize
+from fem_inverse.optimize.modes import RUGGED_WORK
 from fem_inverse.optimize.time_grids import UNCHECKED, finer_for_intervals
 from fem_inverse.problem.objective import Point, is_few
 from fem_inverse.problem.problem import Problem
@@ -240,7 +241,7 @@ class Sampler:
         shift = shift_of(fit) if fit and not modes.moved else shift_at(posterior.problem, mode.x)
         doubts = improper + biased + posterior.doubts
         if self.search and not improper:
-            doubts += doubts_about_hidden_valleys(shift)
+            doubts += doubts_about_hidden_valleys(shift, budget=RUGGED_WORK)
         doubts += doubts_about_cliffs(problem, states := posterior.states(DRAWS))
         is_slow = posterior.min_ess < SLOW * self.chains * posterior.traces.shape[1]
         if is_slow and not doubts and len(modes.points) == 1:
