@@ -9,7 +9,6 @@ Mathematics 198 (2007).
 
 from collections.abc import Callable, Sequence
 from contextlib import suppress
-from functools import partial
 from typing import NamedTuple
 
 import numpy as np
@@ -25,14 +24,12 @@ from .widening import MARGIN
 
 REACH = 2 * MARGIN
 """An end moves by this multiple of what a standard deviation grows by: twice for a 95% interval,
-with the margin for what the next richer model does not show."""
+with the margin for what the richer model does not show."""
 DRAWS = 16
 """So many samples give the size of a prediction's error over the posterior to about a fifth."""
 SLIGHT, MOST_COMPARED = 0.05, 512
 """A prediction is compared in full if that error exceeds this share of its deviation. That is done
 for so many of the worst, and the others are judged by them."""
-UNSETTLED = 0.25
-"""If the first richer model moves an end by more than so many deviations, the second is asked."""
 UNAVAILABLE = NotImplementedError, MemoryError, SolveError
 
 
@@ -59,31 +56,23 @@ def added_reach(
     Args:
         estimates: The estimates, their shift, and the corrections of the readings.
     """
-    compared = partial(Comparison, predictor, *estimates, scatter and scatter.covariance)
-
-    def reach(units: Array, scales: Array) -> Array:
-        found = first.reach(units, scales)
-        if predictor.everyone.bcast(any(found > UNSETTLED * scales)):
-            with suppress(*UNAVAILABLE):
-                found = np.fmax(found, compared(2).reach(units, scales))
-        return found
-
-    try:
-        first = compared(1)
-        if scatter is None:
-            found = reach(np.eye(len(deviations)), deviations)
-        else:
-            found = _screened(predictor, reach, deviations, first.errors(scatter.states(DRAWS)))
-    except UNAVAILABLE:  # The shift has a caveat for that.
-        return np.zeros(len(deviations))
-    return np.where(np.isfinite(deviations) & (found > 0), found, 0.0)
+    # One degree more would not do. A slope in the middle of a cell is the same with it.
+    for degrees in (2, 1):
+        with suppress(*UNAVAILABLE):  # The shift has a caveat for that.
+            comparison = Comparison(predictor, *estimates, scatter and scatter.covariance, degrees)
+            if scatter is None:
+                reach = comparison.reach(np.eye(len(deviations)), deviations)
+            else:
+                reach = _screened(comparison, deviations, comparison.errors(scatter.states(DRAWS)))
+            return np.where(np.isfinite(deviations) & (reach > 0), reach, 0.0)
+    return np.zeros(len(deviations))
 
 
 class Comparison:
     """The slopes of predictions and readings in a model and in a richer one. Collective.
 
     Args:
-        level: The number of degrees that it adds, and of halvings of a named scheme's steps.
+        degrees: How many that model adds. It also halves the steps of a named scheme.
 
     Attributes:
         gradient: That of the richer cost at the shifted estimates, `moved`. The shift was found
@@ -97,15 +86,15 @@ class Comparison:
         step: Array,
         corrections: Readings,
         covariance: Action | None,
-        level: int,
+        degrees: int,
     ) -> None:
         self.predictor, self.problem, self.x = predictor, predictor.problem, x
         self.moved = moved = (space := self.problem.space).clip(x + step)
         self.model = Correction(self.problem, x, self.problem.simulated(), None)
         self.covariance = covariance or self.model.covariance
-        self.richer = self.problem.richer(level, level)
+        self.richer = self.problem.richer(degrees, 1)
         self.fitted, self.better_fitted = self.problem.forward.at(x), self.richer.forward.at(x)
-        self.plain, self.better = predictor.slopes(x), predictor.richer(level, level).slopes(x)
+        self.plain, self.better = predictor.slopes(x), predictor.richer(degrees, 1).slopes(x)
         # The richer model lacks only part of the corrections.
         seen = self.model.space.split(self.better_fitted.value - self.fitted.value)
         cost = corrected(self.richer.cost, {n: c - seen[n] for n, c in corrections.items()})
@@ -139,10 +128,9 @@ class Comparison:
             return further * np.fmin(deviations / before, 1.0)
 
 
-def _screened(
-    predictor: Predictor, reach: Callable[[Array, Array], Array], deviations: Array, errors: Array
-) -> Array:
+def _screened(comparison: Comparison, deviations: Array, errors: Array) -> Array:
     """The reach of the predictions whose `errors` are largest, and a bound for the others."""
+    predictor = comparison.predictor
     comm, is_shared = predictor.problem.comm, predictor.maps[0].codomain.replicated
     largest = max(comm.allgather(deviations[np.isfinite(deviations)].max(initial=1e-100)))
     shares = errors / np.maximum(deviations, ROUNDING * largest)
@@ -155,7 +143,7 @@ def _screened(
     units, is_here = np.zeros((len(worst), len(errors))), (ranks == comm.rank) | is_shared
     units[is_here, places[is_here]] = 1.0
     try:
-        found = reach(units, scales)
+        found = comparison.reach(units, scales)
     except UNAVAILABLE:  # A deviation grows by about its error at most.
         return REACH * errors
     bounds = errors * np.fmax.reduce(found / sizes)

@@ -178,3 +178,10 @@ def test_the_gradient_at_a_front_within_one_cell_is_a_doubt():
     laplace = fi.laplace(fi.Problem(model, fi.Measurements(x, x, 0.01)))
     slopes = [laplace.predict(fi.Points([x], of=lambda u, p: u.dx(0))) for x in (0.01, 0.6)]
     assert "in a prediction" in slopes[0].reason and slopes[1].converged
+
+
+def test_a_slope_in_the_middle_of_a_cell_has_the_spread_that_one_degree_more_misses():
+    fit, green, intervals = rough_source(tuple(NODES[1:-1]), 0.0)
+    x = np.array([0.5 / CELLS])
+    slope = fi.laplace(fit).predict(fi.Points(x, of=lambda u, p: u.dx(0)))
+    assert miss(slope.interval(), intervals((green(x + 1e-3) - green(x - 1e-3)) / 2e-3)) < 0.02
