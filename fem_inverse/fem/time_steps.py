@@ -202,10 +202,9 @@ def _with_stops(phase: Phase, values: Mapping[str, Array], readings: Array) -> P
     stops = merged(merged(found, phase.times) if in_form or any(in_boundary) else found, readings)
     grid = merged(stops, _centres(phase.equation, phase.times, values))
     for operator in filter(_holds_time, _operators(phase.equation)):
+        t, numbers = operator.symbols.t, _numbers(operator, values)
         for term in operator.functional.integrals():
-            grid = brief_pulses(
-                term.integrand(), operator.symbols.t, _numbers(operator, values), grid
-            )
+            grid = brief_pulses(term.integrand(), t, numbers, grid)
     grid = _graded_into_pulses(phase.equation, grid, values)
     return replace(phase, barriers=found, stops=stops, grid=grid, holds_time=in_form)
 

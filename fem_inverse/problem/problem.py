@@ -184,7 +184,7 @@ class Problem(Objective):
         """A view for a model's `doubts_at`, which asks the problem what is read of that model."""
         view = copy.copy(self)
         view.observations = {str(number): each for number, each in enumerate(observations)}
-        view.experiments = dict.fromkeys(view.observations, experiment)
+        view.experiments, view.data = dict.fromkeys(view.observations, experiment), {}
         return view
 
     def replace(self, **changes: Any) -> "Problem":

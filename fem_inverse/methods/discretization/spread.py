@@ -56,7 +56,7 @@ def added_reach(
     Args:
         estimates: The estimates, their shift, and the corrections of the readings.
     """
-    # One degree more would not do. A slope in the middle of a cell is the same with it.
+    # One degree more is the last resort, since a slope in the middle of a cell is the same with it.
     for degrees in (2, 1):
         with suppress(*UNAVAILABLE):  # The shift has a caveat for that.
             comparison = Comparison(predictor, *estimates, scatter and scatter.covariance, degrees)

@@ -275,21 +275,19 @@ class Node:
         system = (
             self.system(exact, inverted=True) if self.penalty is None else self._penalised(exact)
         )
-        pair, solutions, loose, doubtful = self.space.pair_rows, [], [], []
-        slope = (
-            np.sqrt(self.space.pair(self.gradient / system.metric, self.gradient)) if exact else 0
-        )
-        for block in np.split(rows, range(BLOCK, len(rows), BLOCK)):
-            if (found := system.inverse(block)) is None:
+        solutions, dampings, pair = np.zeros_like(rows, float), np.zeros(len(rows)), self.space.pair
+        for block in (slice(start, start + BLOCK) for start in range(0, len(rows), BLOCK)):
+            if (found := system.inverse(rows[block])) is None:
                 return None
-            solutions += [*(steps := found[0])]
-            squares, variances = pair(system.metric * steps, steps), pair(block, steps)
-            loose += [*(unbounded := found[1] * squares > 0.1 * variances)]
-            doubtful += [*(~unbounded & (BENDING * slope * squares > variances) & exact)]
-        unbounded = np.array(loose, bool)
-        if any(doubtful) and (fisher := self.inverse_hessian(rows[doubtful], False)):
-            unbounded[doubtful] = fisher[1]
-        return np.array(solutions), unbounded
+            solutions[block], dampings[block] = found
+        squares = self.space.pair_rows(system.metric * solutions, solutions)
+        variances = self.space.pair_rows(rows, solutions)
+        loose = dampings * squares > 0.1 * variances
+        slope = np.sqrt(pair(self.gradient / system.metric, self.gradient)) if exact else 0.0
+        doubtful = exact & ~loose & (BENDING * slope * squares > variances)
+        if doubtful.any() and (fisher := self.inverse_hessian(rows[doubtful], False)):
+            loose[doubtful] = fisher[1]
+        return solutions, loose
 
     def _penalised(self, exact: bool) -> Bordered:
         """The system in which the ball is a term of the cost."""
