@@ -4,15 +4,15 @@ An interval from the curvature is far too short if the valley bends away or leve
 beyond an end whose cost is still below the threshold proves that.
 """
 
-from collections.abc import Mapping
+from collections.abc import Callable, Mapping
 from contextlib import suppress
 from itertools import product
 
 import numpy as np
 
 from fem_inverse.errors import SolveError
-from fem_inverse.problem.angles import nearest_turn
-from fem_inverse.problem.assembly import Observed
+from fem_inverse.maps import Map
+from fem_inverse.problem.assembly import continued_from
 from fem_inverse.problem.objective import FEW, Point, is_few
 from fem_inverse.problem.problem import Problem
 from fem_inverse.runtime.doubts import Doubt
@@ -41,7 +41,7 @@ other unknowns take up to so many steps, while this multiple of a step's gain wo
 NO_PARABOLA = "the cost is no parabola: {}. Use profile, or sample"
 TOO_SHORT = "the data allow values of {} far {} its interval, which is therefore too short"
 TOO_LONG = "the data rule out much of the interval of {} {} the fit"
-NO_VALUE = "the data allow values at which prediction {} has no solution, {} its estimate"
+NO_VALUE = "the data allow values at which {} has no solution, {} its estimate"
 
 
 def model_entries(problem: Problem, entries: Mapping[str, int]) -> dict[str, int]:
@@ -99,22 +99,24 @@ def widest_predictions(problem: Problem, values: Array, deviations: Array) -> li
 def doubts_about_predictions(
     problem: Problem,
     x: Array,
-    readings: Observed,
+    readings: Map,
     deviations: Array,
     lines: Mapping[int, Array],
     covariance: Action,
+    name: Callable[[int], str] = "prediction {}".format,
 ) -> tuple[Doubt, ...]:
     """The same doubt for readings whose `deviations` come from their linearisation. Collective.
 
     Args:
         lines: For the number of each to check, its column of the covariance over its deviation.
+        name: Gives the name of the reading with a number.
     """
+    readings = continued_from(readings, x)
     centre, least, agreed = readings.at(x).value, problem.at(x).value, problem.everyone.bcast
     for row, upwards in lines.items():
 
         def offset(x: Array, row: int = row) -> float:
-            values = nearest_turn(readings.values(x[None])[0], centre, readings.angles)
-            return float(values[row] - centre[row]) / deviations[row]
+            return float(readings.values(x[None])[0, row] - centre[row]) / deviations[row]
 
         # Where a prediction grows faster than its slope says, a nearer point can be the proof.
         for sign, share in product((-1, 1), (BEYOND, 1.0, NEARER)):
@@ -123,13 +125,13 @@ def doubts_about_predictions(
                 far = problem.space.clip(x + share * np.sqrt(2 * RISE) * line)
                 if agreed(np.isnan(first := offset(far))):
                     if problem.at(far).value - least < HIGHEST:
-                        fault = NO_VALUE.format(row, _side(sign))
+                        fault = NO_VALUE.format(name(row), _side(sign))
                 elif agreed(_is_far_beyond(first, 0.0)):
                     point, goal = problem.at(far), least + min(first**2 / 2 / BEYOND**2, HIGHEST)
                     lower = _a_few_steps_down(problem, point, goal, line, covariance)
                     found = first if lower is point else offset(lower.x)
                     if _is_far_beyond(found, lower.value - least):
-                        fault = TOO_SHORT.format(f"prediction {row}", _side(found))
+                        fault = TOO_SHORT.format(name(row), _side(found))
             if fault := agreed(fault):
                 return (Doubt("shape", NO_PARABOLA.format(fault), "predict"),)
     return ()

@@ -89,6 +89,10 @@ def test_a_prediction_is_doubted_if_its_linearisation_falls_short():
     assert posterior.predict(growing(0.05)).converged
     with pytest.warns(fi.ConvergenceWarning, match="prediction 0 far above"):
         assert not posterior.predict(growing(0.5)).converged
+    fit = fi.minimize(posterior.problem)
+    assert fi.ellipsoid(fit, growing(0.05)).converged
+    with pytest.warns(fi.ConvergenceWarning, match="growth far above"):
+        assert not fi.ellipsoid(fit, {"growth": growing(0.5)}).converged
 
 
 @pytest.mark.parametrize(("mean", "std", "is_short"), [(0.0, 4.0, True), (3.0, 0.5, False)])

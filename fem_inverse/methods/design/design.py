@@ -220,7 +220,7 @@ def design(
         checked += "" if is_exact else " in a model of reduced rank"
         before, after = np.mean(fields, axis=0).clip(0.0)
         numbers = (np.array(order), table, criterion, *figures, by_goal, before, after, len(points))
-        doubts = study.doubts or doubts_about_the_mesh(study, source, order, goals[-1][1])
+        doubts = study.doubts or doubts_about_the_mesh(study, source, order, goals[-1])
         return run.finish(Design(study.problem, *numbers, doubts=doubts, checked=checked))
 
 

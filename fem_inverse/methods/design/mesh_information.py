@@ -41,7 +41,8 @@ def doubts_about_the_mesh(
     """The doubt if a richer model does not bear out the variances of the goals. Collective.
 
     Args:
-        promised: The variance of each goal after the chosen readings, at the study's first point.
+        promised: Two rows, with the variance of each goal before and after the chosen readings, at
+            the study's first point.
     """
     problem = study.problem
     if exemption(problem):
@@ -72,7 +73,8 @@ def doubts_about_the_mesh(
     except ValueError:
         return (Doubt("discretization", MESSAGE.format("they leave some unknown open"), "design"),)
     after = Bundles(model.rows, model.groups, sum(map(len, study.tables))).posterior(chosen)
-    growth = np.sqrt(variances(model, after) / np.where(promised > 0, promised, np.inf))
+    found = np.array([variances(model), variances(model, after)])
+    growth = np.sqrt(found / np.where(promised > 0, promised, np.inf)).max(axis=0)
     worst, most = problem.everyone.bcast((int(growth.argmax()), growth.max()))
-    found = f"the standard deviation of {study.goals[worst].name} is {most:.2g} times as large"
-    return (Doubt("discretization", MESSAGE.format(found), "design"),) * bool(most > MOST_GROWTH)
+    cause = f"the standard deviation of {study.goals[worst].name} is {most:.2g} times as large"
+    return (Doubt("discretization", MESSAGE.format(cause), "design"),) * bool(most > MOST_GROWTH)

@@ -42,8 +42,8 @@ class Shift(Result):
     Attributes:
         x: The estimates, as the problem's flat vector.
         step: Their shift, and so that of the logarithm where `log=True`.
-        distance: The length of that step in standard deviations. To first order, no estimate moves
-            by more of its own.
+        distance: The length of that step in standard deviations, or of its `slack` if that is
+            longer. To first order, no estimate moves by more of its own.
         corrections: What to add to the model's readings at `x`, by the name of their measurements.
         sources: The norm of those corrections in units of the noise, for "the mesh" and for "the
             time steps".
@@ -222,7 +222,7 @@ def shift_at(problem: Problem, x: Array, ivanov: IvanovFit | None = None) -> Shi
     if model.unfinished:
         cause = "it moves the estimates so far that a fit without it does not settle. Refine"
         doubts += (unknown_error("the discretisation", cause),)
-    errors = with_room(errors, distance := model.length(step))
+    errors = with_room(errors, distance := max(model.length(step), model.length(slack)))
     doubts = doubts_about(errors) + doubts
     caveats = [error.caveat for error in errors.values() if error.caveat]
     sources = {source: model.size(error.change) for source, error in errors.items()}

@@ -2,7 +2,6 @@
 
 from collections.abc import Callable, Mapping
 from dataclasses import replace
-from functools import partial
 from itertools import compress
 from typing import Any
 
@@ -20,7 +19,12 @@ from fem_inverse.methods.discretization.widening import (
 from fem_inverse.methods.regularization.ivanov import IvanovFit
 from fem_inverse.optimize.constrained.program import Node
 from fem_inverse.optimize.fit import Fit
-from fem_inverse.optimize.parabola import doubts_about_shape, model_entries
+from fem_inverse.optimize.parabola import (
+    doubts_about_predictions,
+    doubts_about_shape,
+    model_entries,
+    widest_predictions,
+)
 from fem_inverse.problem.objective import Point
 from fem_inverse.problem.problem import Problem
 from fem_inverse.problem.unknowns import check_names
@@ -239,7 +243,18 @@ def quadratic_region(
     finite = np.isfinite(matrix.diagonal())
     entries = {q.name: q.entry for q in compress(wanted, finite) if q.entry is not None}
     doubts = doubts or doubts_about_ends(shift, intervals, rows.__getitem__, spread)
-    check_shape = partial(
-        doubts_about_shape, problem, fit.x, model_entries(problem, entries), spread, "ellipsoid"
-    )
+
+    def check_shape() -> tuple[Doubt, ...]:
+        found = doubts_about_shape(
+            problem, fit.x, model_entries(problem, entries), spread, "ellipsoid"
+        )
+        is_predicted = finite & [q.entry is None for q in wanted]
+        plain = np.sqrt(np.where(is_predicted, matrix.diagonal().clip(0.0), 0.0))
+        for i in () if found else widest_predictions(problem, centre, plain):
+            lines, name = {0: spread(rows[[i]])[0] / plain[i]}, lambda _, own=names[i]: own
+            arguments = wanted[i].map, plain[[i]], lines, spread, name
+            if found := doubts_about_predictions(problem, fit.x, *arguments):
+                break
+        return found
+
     return replace(result, doubts=doubts), check_shape

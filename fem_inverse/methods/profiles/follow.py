@@ -31,6 +31,12 @@ FAR = 1e6
 """A profile is flat if it is still below the threshold this factor beyond both fit and start."""
 MATTERS = 0.05
 """A constraint is named as holding a point if relaxing it would lower the cost by this much."""
+MOST_WASTED = 800
+"""A branch is given up once so many corrections have led to no point."""
+STALLED = (
+    "its steps keep failing, as they do where a quantity hardly responds to the unknowns or has "
+    "reached a limit of its own. Use sample"
+)
 
 
 class _Row(NamedTuple):
@@ -63,6 +69,9 @@ class Follower:
         goal: The rise of the cost that must be crossed.
         run: The run that is told of each step, so that it can answer SIGTERM.
     """
+
+    wasted = 0
+    """The corrections that have been spent on steps that then failed."""
 
     def __init__(
         self,
@@ -176,6 +185,8 @@ class Follower:
                 return self._end("flat", "the data do not limit it")
             if len(self.rows) >= max_points:
                 return self._end("failure", f"max_points={max_points} came first")
+            if self.wasted > MOST_WASTED:
+                return self._end("failure", STALLED)
             length = min(self._length(std), longest, room, abs(self.bound - last.value))
             # A step is negligible at a ten-thousandth of the way so far or, at the start, at the
             # accuracy of the solves. On the way back from a runaway it may have to be shorter.
@@ -275,6 +286,7 @@ class Follower:
         except SolveError as error:
             return None, 0.4, ("failure", str(error))
         if point.failure:
+            self.wasted += len(point.history)
             return None, 0.4, ("failure", point.failure)
         new = self._row(point)
         moved = new.value - last.value

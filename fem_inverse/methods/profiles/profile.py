@@ -18,6 +18,7 @@ from fem_inverse.optimize.merit import consistent_states, is_all_at_once
 from fem_inverse.optimize.modes import check_search
 from fem_inverse.optimize.saddles import CLEARLY
 from fem_inverse.optimize.scaling import nudged
+from fem_inverse.problem.objective import is_few
 from fem_inverse.results.run import Folder, Run
 from fem_inverse.runtime.arguments import check_choice
 from fem_inverse.runtime.counters import Counts, count
@@ -141,7 +142,9 @@ def profile(
             curve = (q.name, q.log, std, level, q.bounds, lower, upper)
             move, slack = float(moves[i]), float(slacks[i])
             if q.entry is not None and not problem.space.ones(problem.noise_unknowns)[q.entry]:
-                move, slack = (without_drift(m, shift, lower, upper) for m in (move, slack))
+                move = without_drift(move, shift, lower, upper)
+                if is_few(problem.space):  # Beside a field it also holds the error of the slopes.
+                    slack = max(without_drift(abs(slack), shift, b, b) for b in (lower, upper))
             shifted = Profile(*curve, pivot, move, slack)
             profiles[q.name], too_narrow = with_far_ends(shifted, truth, q, verify=not ivanov)
             end_doubts += too_narrow

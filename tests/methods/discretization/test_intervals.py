@@ -7,6 +7,8 @@ from itertools import product
 import exact_problems as exact
 import numpy as np
 import pytest
+import ufl
+from scipy.stats import norm
 from support import COMM, on, space
 from ufl import dx, sinh
 
@@ -194,3 +196,21 @@ def test_an_end_that_is_widened_to_a_bound_is_said_to_be_closed_by_it():
     profile = replace(result("profile")["k"], bounds=(0.0, 1.0))
     assert profile.interval().upper[:2] == (1.0, "bound")
     assert profile.interval().lower.closed_by == "threshold"
+
+
+@pytest.mark.parametrize("name", ["profile", "ellipsoid", "laplace"])
+def test_errors_that_cancel_from_degree_to_degree_widen_an_interval_on_both_sides(name):
+    """A ramp diffuses. Its kinks lie inside cells, where degrees 2 and 4 have the same error."""
+    V = space(1, 40, ("P", 2))
+    start = ufl.max_value(-0.85, ufl.min_value(0.85, 52 * (ufl.SpatialCoordinate(V.mesh)[0] - 0.5)))
+    form = lambda u, u_t, v, p, t: (u_t * v + p.k * u.dx(0) * v.dx(0) / 640) * dx
+    model = fi.Transient(form, V, {"k": fi.Scalar(1.2, log=True)}, times=[0, 1], initial=start)
+    x, width = np.linspace(0.35, 0.65, 30), np.sqrt(2 / 640)
+
+    def rounded(z):
+        return z * norm.cdf(z / width) + width * norm.pdf(z / width)
+
+    heights = 52 * (rounded(x - 0.5 + 0.85 / 52) - rounded(x - 0.5 - 0.85 / 52)) - 0.85
+    fit = fi.minimize(fi.Problem(model, fi.Measurements(x, heights, 1e-3)))
+    low, high = METHODS[name][1](METHODS[name][0](fit))
+    assert abs(fit["k"] + fi.discretization_shift(fit)["k"] - 1) > 0.01 and low < 1 < high

@@ -72,7 +72,7 @@ def test_more_predictions_than_are_compared_in_full_have_that_spread_too():
     assert miss(fi.laplace(fit).predict(fi.Points(x)).interval(), intervals(green(x))) < 0.05
 
 
-@pytest.mark.parametrize("method", ["laplace", "ellipsoid"])
+@pytest.mark.parametrize("method", ["laplace", "ellipsoid", "profile"])
 def test_a_scalar_beside_a_field_has_the_spread_that_linear_elements_miss(method, folder):
     """Linear elements are straight up to the wall, so two sensors there seem to fix the offset."""
     fit, _, intervals = rough_source((0.05, 0.12, 0.5, 0.8), 1.0)
