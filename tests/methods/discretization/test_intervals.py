@@ -203,9 +203,9 @@ def test_errors_that_cancel_from_degree_to_degree_widen_an_interval_on_both_side
     """A ramp diffuses. Its kinks lie inside cells, where degrees 2 and 4 have the same error."""
     V = space(1, 40, ("P", 2))
     start = ufl.max_value(-0.85, ufl.min_value(0.85, 52 * (ufl.SpatialCoordinate(V.mesh)[0] - 0.5)))
-    form = lambda u, u_t, v, p, t: (u_t * v + p.k * u.dx(0) * v.dx(0) / 640) * dx
+    form = lambda u, u_t, v, p, t: (u_t * v + p.k * u.dx(0) * v.dx(0) / 3380) * dx
     model = fi.Transient(form, V, {"k": fi.Scalar(1.2, log=True)}, times=[0, 1], initial=start)
-    x, width = np.linspace(0.35, 0.65, 30), np.sqrt(2 / 640)
+    x, width = np.linspace(0.259, 0.739, 30), np.sqrt(2 / 3380)
 
     def rounded(z):
         return z * norm.cdf(z / width) + width * norm.pdf(z / width)
