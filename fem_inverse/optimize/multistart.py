@@ -74,7 +74,7 @@ def _draw(problem: Problem, count: int, seed: Seed) -> Array:
         point = problem.at(x)
         diagonal = space.join(problem.scalar_curvatures(point))
         weights = typical_metric(problem, point, diagonal, digits_scale(problem, point.value))
-    starts = np.tile(x, (count, 1))
+    starts = np.repeat(x[None], count, axis=0)
     for name, block in space.blocks.items():
         part = space.slices[name]
         if block.distributed is None:

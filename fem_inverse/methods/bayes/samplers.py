@@ -63,7 +63,7 @@ def scattered_starts(
     kernel: TransitionKernel, mode: Point, laplace: Approximation, chains: int, seed: Sequence[int]
 ) -> Array:
     """Draws of the Laplace approximation, each moved towards the mode until it is plausible."""
-    space, starts = mode.space, np.tile(mode.x, (chains, 1))
+    space, starts = mode.space, np.repeat(mode.x[None], chains, axis=0)
     # A Gaussian's potential exceeds its least value by d/2 ± √(d/2); this allows four deviations.
     usual_rise = space.dimension / 2 + 3 * space.dimension**0.5
     deviations = laplace.deviations(np.random.default_rng(seed), chains)

@@ -116,7 +116,7 @@ def problem_of(source: Source) -> Problem:
 
 def _from_prior(problem: Problem, count: int, seed: Seed) -> Array:
     """Samples of the priors, cut off at the bounds. What has no samples stays at its start."""
-    rng, points = np.random.default_rng(seed), np.tile(problem.initial, (count, 1))
+    rng, points = np.random.default_rng(seed), np.repeat(problem.initial[None], count, axis=0)
     for name, part in problem.space.slices.items():
         law = problem.distribution(name)
         if law.gaussian is not None:

@@ -148,7 +148,7 @@ def _spread(
 ) -> tuple[Array, Array, dict[str, Action]]:
     """Samples of `x`, their mean, and the action of the covariance of each unknown that varies."""
     shares = unit_design("lhs", samples, split.space.size if split else 1, rng)
-    xs, centre = np.tile(problem.initial, (samples, 1)), problem.initial.copy()
+    xs, centre = np.repeat(problem.initial[None], samples, axis=0), problem.initial.copy()
     covariances: dict[str, Action] = {}
     for key, part in problem.space.slices.items():
         law = problem.distribution(key)
