@@ -26,8 +26,8 @@ from .goals import Goal
 from .reduction import Reduction
 from .study import Source, Study
 
-MOST_GROWTH = 1.15
-"""A standard deviation may be so many times larger in the richer model."""
+MOST_CHANGE = 1.15
+"""A standard deviation may be so many times larger or smaller in the richer model."""
 MESSAGE = (
     "the design owes part of what it promises to the error of the mesh: with elements of a higher "
     "degree, {}. Refine the mesh, or give priors"
@@ -74,7 +74,10 @@ def doubts_about_the_mesh(
         return (Doubt("discretization", MESSAGE.format("they leave some unknown open"), "design"),)
     after = Bundles(model.rows, model.groups, sum(map(len, study.tables))).posterior(chosen)
     found = np.array([variances(model), variances(model, after)])
-    growth = np.sqrt(found / np.where(promised > 0, promised, np.inf)).max(axis=0)
-    worst, most = problem.everyone.bcast((int(growth.argmax()), growth.max()))
-    cause = f"the standard deviation of {study.goals[worst].name} is {most:.2g} times as large"
-    return (Doubt("discretization", MESSAGE.format(cause), "design"),) * bool(most > MOST_GROWTH)
+    growth = np.sqrt(np.divide(found, promised, out=np.ones_like(found), where=promised > 0))
+    # A deviation that is overstated is safe as a promise, but the choice then rests on the error.
+    changes = np.maximum(growth, 1 / growth.clip(1e-100))
+    place = np.unravel_index(changes.argmax(), changes.shape)
+    worst, ratio, most = problem.everyone.bcast((int(place[1]), growth[place], changes[place]))
+    cause = f"the standard deviation of {study.goals[worst].name} is {ratio:.2g} times as large"
+    return (Doubt("discretization", MESSAGE.format(cause), "design"),) * bool(most > MOST_CHANGE)

@@ -49,3 +49,14 @@ def test_a_forecast_whose_spread_the_mesh_hides_is_a_doubt(degree, is_doubted):
     fit = fi.minimize(fi.Problem(model, data, prior={"f": fi.L2(M, 6.0)}))
     with pytest.warns(fi.ConvergenceWarning, match="promises") if is_doubted else nullcontext():
         assert fi.design(fit, nodes, 1, of=fi.Points([0.08])).converged != is_doubted
+
+
+def test_a_choice_among_sensors_that_the_mesh_misjudges_is_a_doubt():
+    """Linear elements read nothing new between two nodes, where the true state tells of f."""
+    M = space(1, 6)
+    form = lambda u, v, p: (u.dx(0) * v.dx(0) - p.f * v) * ufl.dx
+    model = fi.Steady(form, M, {"f": fi.Field(M)}, bcs=[fi.dirichlet(M, 0.0)])
+    data = fi.Measurements(np.arange(1, 6) / 6, np.zeros(5), 1e-5)
+    fit = fi.minimize(fi.Problem(model, data, prior={"f": fi.L2(M, 6.0)}))
+    with pytest.warns(fi.ConvergenceWarning, match=r"is 0\.\d+ times as large"):
+        assert not fi.design(fit, [0.08, 0.92], 2).converged
