@@ -80,9 +80,10 @@ def test_results_doubt_a_surrogate_that_is_off_for_the_noise_that_was_found(shar
         fit = fi.minimize(cheap)
         results = [fi.laplace(fit), fi.sample(fit, ess=50, correct_surrogate=False)]
     assert kinds(fit) == ["surrogate_error"]
-    assert cheap.model().converged and all(kinds(r) == ["surrogate_error"] for r in results)
+    both = ["surrogate_error", "noise_level"]  # Nine readings give Student's tails as well.
+    assert cheap.model().converged and list(map(kinds, results)) == [both, ["surrogate_error"]]
     assert all(abs(result.mean["theta"] - mean) > 10 * std for result in results)
-    assert kinds(results[0].predict(fi.Points([0.5]))) == ["surrogate_error"]
+    assert kinds(results[0].predict(fi.Points([0.5]))) == both
 
 
 def test_chains_rebuild_a_surrogate_that_is_off_and_resume_on_it(sharp, folder):
