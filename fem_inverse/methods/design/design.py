@@ -220,7 +220,12 @@ def design(
         checked += "" if is_exact else " in a model of reduced rank"
         before, after = np.mean(fields, axis=0).clip(0.0)
         numbers = (np.array(order), table, criterion, *figures, by_goal, before, after, len(points))
-        doubts = study.doubts or doubts_about_the_mesh(study, source, order, goals[-1])
+
+        def improved(model: Reduced) -> list[int]:
+            search = Exchange(judge([model]), costs, count, budget or np.inf)
+            return sorted(search.improved(frozenset(order)))
+
+        doubts = study.doubts or doubts_about_the_mesh(study, source, order, goals[-1], improved)
         return run.finish(Design(study.problem, *numbers, doubts=doubts, checked=checked))
 
 

@@ -30,7 +30,7 @@ def decaying(**unknowns):
 
 
 def test_sensors_that_tell_two_unknowns_apart_by_the_mesh_alone_are_a_doubt():
-    with pytest.warns(fi.ConvergenceWarning, match="owes part of what it promises"):
+    with pytest.warns(fi.ConvergenceWarning, match="rests on the error of the mesh"):
         assert not fi.design(decaying(), SENSORS, 3, samples=0).converged
 
 
@@ -47,16 +47,21 @@ def test_a_forecast_whose_spread_the_mesh_hides_is_a_doubt(degree, is_doubted):
     model = fi.Steady(form, V, {"f": fi.Field(M)}, bcs=[fi.dirichlet(V, 0.0)])
     data = fi.Measurements(nodes[1:], 0 * nodes[1:], 1e-4)
     fit = fi.minimize(fi.Problem(model, data, prior={"f": fi.L2(M, 6.0)}))
-    with pytest.warns(fi.ConvergenceWarning, match="promises") if is_doubted else nullcontext():
+    with (
+        pytest.warns(fi.ConvergenceWarning, match="times as large") if is_doubted else nullcontext()
+    ):
         assert fi.design(fit, nodes, 1, of=fi.Points([0.08])).converged != is_doubted
 
 
 def test_a_choice_among_sensors_that_the_mesh_misjudges_is_a_doubt():
-    """Linear elements read nothing new between two nodes, where the true state tells of f."""
-    M = space(1, 6)
-    form = lambda u, v, p: (u.dx(0) * v.dx(0) - p.f * v) * ufl.dx
-    model = fi.Steady(form, M, {"f": fi.Field(M)}, bcs=[fi.dirichlet(M, 0.0)])
-    data = fi.Measurements(np.arange(1, 6) / 6, np.zeros(5), 1e-5)
-    fit = fi.minimize(fi.Problem(model, data, prior={"f": fi.L2(M, 6.0)}))
-    with pytest.warns(fi.ConvergenceWarning, match=r"is 0\.\d+ times as large"):
-        assert not fi.design(fit, [0.08, 0.92], 2).converged
+    """The state is zero at all three nodes, so linear elements miss its large bulge at 0.25."""
+    V = space(1, 2)
+    x = ufl.SpatialCoordinate(V.mesh)[0]
+    load = lambda p: p.k * 400 * ufl.sin(2 * np.pi * x)
+    form = lambda u, v, p: (u.dx(0) * v.dx(0) - load(p) * v) * ufl.dx(degree=8)
+    ends = fi.dirichlet(V, 0.0)
+    model = fi.Steady(form, V, {"k": fi.Scalar(0.0)}, bcs=[ends])
+    line = fi.Points([0.25, 0.5], of=lambda u, p: u + p.k * x)
+    fit = fi.minimize(fi.Problem(model, fi.Measurements(fi.Points([1.0], of=line.of), [0.0], 1.0)))
+    with pytest.warns(fi.ConvergenceWarning, match=r"the candidates \[0\] leave"):
+        assert list(fi.design(fit, fi.Candidates(line, sigma=1.0), 1).chosen) == [1]
