@@ -199,7 +199,7 @@ def measure(call, given, cap):
 def main():
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("--only", nargs="+", default=[""], help="rows whose names start so")
-    parser.add_argument("--cap", type=int, default=20, help="the most seconds for one call")
+    parser.add_argument("--cap", type=int, default=60, help="the most seconds for one call")
     options = parser.parse_args()
     rows = [row for row in ROWS if row[0].startswith(tuple(options.only))]
     if not rows or MPI.COMM_WORLD.size > 1:
